@@ -1,0 +1,6 @@
+# One GPU. On cards older than Ampere, add --precision fp16 to the train command.
+compute_environment: LOCAL_MACHINE
+distributed_type: "NO"
+num_machines: 1
+num_processes: 1
+mixed_precision: bf16

@@ -1,0 +1,23 @@
+"""Pretrain a text encoder that plain `transformers` loads.
+
+The names in `__all__` are the public API. They load on first use, so that `--help` stays quick.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "PretrainingCollator": "collation.collator",
+    "PretrainingTrainer": "training.trainer",
+    "RecipeError": "messages",
+    "build_model": "models.building",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mlm_recipe' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"mlm_recipe.{_HOMES[name]}"), name)

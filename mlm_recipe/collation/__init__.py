@@ -1,0 +1,1 @@
+"""Tokens become rows, rows get targets, and targets are corrupted."""

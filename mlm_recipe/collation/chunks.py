@@ -1,0 +1,54 @@
+"""Cuts documents into runs of whole sentences that fit in a row, for pair tasks."""
+
+import bisect
+from array import array
+from collections.abc import Iterator
+
+import numpy as np
+
+from mlm_recipe.corpus.store import TokenStore
+
+
+def sentence_chunks(store: TokenStore, documents: np.ndarray, room: int) -> np.ndarray:
+    """One (start, end, document) a chunk, in corpus order. The chunks cover the given documents."""
+    sentence_of = np.searchsorted(store.sentence_starts, store.document_starts)
+    found = array("q")
+    for turn, document in enumerate(documents.tolist()):
+        edges = store.sentence_starts[sentence_of[document] : sentence_of[document + 1] + 1].tolist()
+        for start, end in _runs(edges, room, from_front=turn % 2 == 0):
+            parts = -(-(end - start) // room)  # more than one only for a sentence longer than a row
+            for part in range(parts):
+                found.extend(
+                    (
+                        start + (end - start) * part // parts,
+                        start + (end - start) * (part + 1) // parts,
+                        document,
+                    )
+                )
+    chunks = np.array(found, dtype=np.int64).reshape(-1, 3)
+    return chunks[np.argsort(chunks[:, 0])]
+
+
+def _runs(edges: list[int], room: int, from_front: bool) -> Iterator[tuple[int, int]]:
+    """Takes the longest run that fits from the front and from the back in turn.
+
+    The sentence that opens a run is the one that did not fit in the last, so it tends to be long.
+    Taken from one side only, first segments would be longer than second ones, and length would tell
+    a swapped pair from a true one.
+    """
+    low, high = 0, len(edges) - 1
+    while low < high:
+        if from_front:
+            taken = bisect.bisect_right(edges, edges[low] + room, low, high + 1) - 1 - low
+        else:
+            taken = high - bisect.bisect_left(edges, edges[high] - room, low, high + 1)
+        if taken > 2 and taken == high - low - 1:
+            taken -= 1  # leave two sentences, not one
+        taken = max(taken, 1)
+        if from_front:
+            yield edges[low], edges[low + taken]
+            low += taken
+        else:
+            yield edges[high - taken], edges[high]
+            high -= taken
+        from_front = not from_front

@@ -1,0 +1,47 @@
+"""Chooses the targets of a batch and corrupts them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlm_recipe.collation.randomness import Purpose, below, hashed, uniform
+
+UNSCORED = -100
+
+
+@dataclass(frozen=True)
+class MaskingRates:
+    targets: float  # of the real tokens
+    mask: float  # of the targets
+    random: float  # of the targets
+
+
+def choose_targets(is_real: np.ndarray, keys: np.ndarray, rate: float) -> np.ndarray:
+    """Flat positions of `rate` of each row's real tokens: rounded at random, and at least one."""
+    real = np.count_nonzero(is_real, axis=1)
+    wanted = (real * rate + uniform(Purpose.TARGET_COUNT, keys)).astype(np.int64).clip(1, real.clip(1))
+    lots = hashed(Purpose.TARGET_CHOICE, keys[:, None], np.arange(is_real.shape[1])).astype(np.uint32)
+    lots[~is_real] = np.iinfo(np.uint32).max
+    last_drawn = np.sort(lots, axis=1)[np.arange(len(lots)), wanted - 1]
+    return np.flatnonzero((lots <= last_drawn[:, None]) & is_real)
+
+
+def corrupt(
+    input_ids: np.ndarray,
+    targets: np.ndarray,
+    keys: np.ndarray,
+    rates: MaskingRates,
+    mask_id: int,
+    replacements: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The model's input, and labels that hold the original token at each target."""
+    corrupted, labels = input_ids.flatten(), np.full(input_ids.size, UNSCORED)
+    labels[targets] = corrupted[targets]
+    row, column = np.divmod(targets, input_ids.shape[1])
+    fate = uniform(hashed(Purpose.CORRUPTION, keys)[row], column)
+    corrupted[targets[fate < rates.mask]] = mask_id
+    swap = np.flatnonzero((fate >= rates.mask) & (fate < rates.mask + rates.random))
+    corrupted[targets[swap]] = replacements[
+        below(len(replacements), Purpose.REPLACEMENT, keys[row[swap]], column[swap])
+    ]
+    return corrupted.reshape(input_ids.shape), labels.reshape(input_ids.shape)

@@ -1,0 +1,110 @@
+"""Rows of two segments, for next-sentence (NSP) and sentence-order (SOP) prediction.
+
+A row is a chunk of one document, cut at a random sentence boundary. The label is drawn last and
+changes no length under NSP; under SOP it swaps two lengths that are alike in distribution.
+"""
+
+import numpy as np
+
+from mlm_recipe.collation.chunks import sentence_chunks
+from mlm_recipe.collation.randomness import Purpose, below, hashed, uniform
+from mlm_recipe.collation.rows import Rows, write_tokens
+from mlm_recipe.collation.template import Template
+from mlm_recipe.corpus.store import TokenStore
+from mlm_recipe.messages import RecipeError, count
+
+LONGEST_WORD = 8  # pieces that a cut inside a sentence moves back to reach a word's start
+
+
+class NoPairs(RecipeError):
+    """The text cannot give both kinds of pair."""
+
+
+class PairRows:
+    def __init__(self, store: TokenStore, template: Template, length: int, task: str) -> None:
+        self.store, self.template, self.length, self.task = store, template, length, task
+        sentences = np.diff(np.searchsorted(store.sentence_starts, store.document_starts))
+        self.one_sentence_documents = int((sentences < 2).sum())
+        chunks = sentence_chunks(store, np.flatnonzero(sentences >= 2), template.room(length))
+        self.starts, self.ends, self.documents = chunks[chunks[:, 1] - chunks[:, 0] >= 2].T
+        self.tokens = int((self.ends - self.starts).sum())
+        self._donors: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        if not len(self):
+            raise NoPairs(
+                f"pair_task {task} needs documents of two or more sentences, and none of the "
+                f"{count(store.documents, 'document')} has two. If they were cut too finely, set "
+                "document_separator (file, blank_line or line); otherwise set pair_task to none."
+            )
+        if task == "nsp" and self.documents[0] == self.documents[-1]:
+            raise NoPairs(
+                "pair_task nsp draws false pairs from another document, and the text has only one "
+                "document of two or more sentences. Add documents, split it with document_separator, "
+                "or use pair_task sop."
+            )
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def rows(self, index: np.ndarray, draw: int, all_true: bool = False) -> Rows:
+        start, end = self.starts[index], self.ends[index]
+        cut, _ = self._cuts(index, draw)
+        is_false = uniform(Purpose.PAIR_LABEL, draw, index) < (0.0 if all_true else 0.5)
+        first, second = np.stack([start, cut - start]), np.stack([cut, end - cut])
+        if self.task == "sop":
+            first, second = np.where(is_false, second, first), np.where(is_false, first, second)
+        else:
+            donor_start, donor_size = (values[index] for values in self._donor_segments(draw))
+            second = np.stack([np.where(is_false, donor_start, cut), np.minimum(donor_size, end - cut)])
+        return self._assemble(first, second, is_false, index)
+
+    def _cuts(self, index: np.ndarray, draw: int) -> tuple[np.ndarray, np.ndarray]:
+        """Where each chunk is cut, and whether that is between sentences."""
+        start, end, edges = self.starts[index], self.ends[index], self.store.sentence_starts
+        first_edge = np.searchsorted(edges, start, side="right")
+        choices = np.searchsorted(edges, end) - first_edge
+        between_sentences = edges[first_edge + below(choices, Purpose.PAIR_CUT, draw, index)]
+        inside = start + 1 + below(end - start - 1, Purpose.PAIR_CUT, draw, index)
+        for _ in range(LONGEST_WORD):
+            inside -= ~self.store.opens_word[inside] & (inside > start + 1)
+        return np.where(choices > 0, between_sentences, inside), choices > 0
+
+    def _donor_segments(self, draw: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each chunk, the start and size of a second segment in another document.
+
+        It is the nearest in length, nearly always equal, so a false segment begins and ends as a true
+        one does.
+        """
+        if draw not in self._donors:
+            index = np.arange(len(self))
+            cut, is_between = self._cuts(index, draw)
+            size = self.ends - cut
+            order = np.lexsort((hashed(Purpose.PAIR_DONOR, draw, index), size, is_between))
+            run_starts = np.flatnonzero(np.diff(self.documents[order])) + 1
+            next_run = np.searchsorted(run_starts, index, side="right")
+            donor = np.empty_like(index)
+            donor[order] = order[np.append(run_starts, run_starts[-1] - 1)[next_run]]
+            # A batch can straddle two epochs, so the last draw stays too.
+            self._donors = dict([*self._donors.items()][-1:]) | {draw: (cut[donor], size[donor])}
+        return self._donors[draw]
+
+    def _assemble(
+        self, first: np.ndarray, second: np.ndarray, is_false: np.ndarray, index: np.ndarray
+    ) -> Rows:
+        template, column = self.template, np.arange(self.length)
+        (first_start, first_size), (second_start, second_size) = first[..., None], second[..., None]
+        middle_at = len(template.start) + first_size
+        second_at = middle_at + len(template.middle)
+        end_at = second_at + second_size
+        shift = np.where(column < second_at, first_start - len(template.start), second_start - second_at)
+        is_filled = column < end_at + len(template.end)
+        ids = np.where(
+            is_filled, self.store.ids.take(column + shift, mode="clip").astype(np.int64), template.pad
+        )
+        row_at = np.arange(len(index)) * self.length
+        write_tokens(ids.reshape(-1), row_at, template.start)
+        write_tokens(ids.reshape(-1), row_at + middle_at[:, 0], template.middle)
+        write_tokens(ids.reshape(-1), row_at + end_at[:, 0], template.end)
+        segments = (is_filled & (column >= middle_at + template.middle_in_first)) * template.second_segment_id
+        return Rows(
+            ids, is_filled.astype(np.int64), column * is_filled, index, segments, is_false.astype(np.int64)
+        )

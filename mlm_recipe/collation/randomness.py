@@ -1,0 +1,67 @@
+"""Random numbers that are a function of their address, not of what was drawn before.
+
+Every draw is a hash of (seed, purpose, epoch, row, ...), so it is the same in any batch, worker or
+process, and after any restart.
+"""
+
+import enum
+
+import numpy as np
+
+Integers = int | np.ndarray
+
+
+class Purpose(enum.IntEnum):
+    """Keeps the draws for different decisions apart. Changing a number changes every run."""
+
+    ORDER = 1
+    ROW = 2
+    TARGET_COUNT = 3
+    TARGET_CHOICE = 4
+    CORRUPTION = 5
+    REPLACEMENT = 6
+    PAIR_CUT = 7
+    PAIR_LABEL = 8
+    PAIR_DONOR = 9
+    CANDIDATES = 10
+
+
+def hashed(*address: Integers) -> np.ndarray:
+    """64 well-mixed bits for each address (SplitMix64's finaliser). The parts broadcast."""
+    bits = np.zeros(1, dtype=np.uint64)
+    for part in address:
+        bits = bits + (np.atleast_1d(part).astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
+        bits ^= bits >> 30
+        bits *= np.uint64(0xBF58476D1CE4E5B9)
+        bits ^= bits >> 27
+        bits *= np.uint64(0x94D049BB133111EB)
+        bits ^= bits >> 31
+    return bits
+
+
+def uniform(*address: Integers) -> np.ndarray:
+    """Floats in [0, 1)."""
+    return (hashed(*address) >> 11) * 2.0**-53
+
+
+def below(limit: Integers, *address: Integers) -> np.ndarray:
+    """Integers in [0, limit)."""
+    return (uniform(*address) * limit).astype(np.int64)
+
+
+def shuffled(index: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
+    """Where the permutation of range(size) that each key names sends each index.
+
+    A Feistel network permutes the next power of four, and is applied again to what lands outside.
+    No table is built, so any position in any epoch costs the same.
+    """
+    half = max(1, ((size - 1).bit_length() + 1) // 2)
+    low = np.uint64((1 << half) - 1)
+    values, outside = index.astype(np.uint64), np.arange(len(index))
+    while len(outside):
+        left, right = values[outside] >> half, values[outside] & low
+        for turn in range(4):
+            left, right = right, left ^ (hashed(keys[outside] + (right << 2) + turn) & low)
+        values[outside] = left << half | right
+        outside = outside[values[outside] >= size]
+    return values.astype(np.int64)

@@ -1,0 +1,94 @@
+"""Rows of intact tokens, and the two ways to fill them with single documents."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from mlm_recipe.collation.template import Template
+from mlm_recipe.corpus.store import TokenStore
+
+
+@dataclass
+class Rows:
+    """Arrays of shape (rows, length), before any masking."""
+
+    input_ids: np.ndarray
+    document_ids: np.ndarray  # 0 on padding; tokens attend only within one id
+    position_ids: np.ndarray  # from 0 in each document
+    keys: np.ndarray  # one a row; all of the row's random draws follow from it
+    token_type_ids: np.ndarray | None = None
+    pair_labels: np.ndarray | None = None  # 0 true, 1 random or swapped
+
+
+class Layout(Protocol):
+    """How one epoch of a corpus is cut into rows."""
+
+    tokens: int  # of text, in an epoch
+
+    def __len__(self) -> int: ...
+
+    def rows(self, index: np.ndarray, draw: int) -> Rows:
+        """Rows by number. Equal `draw`s make equal random choices."""
+
+
+class DocumentRows:
+    """Every token once. Each piece of a document stands between its own start and end tokens.
+
+    Documents lie on one long tape that is cut into rows. When packing, they are just far enough
+    apart for an end and a start token; otherwise each begins a new row.
+    """
+
+    def __init__(self, store: TokenStore, template: Template, length: int, packing: bool) -> None:
+        self.store, self.template, self.length = store, template, length
+        self.room = template.room(length)
+        self.tokens = len(store.ids)
+        sizes = np.diff(store.document_starts)
+        taken = sizes + template.overhead if packing else -(-sizes // self.room) * self.room
+        self.tape_starts = np.cumsum(taken) - taken
+        self.tape_ends = self.tape_starts + sizes
+        self.stretches: np.ndarray | None = None
+        self.size = -(-int(self.tape_ends[-1]) // self.room)
+        if packing and self.room <= template.overhead:  # so short that a stretch can hold just a gap
+            stretches = np.arange(self.size)
+            self.stretches = stretches[self._documents_in(stretches)[1] > 0]
+            self.size = len(self.stretches)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def _documents_in(self, stretches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first document on each stretch of the tape, and how many there are."""
+        first = np.searchsorted(self.tape_ends, stretches * self.room, side="right")
+        return first, np.searchsorted(self.tape_starts, (stretches + 1) * self.room) - first
+
+    def rows(self, index: np.ndarray, draw: int) -> Rows:
+        template, shape = self.template, (len(index), self.length)
+        stretches = index if self.stretches is None else self.stretches[index]
+        first, pieces = self._documents_in(stretches)
+
+        # From here on, one entry a piece.
+        row = np.repeat(np.arange(len(index)), pieces)
+        first_piece = (np.cumsum(pieces) - pieces)[row]
+        number = np.arange(len(row)) - first_piece
+        document = first[row] + number
+        low = np.maximum(self.tape_starts[document], stretches[row] * self.room)
+        size = np.minimum(self.tape_ends[document], (stretches[row] + 1) * self.room) - low
+        source = self.store.document_starts[document] + low - self.tape_starts[document]
+        at = row * self.length + low - low[first_piece]
+
+        # And from here on, one a token. Padding counts as the tail of a row's last piece.
+        extent = np.diff(at, append=shape[0] * shape[1])
+        positions = np.arange(shape[0] * shape[1]) - np.repeat(at, extent)
+        ids = self.store.ids.take(positions + np.repeat(source - len(template.start), extent), mode="clip")
+        ids = ids.astype(np.int64)
+        write_tokens(ids, at, template.start)
+        write_tokens(ids, at + len(template.start) + size, template.end)
+        documents = np.repeat(number + 1, extent)
+        padding = np.flatnonzero(positions >= np.repeat(size + template.overhead, extent))
+        ids[padding], documents[padding], positions[padding] = template.pad, 0, 0
+        return Rows(ids.reshape(shape), documents.reshape(shape), positions.reshape(shape), index)
+
+
+def write_tokens(flat_ids: np.ndarray, at: np.ndarray, tokens: list[int]) -> None:
+    flat_ids[at[:, None] + np.arange(len(tokens))] = tokens

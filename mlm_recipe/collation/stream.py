@@ -1,0 +1,94 @@
+"""The endless, shuffled sequence of rows that a run reads."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from mlm_recipe.collation.pairs import NoPairs, PairRows
+from mlm_recipe.collation.randomness import Purpose, hashed, shuffled
+from mlm_recipe.collation.rows import DocumentRows, Layout, Rows
+from mlm_recipe.collation.template import Template
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.store import TokenStore
+from mlm_recipe.messages import count, log
+
+HELD_OUT_SEED = 2**32  # outside the range of run seeds
+ORDER_BLOCK = 4096
+
+
+class RowStream:
+    """Position p is row number p of the run. Each epoch visits every row of the layout once."""
+
+    def __init__(self, layout: Layout, seed: int, static_copies: int = 0, limit: int | None = None) -> None:
+        self.layout, self.seed, self.static_copies = layout, seed, static_copies
+        self.size = min(len(layout), limit or len(layout))
+        self._order: tuple[range, np.ndarray] = (range(0), np.zeros(0, dtype=np.int64))
+
+    def __len__(self) -> int:
+        return self.size
+
+    def read(self, positions: range) -> Rows:
+        epochs = np.asarray(positions) // len(self.layout)
+        index = self._row_numbers(positions)
+        parts = [self._rows(index[epochs == epoch], int(epoch)) for epoch in np.unique(epochs)]
+        if len(parts) == 1:
+            return parts[0]
+        fields = {
+            field.name: [getattr(part, field.name) for part in parts] for field in dataclasses.fields(Rows)
+        }
+        return Rows(
+            **{name: np.concatenate(arrays) for name, arrays in fields.items() if arrays[0] is not None}
+        )
+
+    def _row_numbers(self, positions: range) -> np.ndarray:
+        # Shuffling costs about as much for thousands of rows as for one, so it is done ahead.
+        if positions[0] not in self._order[0] or positions[-1] not in self._order[0]:
+            block = range(positions.start, positions.stop + ORDER_BLOCK)
+            epochs, index = np.divmod(np.arange(block.start, block.stop), len(self.layout))
+            self._order = block, shuffled(index, len(self.layout), hashed(Purpose.ORDER, self.seed, epochs))
+        block, numbers = self._order
+        return numbers[positions.start - block.start : positions.stop - block.start]
+
+    def _rows(self, index: np.ndarray, epoch: int) -> Rows:
+        copy = epoch % self.static_copies if self.static_copies else epoch
+        draw = int(hashed(Purpose.ROW, self.seed, copy)[0] >> 1)
+        rows = self.layout.rows(index, draw)
+        rows.keys = hashed(draw, index)
+        return rows
+
+
+def training_stream(store: TokenStore, tokenizer: Any, recipe: Recipe) -> RowStream:
+    template = Template.of(tokenizer, pair=recipe.pair_task != "none")
+    layout: Layout
+    if recipe.pair_task == "none":
+        layout = DocumentRows(store, template, recipe.max_seq_length, recipe.packing)
+    else:
+        layout = PairRows(store, template, recipe.max_seq_length, recipe.pair_task)
+        if left_out := len(store.ids) - layout.tokens:
+            log.warning(
+                f"{count(left_out, 'token')} cannot form a pair and will not be trained on, among them "
+                f"{count(layout.one_sentence_documents, 'document')} of one sentence."
+            )
+    seed = recipe.seed if recipe.data_seed is None else recipe.data_seed
+    return RowStream(layout, seed, recipe.static_mask_copies)
+
+
+def held_out_streams(store: TokenStore, tokenizer: Any, recipe: Recipe) -> list[RowStream]:
+    """Rows for the masked loss, which are the same whatever the task, then any pairs."""
+    if not store.documents:
+        return []
+    layouts: list[Layout] = [
+        DocumentRows(store, Template.of(tokenizer, pair=False), recipe.max_seq_length, True)
+    ]
+    if recipe.pair_task != "none":
+        try:
+            layouts.append(
+                PairRows(store, Template.of(tokenizer, pair=True), recipe.max_seq_length, recipe.pair_task)
+            )
+        except NoPairs:
+            log.warning(
+                "The held-out text has too few documents of two or more sentences, so there are no "
+                "held-out pair scores. Hold out more with --validation_split_percentage or --eval_files."
+            )
+    return [RowStream(layout, HELD_OUT_SEED, limit=recipe.max_eval_samples) for layout in layouts]

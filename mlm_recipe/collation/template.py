@@ -1,0 +1,53 @@
+"""The special tokens that a tokenizer puts around one text, and around a pair."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tokenizers import Tokenizer
+
+from mlm_recipe.messages import RecipeError
+
+
+@dataclass(frozen=True)
+class Template:
+    """`start TEXT end`, or `start A middle B end` with a segment id for every part."""
+
+    pad: int
+    start: list[int]
+    middle: list[int]
+    end: list[int]
+    second_segment_id: int = 0
+    middle_in_first: int = 0  # how many tokens of `middle` belong to A's segment
+
+    @property
+    def overhead(self) -> int:
+        return len(self.start) + len(self.middle) + len(self.end)
+
+    @classmethod
+    def of(cls, tokenizer: Any, pair: bool) -> Self:
+        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        backend.no_padding()
+        backend.no_truncation()
+        # The mask is the one text that surely encodes to a single known token.
+        sample = backend.encode(tokenizer.mask_token, tokenizer.mask_token if pair else None)
+        ids, segments = sample.ids, sample.type_ids
+        slots = [at for at, index in enumerate(ids) if index == tokenizer.mask_token_id]
+        first, last = slots[0], slots[-1]
+        start, middle, end = ids[:first], ids[first + 1 : last], ids[last + 1 :]
+        if pair and not (start and middle):
+            raise RecipeError(
+                "A pair task needs a tokenizer that opens a pair with a start token and separates its two "
+                "texts, as in '[CLS] A [SEP] B [SEP]'. Use another tokenizer, or set pair_task to none."
+            )
+        in_first = segments[first + 1 : last].count(segments[first])
+        return cls(tokenizer.pad_token_id, start, middle, end, segments[last], in_first)
+
+    def room(self, max_seq_length: int) -> int:
+        """How many tokens of text fit in a row."""
+        least = self.overhead + (2 if self.middle else 1)
+        if max_seq_length < least:
+            raise RecipeError(
+                f"max_seq_length {max_seq_length} leaves no room for text beside {self.overhead} special "
+                f"tokens. Make it at least {least}."
+            )
+        return max_seq_length - self.overhead

@@ -1,0 +1,73 @@
+"""`mlm-recipe preview`."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from mlm_recipe.collation.collator import RunCollator
+from mlm_recipe.collation.masking import UNSCORED
+from mlm_recipe.collation.stream import training_stream
+from mlm_recipe.commands.terminal import printable
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.preparing import CorpusRequest
+from mlm_recipe.corpus.tokenizer import special_ids
+from mlm_recipe.messages import RecipeError
+
+ROWS_AT_ONCE = 256
+STYLES = {"masked": "bold green", "random": "bold red", "kept": "bold blue", "special": "dim"}
+FALSE_PAIR = {"nsp": "random second segment", "sop": "swapped"}
+
+
+def preview(recipe: Recipe, as_json: bool, rows: int) -> None:
+    if rows < 1:
+        raise RecipeError(f"--rows must be at least 1, not {rows}.")
+    corpus = CorpusRequest(recipe).prepare()
+    stream = training_stream(corpus.train, corpus.tokenizer, recipe)
+    collator = RunCollator.from_recipe(corpus.tokenizer, recipe)
+
+    def first_rows() -> Iterator[dict[str, Any]]:
+        for start in range(0, rows, ROWS_AT_ONCE):
+            batch = collator.batch(stream, range(start, min(rows, start + ROWS_AT_ONCE)))
+            names = ["pair_label" if name == "next_sentence_label" else name for name in batch]
+            for values in zip(*(tensor.tolist() for tensor in batch.values()), strict=True):
+                yield dict(zip(names, values, strict=True))
+
+    if as_json:
+        for row in first_rows():
+            print(json.dumps(row))
+        return
+    console = Console(highlight=False)
+    legend = [("⟦masked⟧", "masked"), ("⟦original→random⟧", "random"), ("⟦=kept⟧", "kept")]
+    console.print("Targets:", *(Text(label, STYLES[kind]) for label, kind in legend))
+    for number, row in enumerate(first_rows(), start=1):
+        title = f"Row {number}"
+        if "pair_label" in row:
+            title += f" ({FALSE_PAIR[recipe.pair_task] if row['pair_label'] else 'true pair'})"
+        console.print(Text(f"\n{title}", "bold"), _coloured(row, corpus.tokenizer), sep="\n")
+
+
+def _coloured(row: dict[str, Any], tokenizer: Any) -> Text:
+    def word(index: int) -> str:
+        decoded = tokenizer.decode([index]).strip(" ")
+        # A piece of a character, or a bare space, says more as the tokenizer spells it.
+        return printable(
+            decoded if decoded and "\ufffd" not in decoded else tokenizer.convert_ids_to_tokens(index)
+        )
+
+    special, words = set(special_ids(tokenizer)), []
+    length = sum(document > 0 for document in row["document_ids"])
+    for seen, label in zip(row["input_ids"][:length], row["labels"], strict=False):
+        if label == UNSCORED:
+            words.append(Text(word(seen), STYLES["special"] if seen in special else ""))
+        elif seen == tokenizer.mask_token_id:
+            words.append(Text(f"⟦{word(label)}⟧", STYLES["masked"]))
+        elif seen == label:
+            words.append(Text(f"⟦={word(label)}⟧", STYLES["kept"]))
+        else:
+            words.append(Text(f"⟦{word(label)}→{word(seen)}⟧", STYLES["random"]))
+    if padding := len(row["input_ids"]) - length:
+        words.append(Text(f"{tokenizer.pad_token} × {padding}", STYLES["special"]))
+    return Text(" ").join(words)

@@ -1,0 +1,1 @@
+"""A YAML recipe plus flags becomes one checked object. Nothing here imports torch."""

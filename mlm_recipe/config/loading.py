@@ -1,0 +1,98 @@
+"""Reads a recipe file, lays overrides over it, and writes one back."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mlm_recipe.config.checks import TOKENIZER_TRAINING_KEYS, check_recipe
+from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, Recipe
+from mlm_recipe.config.trainer_keys import PASSED_ON, REFUSED
+from mlm_recipe.config.values import coerce, parse_yaml
+from mlm_recipe.messages import RecipeError, suggestion
+
+KEY_TYPES: dict[str, Any] = {key: spec.type for key, spec in OPTIONS.items()} | PASSED_ON
+
+# An override that changes the key on the left drops the file's keys on the right.
+REPLACES: dict[str, tuple[str, ...]] = {
+    "train_files": ("dataset_name", "dataset_config_name"),
+    "dataset_name": ("train_files", "dataset_config_name"),
+    "tokenizer_name": TOKENIZER_TRAINING_KEYS,
+    **dict.fromkeys(TOKENIZER_TRAINING_KEYS, ("tokenizer_name",)),
+    "model_type": ("config_name", "model_config"),
+    "config_name": ("model_type", "model_config"),
+    **dict.fromkeys(BUDGET_KEYS, BUDGET_KEYS),
+    "optim": ("muon_learning_rate", "optim_args"),
+    "lr_scheduler_type": ("decay_steps", "lr_scheduler_kwargs"),
+}
+
+
+def bundled_recipes() -> dict[str, Path]:
+    package = Path(__file__).resolve().parents[1]
+    in_wheel = package / "bundled_recipes"
+    folder = in_wheel if in_wheel.is_dir() else package.parent / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_recipe(recipe: str | Path | None = None, /, **overrides: Any) -> Recipe:
+    """A checked recipe from a path or a bundled name. Overrides beat the file, as flags do."""
+    path = None if recipe is None else _find(str(recipe))
+    from_file = {} if path is None else _read(path)
+    values = _merge(from_file, _typed(overrides, ""))
+    if not values.get("output_dir"):
+        values["output_dir"] = str(Path("runs", path.stem if path else "default"))
+    trainer_options = {key: values.pop(key) for key in list(values) if key in PASSED_ON}
+    result = Recipe(**values, trainer_options=trainer_options)
+    check_recipe(result)
+    return result
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return yaml.safe_dump(recipe.to_dict(), sort_keys=False, allow_unicode=True)
+
+
+def check_key(key: str, where: str = "") -> None:
+    if key in REFUSED:
+        raise RecipeError(f"{key}{where} is not supported. {REFUSED[key]}")
+    if key not in KEY_TYPES:
+        hint = suggestion(key, KEY_TYPES) or " 'mlm-recipe train --help' lists the keys."
+        raise RecipeError(f"Unknown key '{key}'{where}.{hint}")
+
+
+def _find(name: str) -> Path:
+    path, bundled = Path(name).expanduser(), bundled_recipes()
+    if path.exists() and not path.is_dir():
+        return path
+    if name in bundled:
+        return bundled[name]
+    raise RecipeError(
+        f"'{name}' is neither a recipe file nor a bundled recipe ({', '.join(bundled)})."
+        f"{suggestion(path.stem, bundled)}"
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    values = parse_yaml(path.read_bytes(), str(path)) or {}
+    if not isinstance(values, dict):
+        raise RecipeError(
+            f"{path} is not a recipe, which has one 'key: value' a line. "
+            "To train on a text file, pass it as --train_files."
+        )
+    return _typed(values, f" in {path}")
+
+
+def _typed(values: dict[str, Any], where: str) -> dict[str, Any]:
+    for key in values:
+        check_key(str(key), where)
+    return {key: coerce(key, value, KEY_TYPES[key]) for key, value in values.items()}
+
+
+def _merge(from_file: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    changed = [key for key, value in overrides.items() if value is not None and value != from_file.get(key)]
+    dropped = {rival for key in changed for rival in REPLACES.get(key, ())}
+    if not from_file.keys() & {"model_type", "config_name"}:
+        dropped.discard("model_config")  # it was written for whichever backbone is chosen
+    kept = {key: value for key, value in from_file.items() if key not in dropped}
+    merged = kept | overrides
+    merged["model_config"] = kept.get("model_config", {}) | overrides.get("model_config", {})
+    return merged

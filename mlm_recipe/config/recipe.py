@@ -1,0 +1,233 @@
+"""Every recipe key, with its type, default, range and help. `None` means unset, or chosen for you."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from mlm_recipe.messages import RecipeError
+
+RECIPE_VERSION = 1
+BUDGET_KEYS = ("max_steps", "num_train_epochs", "max_tokens", "max_seconds")
+
+Interval = Literal["no", "steps", "epoch"]
+Schedule = Literal[
+    "warmup_stable_decay", "linear", "cosine", "cosine_with_restarts", "cosine_with_min_lr",
+    "polynomial", "inverse_sqrt", "constant", "constant_with_warmup",
+]  # fmt: skip
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    section: str | None = None,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    below: float | None = None,
+    experiment: bool = True,
+) -> Any:
+    """A key. `section` opens a group of the help. A run may resume with other non-`experiment` keys."""
+    bounds = {"at least": least, "above": above, "at most": most, "below": below}
+    metadata = {"help": help, "section": section, "bounds": bounds, "experiment": experiment}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """One experiment. Build it with `load_recipe`, which checks it."""
+
+    # A run is compared with its corpus by content, so the keys that only locate text are not `experiment`.
+    train_files: list[str] | None = option(
+        None, "Text or JSON Lines, also gzipped: files, folders or globs.", section="Text", experiment=False
+    )
+    eval_files: list[str] | None = option(
+        None, "Held-out text. Without it, some training documents are held out.", experiment=False
+    )
+    dataset_name: str | None = option(None, "A Hub data set, in place of train_files.")
+    dataset_config_name: str | None = option(None, "The data set's configuration.")
+    text_column: str | None = option(None, "The field that holds the text. Found for you where it is clear.")
+    document_separator: Literal["auto", "blank_line", "line", "file"] = option(
+        "auto", "What ends a document in a text file."
+    )
+    encoding: str | None = option(None, "Encoding of files with no byte-order mark. UTF-8 if unset.")
+    skip_bad_records: bool = option(False, "Skip and count JSON lines that cannot be read.")
+    validation_split_percentage: float = option(
+        5.0, "Percentage of documents to hold out.", least=0, below=100
+    )
+    max_eval_samples: int = option(1024, "Most held-out rows to score.", least=1)
+    max_seq_length: int = option(128, "Tokens in a row, special ones included.", least=3)
+    packing: bool = option(True, "Fill rows with several documents, which cannot attend to one another.")
+    cache_dir: str | None = option(
+        None, "Where prepared corpora are kept. ~/.cache/mlm-recipe if unset.", experiment=False
+    )
+
+    tokenizer_name: str | None = option(
+        None,
+        "A Hub name or folder. Without it, a tokenizer is trained.",
+        section="Tokenizer",
+        experiment=False,
+    )
+    tokenizer_type: Literal["wordpiece", "bpe", "unigram"] | None = option(
+        None, "The kind to train. bpe if unset."
+    )
+    vocab_size: int | None = option(None, "Most tokens of the trained tokenizer. 8192 if unset.", least=6)
+    lowercase: bool | None = option(None, "Make the trained tokenizer ignore case.")
+
+    model_type: str | None = option(
+        None, "bert, roberta, albert, electra or modernbert (if unset).", section="Model"
+    )
+    model_config: dict[str, Any] = option(
+        {}, "Config fields, such as '{hidden_size: 256}'. Sizes left out are chosen from the budget."
+    )
+    config_name: str | None = option(None, "A Hub name, folder or file whose config to start from.")
+    attention_init: Literal["neighbours", "stock"] = option(
+        "neighbours", "Whether heads start by looking at nearby tokens."
+    )
+    embedding_init: Literal["counts", "stock"] = option(
+        "counts", "Whether embeddings and output bias start from the corpus's counts."
+    )
+
+    objective: Literal["mlm"] = option("mlm", "What the model learns.", section="Objective")
+    pair_task: Literal["none", "nsp", "sop"] = option(
+        "none", "Next-sentence or sentence-order prediction beside it."
+    )
+    masking: Literal["token"] = option("token", "The unit that is masked.")
+    mlm_probability: float = option(0.3, "Share of real tokens that become targets.", above=0, most=1)
+    mask_replace_prob: float | None = option(
+        None,
+        "Share of targets that become the mask token. If unset, 0.8, or what random_replace_prob leaves if that is less.",
+        least=0,
+        most=1,
+    )
+    random_replace_prob: float | None = option(
+        None,
+        "Share of targets that become a random token; the rest stay. If unset, 0.1, or what mask_replace_prob leaves if that is less.",
+        least=0,
+        most=1,
+    )
+    static_mask_copies: int = option(
+        0, "Cycle through this many fixed maskings. 0 draws new masks each epoch.", least=0
+    )
+    eval_mlm_probability: float = option(0.15, "mlm_probability for held-out text.", above=0, most=1)
+    eval_mask_replace_prob: float | None = option(
+        None, "mask_replace_prob for held-out text.", least=0, most=1
+    )
+    eval_random_replace_prob: float | None = option(
+        None, "random_replace_prob for held-out text.", least=0, most=1
+    )
+
+    max_steps: int | None = option(
+        None,
+        "Optimizer steps. Give one budget; with none, a run lasts ten minutes.",
+        section="Budget",
+        least=1,
+    )
+    num_train_epochs: float | None = option(None, "Passes over the corpus.", above=0)
+    max_tokens: int | None = option(None, "Real tokens to train on.", least=1)
+    max_seconds: float | None = option(None, "Seconds, counted from when the corpus is ready.", above=0)
+    global_batch_size: int | None = option(
+        None, "Rows in a step, over all devices. Chosen from the budget if unset.", least=1
+    )
+    per_device_train_batch_size: int | None = option(
+        None, "Most rows in one forward pass.", least=1, experiment=False
+    )
+    gradient_accumulation_steps: int | None = option(
+        None, "Forward passes in a step. Derived if unset.", least=1, experiment=False
+    )
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "auto", "auto follows the launcher, or else takes what is fast here.", experiment=False
+    )
+
+    optim: str = option(
+        "muon",
+        "muon (with AdamW for embeddings and vectors), lamb, or a Trainer optimizer such as adamw_torch_fused.",
+        section="Optimizer",
+    )
+    learning_rate: float | None = option(
+        None, "Peak rate of all but Muon's matrices. Chosen if unset.", least=0
+    )
+    muon_learning_rate: float | None = option(None, "Peak rate of Muon's matrices. Chosen if unset.", least=0)
+    lr_scheduler_type: Schedule = option("warmup_stable_decay", "The shape of the rate over the budget.")
+    warmup_steps: float = option(0.03, "Steps of warm-up or, below 1, its share of the budget.", least=0)
+    decay_steps: float | None = option(
+        None, "Steps or share of the decay in warmup_stable_decay. 0.6 if unset.", least=0
+    )
+    lr_scheduler_kwargs: dict[str, Any] = option(
+        {}, "Passed to the schedule, such as '{decay_type: 1-sqrt}'."
+    )
+    weight_decay: float = option(0.0, "Decoupled weight decay, not on biases and norms.", least=0)
+    adam_beta1: float = option(0.9, "Decay of the first moment.", least=0, below=1)
+    adam_beta2: float = option(0.98, "Decay of the second moment.", least=0, below=1)
+    adam_epsilon: float = option(1e-8, "Added to the update's denominator.", above=0)
+    max_grad_norm: float = option(1.0, "Gradient clipping. 0 turns it off.", least=0)
+
+    output_dir: str | None = option(
+        None, "The run's folder. runs/RECIPE if unset.", section="Run", experiment=False
+    )
+    seed: int = option(42, "Seeds the weights, dropout, row order and masks.", least=0, below=2**32)
+    data_seed: int | None = option(
+        None, "Seeds the row order and masks apart from seed.", least=0, below=2**32
+    )
+    logging_strategy: Interval = option("steps", "When to log. The last step always is.", experiment=False)
+    logging_steps: float = option(
+        50, "Steps between logs or, below 1, a share of the budget.", above=0, experiment=False
+    )
+    eval_strategy: Interval = option("steps", "When to evaluate. The end always is.", experiment=False)
+    eval_steps: float | None = option(
+        None, "Steps or share between evaluations. If unset, as often as is cheap.", above=0, experiment=False
+    )
+    per_device_eval_batch_size: int | None = option(
+        None, "Held-out rows in one forward pass.", least=1, experiment=False
+    )
+    save_strategy: Interval = option(
+        "steps", "When to save a checkpoint; no turns them off.", experiment=False
+    )
+    save_steps: float | None = option(
+        None, "Steps or share between checkpoints, beside save_seconds.", above=0, experiment=False
+    )
+    save_seconds: float = option(300.0, "Most seconds between checkpoints.", above=0, experiment=False)
+    save_total_limit: int | None = option(
+        2, "Checkpoints to keep; null keeps all.", least=1, experiment=False
+    )
+    recipe_version: int = option(
+        RECIPE_VERSION, "The version of the recipe format.", least=1, experiment=False
+    )
+
+    # The `TrainingArguments` fields in `trainer_keys.PASSED_ON` that the user set.
+    trainer_options: dict[str, Any] = field(default_factory=dict)
+
+    def replace(self, **changes: Any) -> "Recipe":
+        return dataclasses.replace(self, **changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The flat keys, as a recipe file would hold them."""
+        values = {key: getattr(self, key) for key in OPTIONS}
+        is_set = {k: v for k, v in values.items() if v is not None or OPTIONS[k].default is not None}
+        return is_set | self.trainer_options
+
+    def experiment(self) -> dict[str, Any]:
+        """The keys that decide what the model learns."""
+        keys = [key for key, spec in OPTIONS.items() if spec.metadata["experiment"]]
+        values = {key: getattr(self, key) for key in keys}
+        return values | {"optim_args": self.trainer_options.get("optim_args")}
+
+
+OPTIONS = {spec.name: spec for spec in dataclasses.fields(Recipe) if spec.metadata}
+
+
+def corruption_shares(mask: float | None, random: float | None, prefix: str = "") -> tuple[float, float]:
+    """The mask and random shares, where an unset one is BERT's or what the other leaves."""
+    if mask is None:
+        mask = min(0.8, round(1 - (random or 0.0), 12))
+    if random is None:
+        random = min(0.1, round(1 - mask, 12))
+    if min(mask, random) < 0 or mask + random > 1 + 1e-9:
+        raise RecipeError(
+            f"{prefix}mask_replace_prob ({mask:g}) and {prefix}random_replace_prob ({random:g}) are shares "
+            f"of the targets, so they must lie between 0 and 1 and sum to at most 1, not {mask + random:g}. "
+            "Lower one of them."
+        )
+    return mask, random

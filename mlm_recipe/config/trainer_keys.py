@@ -1,0 +1,98 @@
+"""What becomes of each `TrainingArguments` field that is not a key of `Recipe`.
+
+Each is passed on or refused with a reason; none is ignored. The names are listed here because
+importing them takes seconds. A test compares the lists with the installed `transformers`.
+"""
+
+from typing import Any, Literal
+
+LogLevel = Literal["debug", "info", "warning", "error", "critical", "passive"]
+
+PASSED_ON: dict[str, Any] = {
+    "activation_checkpointing": bool,
+    "activation_checkpointing_kwargs": dict[str, Any],
+    "dataloader_multiprocessing_context": Literal["fork", "forkserver", "spawn"],
+    "dataloader_num_workers": int,
+    "dataloader_persistent_workers": bool,
+    "dataloader_pin_memory": bool,
+    "dataloader_prefetch_factor": int,
+    "ddp_backend": Literal["nccl", "gloo", "mpi", "xccl", "hccl"],
+    "ddp_broadcast_buffers": bool,
+    "ddp_bucket_cap_mb": int,
+    "ddp_find_unused_parameters": bool,
+    "ddp_timeout": int,
+    "disable_tqdm": bool,
+    "eval_delay": float,
+    "eval_on_start": bool,
+    "full_determinism": bool,
+    "gradient_checkpointing": bool,
+    "gradient_checkpointing_kwargs": dict[str, Any],
+    "include_num_input_tokens_seen": Literal["no", "all"],
+    "log_level": LogLevel,
+    "log_level_replica": LogLevel,
+    "log_on_each_node": bool,
+    "logging_first_step": bool,
+    "optim_args": str,
+    "report_to": Literal["none"],
+    "run_name": str,
+    "skip_memory_metrics": bool,
+    "tf32": bool,
+    "torch_compile": bool,
+    "torch_compile_backend": str,
+    "torch_compile_mode": str,
+    "torch_empty_cache_steps": int,
+    "use_cpu": bool,
+}
+
+_REASONS = {
+    "Set precision instead.": "bf16 fp16 bf16_full_eval fp16_full_eval",
+    "Tokens do not belong in recipes. Log in with 'hf auth login'.": "hub_token token use_auth_token",
+    "This version uploads nothing. Upload the output folder with 'hf upload'.": (
+        "push_to_hub hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision "
+        "project trackio_space_id trackio_bucket_id trackio_static_space_id"
+    ),
+    "Hardware is set in the accelerate config, not in the recipe.": (
+        "accelerator_config parallelism_config local_rank"
+    ),
+    "This version trains with one whole copy of the model on each device.": "fsdp fsdp_config deepspeed",
+    "Losses are always plain cross-entropies, averaged over the targets of all devices.": (
+        "average_tokens_across_devices label_smoothing_factor label_names"
+    ),
+    "A loss that is not finite is never hidden.": "logging_nan_inf_filter",
+    "Evaluation always adds up losses batch by batch and keeps no predictions.": (
+        "prediction_loss_only eval_do_concat_batches eval_use_gather_object eval_accumulation_steps "
+        "include_for_metrics batch_eval_metrics do_predict"
+    ),
+    "The train command always trains and evaluates.": "do_train do_eval",
+    "The order of rows follows from the corpus, the recipe and the seed alone.": (
+        "dataloader_drop_last dataloader_in_order remove_unused_columns train_sampling_strategy "
+        "length_column_name group_by_length ignore_data_skip"
+    ),
+    "Run the same command again to resume from the newest whole checkpoint.": (
+        "resume_from_checkpoint restore_callback_states_from_checkpoint"
+    ),
+    "Checkpoints are always whole and shared by all nodes. See save_strategy and save_seconds.": (
+        "save_only_model save_on_each_node enable_jit_checkpoint"
+    ),
+    "The model of the last step is the one that is saved.": (
+        "load_best_model_at_end metric_for_best_model greater_is_better"
+    ),
+    "Lower per_device_train_batch_size instead; the experiment stays the same.": "auto_find_batch_size",
+    "It does not apply to pretraining these encoders.": (
+        "use_liger_kernel liger_kernel_config use_cache neftune_noise_alpha optim_target_modules "
+        "ddp_static_graph debug"
+    ),
+    # Keys of older Trainers and of run_mlm.py.
+    "Set warmup_steps, which is a share of the budget when below 1.": "warmup_ratio",
+    "A run is never overwritten. Choose another output_dir, or delete the old one.": "overwrite_output_dir",
+    "Set eval_strategy instead.": "evaluation_strategy",
+    "Set train_files instead.": "train_file",
+    "Set eval_files instead.": "validation_file",
+    "Set document_separator to line instead.": "line_by_line",
+    "Set model_config instead.": "config_overrides",
+    "This version trains from scratch. config_name and tokenizer_name take a model's shape and tokenizer.": (
+        "model_name_or_path"
+    ),
+    "This version always prepares the corpus on disk.": "streaming",
+}
+REFUSED = {key: reason for reason, keys in _REASONS.items() for key in keys.split()}

@@ -1,0 +1,1 @@
+"""A stock backbone with its heads and summed losses."""

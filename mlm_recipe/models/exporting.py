@@ -1,0 +1,23 @@
+"""Saves a model with a tokenizer whose limits and outputs fit it."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from mlm_recipe.models.pretraining import PretrainingModel
+
+
+def export(model: PretrainingModel, tokenizer: Any, folder: Path) -> None:
+    model.save_pretrained(folder)
+    fitted = copy.deepcopy(tokenizer)
+    positions = model.config.max_position_embeddings - model.backbone.first_position(
+        model.config.pad_token_id
+    )
+    fitted.model_max_length = min(fitted.model_max_length, positions)
+    segments = ["token_type_ids"] if model.has_segment_embeddings else []
+    fitted.model_input_names = fitted.init_kwargs["model_input_names"] = [
+        "input_ids",
+        *segments,
+        "attention_mask",
+    ]
+    fitted.save_pretrained(folder)

@@ -1,0 +1,77 @@
+"""Starts each attention head looking at a nearby token.
+
+With stock weights attention is uniform, so a masked position sees a bag of words, and the loss
+sits at the word-frequency level until the heads find their neighbours. Only initial values change
+here; the model stays stock.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlm_recipe.messages import log
+from mlm_recipe.models.pretraining import PretrainingModel
+
+SHARPNESS = 3.0  # the length of a query or key in each plane, for heads of 32
+PLANES = 8  # of sines and cosines, in a table of absolute positions
+FASTEST, SLOWEST = 2.2, 0.05  # radians a token
+POSITION_WEIGHT = 0.6  # the length of a position vector beside a word's
+
+
+@torch.no_grad()
+def look_at_neighbours(model: PretrainingModel) -> None:
+    heads = torch.arange(model.config.num_attention_heads)
+    offsets = (heads // 2 + 1) * (heads % 2 * 2 - 1)  # -1, +1, -2, +2, ...
+    sharpness = (
+        SHARPNESS * (model.config.hidden_size / len(heads) / 32) ** 0.25
+    )  # scores are divided by sqrt(size)
+    (_through_rotary_biases if model.backbone.rotary else _through_position_table)(model, offsets, sharpness)
+
+
+def _through_rotary_biases(model: PretrainingModel, offsets: Tensor, sharpness: float) -> None:
+    """A constant key, and a query that is the same constant turned by the offset, meet at that offset."""
+    if not model.config.attention_bias:
+        log.warning("attention_init neighbours needs attention_bias in model_config, so stock weights are used.")
+        return
+    base = model.stock.base_model
+    for layer, kind in zip(base.layers, model.config.layer_types, strict=True):
+        frequencies = getattr(base.rotary_emb, f"{kind}_inv_freq")
+        planes = max(1, min(PLANES, len(frequencies) // 2))  # slow planes are left to content
+        angles = offsets[:, None] * frequencies[:planes]
+        query, key, _ = layer.attn.Wqkv.bias.view(3, len(offsets), 2, -1)[..., :planes]
+        key[:, 0] = sharpness
+        query[:, 0], query[:, 1] = sharpness * angles.cos(), sharpness * angles.sin()
+
+
+def _through_position_table(model: PretrainingModel, offsets: Tensor, sharpness: float) -> None:
+    """The first dimensions carry only sinusoids of the position. Keys copy them and queries turn them."""
+    base = model.stock.base_model
+    words, table = base.embeddings.word_embeddings.weight, base.embeddings.position_embeddings.weight
+    width, head_size = words.shape[1], model.config.hidden_size // len(offsets)
+    planes = min(PLANES, width // 8, head_size // 2)
+    if not planes:
+        return
+    reserved, frequencies = 2 * planes, FASTEST * (SLOWEST / FASTEST) ** torch.linspace(0, 1, planes)
+    angles = torch.arange(len(table))[:, None] * frequencies
+    radius = POSITION_WEIGHT * (width / planes) ** 0.5
+    table.zero_()[:, :reserved] = torch.cat([angles.cos(), angles.sin()], 1) * radius * words.std()
+    words[:, :reserved] = 0
+    base.embeddings.token_type_embeddings.weight[:, :reserved] = 0
+    if projection := _embedding_projection(model):
+        nn.init.normal_(projection.weight, std=width**-0.5)
+        projection.weight[:, :reserved] = 0
+        projection.weight[:reserved] = torch.eye(reserved, width)
+
+    radius /= ((planes * radius**2 + width - reserved) / width) ** 0.5  # what the layer norm leaves of it
+    cos, sin = (wave(offsets[:, None] * frequencies).diag_embed() for wave in (torch.cos, torch.sin))
+    turn = torch.cat([torch.cat([cos, -sin], 2), torch.cat([sin, cos], 2)], 1)
+    for attention in base.modules():
+        if hasattr(attention, "query"):
+            for linear, block in ((attention.query, turn), (attention.key, torch.eye(reserved))):
+                rows = linear.weight.view(len(offsets), head_size, -1)[:, :reserved].zero_()
+                rows[..., :reserved] = block * sharpness / radius
+
+
+def _embedding_projection(model: PretrainingModel) -> Any:
+    return dict(model.stock.base_model.named_modules()).get(model.backbone.embedding_projection)

@@ -1,0 +1,107 @@
+"""Translates a recipe into `TrainingArguments`."""
+
+import math
+import os
+
+import torch
+from transformers import Trainer, TrainingArguments
+from transformers.training_args import OptimizerNames
+
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.messages import RecipeError, log, suggestion, summary
+from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.training import hardware
+from mlm_recipe.training.optimizers import OWN_OPTIMIZERS
+
+SAME_NAME = (
+    "output_dir",
+    "seed",
+    "weight_decay",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+    "max_grad_norm",
+)
+# These replace the training step or need a list of target modules.
+UNSUPPORTED_OPTIMIZERS = ("galore", "apollo", "lomo", "schedule_free")
+
+
+def world_size() -> int:
+    """Known before the processes meet."""
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def _check_optimizer(name: str) -> None:
+    stock = [optimizer.value for optimizer in OptimizerNames]
+    known = [*OWN_OPTIMIZERS, *(n for n in stock if not any(part in n for part in UNSUPPORTED_OPTIMIZERS))]
+    if name not in known:
+        raise RecipeError(
+            f"optim cannot be '{name}'.{suggestion(name, known)} Usual choices are muon, lamb and adamw_torch_fused."
+        )
+
+
+def training_arguments(recipe: Recipe, device: str, precision: str) -> TrainingArguments:
+    """All but the batch layout, the rate and the step count. Making them joins the processes."""
+    _check_optimizer(recipe.optim)
+    options = {"ddp_find_unused_parameters": False, "use_cpu": device == "cpu"} | recipe.trainer_options
+    options["use_cpu"] |= device == "cpu"  # without it, CPU processes each train alone
+    if device == "cuda" and precision != "fp32" and hardware.has_fast_bf16(device):
+        options.setdefault("tf32", True)
+    checkpointing = ("activation_checkpointing", "gradient_checkpointing")
+    if not hasattr(TrainingArguments, checkpointing[0]):  # two names for one switch; use this version's
+        checkpointing = checkpointing[::-1]
+    options = {key.replace(checkpointing[1], checkpointing[0]): value for key, value in options.items()}
+    try:
+        args = TrainingArguments(
+            **{key: getattr(recipe, key) for key in SAME_NAME},
+            **({} if recipe.optim in OWN_OPTIMIZERS else {"optim": recipe.optim}),
+            **options,
+            bf16=precision == "bf16",
+            fp16=precision == "fp16",
+            # `Pacing` decides these, since the Trainer knows neither our epochs nor the clock.
+            logging_strategy="no",
+            eval_strategy="no",
+            save_strategy="no",
+            ignore_data_skip=True,
+        )
+        Trainer.get_optimizer_cls_and_kwargs(args)
+    except (ValueError, ImportError) as error:
+        raise RecipeError(f"The Trainer refuses these settings: {summary(error)}.") from None
+    args.mixed_precision = "no" if precision == "fp32" else precision  # or the launcher's would win
+    return args
+
+
+def stated_batch_size(recipe: Recipe) -> int | None:
+    """The global batch, if the recipe gives or implies it."""
+    per_device, passes = recipe.per_device_train_batch_size, recipe.gradient_accumulation_steps
+    implied = per_device and per_device * (passes or 1) * world_size()
+    if recipe.global_batch_size and implied and passes and implied != recipe.global_batch_size:
+        raise RecipeError(
+            f"global_batch_size is {recipe.global_batch_size}, but per_device_train_batch_size × "
+            f"gradient_accumulation_steps × processes is {per_device} × {passes} × {world_size()} = {implied}. "
+            "Leave one of the keys out."
+        )
+    return recipe.global_batch_size or implied
+
+
+def lay_out_batches(args: TrainingArguments, recipe: Recipe, model: PretrainingModel) -> None:
+    """Splits the global batch over processes and forward passes."""
+    assert recipe.global_batch_size is not None
+    config = model.config
+    share = math.ceil(recipe.global_batch_size / args.world_size)
+    asked = recipe.per_device_train_batch_size
+    fitting = asked or hardware.rows_per_pass(config, recipe.max_seq_length, args.device.type)
+    if asked and asked > share:
+        log.warning(
+            f"global_batch_size {recipe.global_batch_size} gives a device {share} rows, fewer than "
+            f"per_device_train_batch_size {asked}. Raise global_batch_size for larger batches."
+        )
+    args.gradient_accumulation_steps = recipe.gradient_accumulation_steps or math.ceil(share / fitting)
+    args.per_device_train_batch_size = math.ceil(share / args.gradient_accumulation_steps)
+    args.per_device_eval_batch_size = recipe.per_device_eval_batch_size or min(fitting, max(32, share))
+    if torch.distributed.is_initialized() and not config.tie_word_embeddings:
+        args.ddp_find_unused_parameters = True  # untied, BERT's head keeps a bias that it never uses
+    if not model.stock.supports_gradient_checkpointing and args.gradient_checkpointing:
+        raise RecipeError(
+            f"{config.model_type} cannot checkpoint activations. Lower per_device_train_batch_size instead."
+        )

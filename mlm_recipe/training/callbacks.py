@@ -1,0 +1,138 @@
+"""When a run logs, evaluates, saves and stops, and how it shows that."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+from transformers import TrainerCallback
+
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.files import write_text
+from mlm_recipe.messages import log
+from mlm_recipe.training.budget import Budget
+
+SECONDS_BETWEEN_LINES = 15
+
+
+class Pacing(TrainerCallback):
+    def __init__(self, recipe: Recipe, budget: Budget, can_evaluate: bool) -> None:
+        self.recipe, self.budget, self.can_evaluate = recipe, budget, can_evaluate
+        self.progress = self.saved_at = 0.0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.budget.read_clock(0, args.device)
+        self.progress, self.saved_at = self.budget.progress(state.global_step), self.budget.seconds
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        recipe, budget, step = self.recipe, self.budget, state.global_step
+        budget.read_clock(step, args.device)
+        before, self.progress = self.progress, budget.progress(step)
+        state.epoch = budget.epoch(step)
+        is_last = self.progress >= 1
+
+        def is_due(strategy: str, every: float | None) -> bool:
+            if strategy == "epoch":
+                return int(state.epoch) > int(budget.epoch(step - 1))
+            if strategy == "no" or every is None:
+                return False
+            return (
+                step % every == 0
+                if every >= 1
+                else int(self.progress / every + 1e-9) > int(before / every + 1e-9)
+            )
+
+        overdue = budget.seconds - self.saved_at >= recipe.save_seconds
+        if recipe.save_strategy != "no" and (
+            is_last or overdue or is_due(recipe.save_strategy, recipe.save_steps)
+        ):
+            control.should_save, self.saved_at = True, budget.seconds
+        may_evaluate = (state.epoch if recipe.eval_strategy == "epoch" else step) >= args.eval_delay
+        if self.can_evaluate and (
+            is_last or (may_evaluate and is_due(recipe.eval_strategy, recipe.eval_steps))
+        ):
+            control.should_evaluate = True
+        # Logging before each checkpoint leaves no half-summed window for a resume to lose.
+        if is_last or control.should_save or is_due(recipe.logging_strategy, recipe.logging_steps):
+            control.should_log = True
+        control.should_training_stop |= is_last
+
+
+class MetricsFile(TrainerCallback):
+    """One JSON object for each log and evaluation."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero:  # drops the steps after the checkpoint, which are about to be redone
+            write_text(self.path, "".join(map(self._line, state.log_history)))
+
+    def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(self._line(state.log_history[-1]))
+
+    @staticmethod
+    def _line(entry: dict[str, Any]) -> str:
+        if "train_runtime" in entry:  # the Trainer's closing summary
+            return ""
+        # JSON has no spelling for NaN or infinity.
+        values = {key: value if math.isfinite(value) else None for key, value in entry.items()}
+        return json.dumps({"step": entry["step"]} | values) + "\n"
+
+
+class ProgressDisplay(TrainerCallback):
+    """A bar on a terminal, and a line now and then wherever the output goes."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget, self.printed_at = budget, -math.inf
+        self.bar: Any = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.start = self.budget.seconds, self.budget.progress(state.global_step)
+        self.bar = tqdm(
+            total=1.0,
+            initial=self.start[1],
+            bar_format="{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}",
+            disable=True if args.disable_tqdm or not state.is_world_process_zero else None,
+            dynamic_ncols=True,
+            mininterval=0.5,
+        )
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.bar.update(self.budget.progress(state.global_step) - self.bar.n)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        step, progress = state.global_step, self.budget.progress(state.global_step)
+        if "eval_loss" in logs:
+            self._print(f"step {step:,}: held-out {describe_scores(logs, 'eval_')}")
+        elif "loss" in logs:
+            self.bar.set_postfix_str(f"step {step:,}, loss {logs['loss']:.3f}", refresh=False)
+            if progress >= 1 or self.budget.seconds - self.printed_at >= SECONDS_BETWEEN_LINES:
+                self.printed_at = self.budget.seconds
+                left = (
+                    (self.budget.seconds - self.start[0])
+                    / max(progress - self.start[1], 1e-9)
+                    * (1 - progress)
+                )
+                self._print(
+                    f"step {step:,} ({progress:.0%}, {tqdm.format_interval(left)} left): {describe_scores(logs)}, "
+                    f"{logs['tokens_per_second']:,.0f} tokens/s"
+                )
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.bar.close()
+
+    def _print(self, line: str) -> None:
+        with tqdm.external_write_mode():
+            log.info(line)
+
+
+def describe_scores(metrics: dict[str, float], prefix: str = "") -> str:
+    return ", ".join(
+        f"{label} loss {metrics[f'{prefix}{task}_loss']:.3f}, accuracy {metrics[f'{prefix}{task}_accuracy']:.1%}"
+        for task, label in (("mlm", "masked"), ("pair", "pair"))
+        if f"{prefix}{task}_loss" in metrics
+    )

@@ -1,0 +1,72 @@
+"""What is fast on this machine. Nothing here changes the experiment."""
+
+import ctypes
+import os
+import platform
+from typing import Any
+
+import torch
+
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.messages import RecipeError, log
+
+CPU_TOKENS_PER_PASS = 8192
+# A generous estimate of the bytes that the backward pass keeps, per token and layer.
+BYTES_PER_HIDDEN_UNIT, BYTES_PER_ATTENTION_SCORE = 80, 10
+ACTIVATION_BYTES = 4e9  # where the device does not say how much memory it has
+
+
+def device_type(recipe: Recipe) -> str:
+    asked_for_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return (
+        "cpu"
+        if asked_for_cpu or recipe.trainer_options.get("use_cpu") or accelerator is None
+        else accelerator.type
+    )
+
+
+def has_fast_bf16(device: str) -> bool:
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def choose_precision(asked: str, device: str) -> str:
+    precision = asked
+    if asked == "auto":
+        launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower()
+        fastest = "bf16" if has_fast_bf16(device) else "fp16" if device == "cuda" else "fp32"
+        precision = {"": fastest, "no": "fp32"}.get(launcher, launcher)
+    if precision not in ("fp32", "bf16", "fp16") or (precision == "fp16" and device == "cpu"):
+        raise RecipeError(
+            f"Precision {precision} is not supported on the {device}. Set precision to fp32 or bf16."
+        )
+    if precision == "bf16" and not has_fast_bf16(device):
+        log.warning(
+            f"This {device} has no fast bfloat16, so bf16 can be many times slower than --precision fp32."
+        )
+    return precision
+
+
+def attention_implementation(device: str, precision: str) -> str:
+    return "eager" if device == "cpu" and precision == "bf16" else "sdpa"
+
+
+def rows_per_pass(config: Any, length: int, device: str) -> int:
+    """How many rows should fit in one forward pass."""
+    per_layer = (
+        BYTES_PER_HIDDEN_UNIT * config.hidden_size
+        + BYTES_PER_ATTENTION_SCORE * config.num_attention_heads * length
+    )
+    memory = torch.cuda.get_device_properties().total_memory / 2 if device == "cuda" else ACTIVATION_BYTES
+    tokens = int(memory / (per_layer * config.num_hidden_layers))
+    return max(1, (min(tokens, CPU_TOKENS_PER_PASS) if device == "cpu" else tokens) // length)
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning each large tensor to the kernel, only to fault it in again next step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for setting in (trim_threshold, mmap_threshold):
+            ctypes.CDLL("libc.so.6").mallopt(setting, 2**30)

@@ -1,0 +1,110 @@
+"""A run's `output_dir`: whose it is, and whether it is finished."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from mlm_recipe.config.loading import dump_recipe
+from mlm_recipe.config.recipe import OPTIONS, Recipe
+from mlm_recipe.corpus.locating import absolute_patterns
+from mlm_recipe.files import read_json, write_json, write_text
+from mlm_recipe.messages import RecipeError
+from mlm_recipe.training.checkpoints import checkpoints_in
+
+RUN_VERSION = 1
+METRICS_FILE, RESULTS_FILE = "metrics.jsonl", "all_results.json"
+ADVICE = "Choose another --output_dir, or delete the folder."
+
+
+class RunFolder:
+    """Reading it changes nothing. Only the main process claims and writes it."""
+
+    def __init__(self, recipe: Recipe, corpus: dict[str, str]) -> None:
+        self.path = Path(str(recipe.output_dir)).expanduser()
+        self.asked, self.corpus = recipe, corpus
+        self.lock = FileLock(self.path / ".lock")
+        self.stored = self._stored()
+
+    def _stored(self) -> dict[str, Any] | None:
+        """The record of this same run, if it was begun here. Anything else in the folder is refused."""
+        if not self.path.exists():
+            return None
+        if not self.path.is_dir():
+            raise RecipeError(f"output_dir {self.path} is a file. Choose another --output_dir.")
+        if not any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+            return None
+        try:
+            stored = read_json(self.path / "run.json")
+            is_newer = stored["format_version"] > RUN_VERSION
+        except (OSError, ValueError, KeyError, TypeError):
+            raise RecipeError(f"{self.path} is not empty and holds no mlm-recipe run. {ADVICE}") from None
+        if is_newer:
+            raise RecipeError(f"{self.path} was written by a newer mlm-recipe. Upgrade to open it.")
+        differences = self._differences(stored)
+        if differences and self._holds_work():
+            raise RecipeError(f"{self.path} holds another run: {'; '.join(differences)}. {ADVICE}")
+        return None if differences else stored
+
+    def _differences(self, stored: dict[str, Any]) -> list[str]:
+        found = [
+            f"the {part} differs" for part, digest in self.corpus.items() if stored["corpus"][part] != digest
+        ]
+        for key, value in self.asked.experiment().items():
+            # A key that was chosen for the run may be left unset again, or set to what was chosen.
+            before = [stored[record].get(key) for record in ("asked", "chosen")]
+            if value not in before:
+                found.append(f"{key} was {json.dumps(before[1])} and is now {json.dumps(value)}")
+        return found
+
+    def _holds_work(self) -> bool:
+        ours = {"run.json", "recipe.yaml", METRICS_FILE}
+        others = [
+            entry
+            for entry in self.path.iterdir()
+            if entry.name not in ours and not entry.name.startswith(".")
+        ]
+        metrics = self.path / METRICS_FILE
+        return bool(others) or (metrics.exists() and metrics.stat().st_size > 0)
+
+    def results(self) -> dict[str, Any] | None:
+        """Written last, so it marks the run as finished."""
+        return read_json(self.path / RESULTS_FILE) if (self.path / RESULTS_FILE).exists() else None
+
+    def earlier_choices(self) -> dict[str, Any]:
+        """What was chosen for the keys that the recipe leaves open, if there is work to resume."""
+        if self.stored is None or not checkpoints_in(self.path):
+            return {}
+        return {key: value for key, value in self.stored["chosen"].items() if key in OPTIONS}
+
+    def claim(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self.lock.acquire(blocking=False)
+        except Timeout:
+            raise RecipeError(
+                f"Another run is using {self.path} now. Wait for it, or choose another --output_dir."
+            ) from None
+        # Another run may have come and gone while the corpus was being prepared.
+        if self._stored() != self.stored:
+            raise RecipeError(f"Another run has just used {self.path}. {ADVICE}")
+
+    def record(self, chosen: Recipe) -> None:
+        asked = self.stored["asked"] if self.stored else self.asked.experiment()
+        record = {
+            "format_version": RUN_VERSION,
+            "corpus": self.corpus,
+            "asked": asked,
+            "chosen": chosen.experiment(),
+        }
+        write_json(self.path / "run.json", record)
+        tokenizer = chosen.tokenizer_name and Path(chosen.tokenizer_name).expanduser()
+        portable = chosen.replace(
+            train_files=absolute_patterns(chosen.train_files),
+            eval_files=absolute_patterns(chosen.eval_files),
+            tokenizer_name=str(tokenizer.absolute())
+            if tokenizer and tokenizer.exists()
+            else chosen.tokenizer_name,
+        )
+        write_text(self.path / "recipe.yaml", dump_recipe(portable))

@@ -1,0 +1,140 @@
+"""`PretrainingTrainer` for a recipe: repeatable batches, any budget, and atomic checkpoints."""
+
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PrinterCallback, ProgressCallback, TrainerState, TrainingArguments
+
+from mlm_recipe.collation.collator import RunCollator
+from mlm_recipe.collation.stream import RowStream
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.files import unfinished
+from mlm_recipe.messages import RecipeError
+from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.training import checkpoints
+from mlm_recipe.training.batches import MicroBatches, RunLoader
+from mlm_recipe.training.budget import Budget
+from mlm_recipe.training.callbacks import MetricsFile, Pacing, ProgressDisplay
+from mlm_recipe.training.optimizers import OWN_OPTIMIZERS, own_optimizer
+from mlm_recipe.training.run_folder import METRICS_FILE
+from mlm_recipe.training.schedules import rate_factor
+from mlm_recipe.training.trainer import PretrainingTrainer
+
+STATE_FILE = "trainer_state.json"
+
+
+class RunTrainer(PretrainingTrainer):
+    def __init__(
+        self,
+        model: PretrainingModel,
+        args: TrainingArguments,
+        recipe: Recipe,
+        budget: Budget,
+        collator: RunCollator,
+        train: RowStream,
+        held_out: list[RowStream],
+    ) -> None:
+        self.recipe, self.budget, self.folder = recipe, budget, Path(args.output_dir)
+        args.max_steps, args.learning_rate = budget.max_steps, recipe.learning_rate
+        args.eval_on_start &= bool(held_out)
+        callbacks = [
+            Pacing(recipe, budget, bool(held_out)),
+            MetricsFile(self.folder / METRICS_FILE),
+            ProgressDisplay(budget),
+        ]
+        batches = MicroBatches(train, collator, budget, args)
+        super().__init__(model, args, collator.collator, batches, held_out, callbacks=callbacks)
+        self.remove_callback(PrinterCallback)
+        self.remove_callback(ProgressCallback)
+
+    def run(self, checkpoint: tuple[Path, checkpoints.Progress] | None) -> None:
+        if checkpoint is None:
+            self.train()
+            return
+        folder, progress = checkpoint
+        self.budget.resume(progress.seconds, progress.setup_seconds)
+        self._tokens_trained, self.args.eval_on_start = progress.tokens, False
+        if progress.is_last:  # only the export is left
+            self._load_from_checkpoint(str(folder))
+            self.state = TrainerState.load_from_json(folder / STATE_FILE)
+        else:
+            self.train(resume_from_checkpoint=str(folder))
+
+    def results(self) -> dict[str, Any]:
+        """The last log and evaluation, and the run's totals."""
+        latest: dict[str, Any] = {}
+        for entry in self.state.log_history:
+            if "train_runtime" not in entry:
+                latest |= entry
+        return latest | {
+            "train_loss": latest["loss"],
+            "train_runtime": latest["seconds"],
+            "train_tokens": self._tokens_trained,
+            "tokens_per_second": self._tokens_trained
+            / (self.budget.seconds - (self.budget.setup_seconds or 0)),
+            "world_size": self.args.world_size,
+        }
+
+    def get_train_dataloader(self) -> Any:
+        return RunLoader(self.train_dataset, self.args, lambda: self.state.global_step)
+
+    def create_optimizer(self, *args: Any) -> Any:
+        if self.recipe.optim in OWN_OPTIMIZERS:
+            self.optimizer = own_optimizer(self._pretraining_model, self.recipe, self.args.mixed_precision)
+        return super().create_optimizer(*args)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer, rate_factor(self.recipe, self.budget)
+        )
+        return self.lr_scheduler
+
+    def _held_out_totals(self, data: list[RowStream]) -> dict[str, float]:
+        totals = super()._held_out_totals(data[0])
+        for pairs in data[1:]:
+            totals |= {
+                name: value
+                for name, value in super()._held_out_totals(pairs).items()
+                if name.startswith("pair_")
+            }
+        return totals
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        logs["seconds"] = self.budget.seconds
+        super().log(logs, start_time)
+        if "loss" in logs and not (math.isfinite(logs["loss"]) and self._has_finite_weights()):
+            raise RecipeError(
+                f"The loss or the weights are not finite by step {self.state.global_step:,}, so the run has "
+                "stopped; earlier checkpoints are kept. Lower the learning rate or lengthen the warm-up, in "
+                "a new output_dir."
+            )
+
+    def _has_finite_weights(self) -> bool:
+        return bool(torch.nn.utils.get_total_norm(self._pretraining_model.parameters()).isfinite())
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = self.folder / f"checkpoint-{self.state.global_step}"
+        draft = unfinished(folder)
+        if self.args.should_save:
+            for leftover in self.folder.glob(unfinished(Path("checkpoint-*")).name):
+                shutil.rmtree(leftover)
+            draft.mkdir()
+        self.accelerator.wait_for_everyone()
+        for save in (self._save, self._save_optimizer_and_scheduler, self._save_scaler, self._save_rng_state):
+            save(str(draft))
+        self.accelerator.wait_for_everyone()
+        if self.args.should_save:
+            self.state.save_to_json(draft / STATE_FILE)
+            budget, is_last = self.budget, self.budget.progress(self.state.global_step) >= 1
+            checkpoints.seal(
+                draft,
+                checkpoints.Progress(
+                    budget.seconds, budget.setup_seconds or 0, self._tokens_trained, is_last
+                ),
+            )
+            shutil.rmtree(folder, ignore_errors=True)  # a damaged one from before a resume
+            draft.rename(folder)
+            checkpoints.remove_old(folder, self.recipe.save_total_limit)

@@ -1,0 +1,176 @@
+"""The `Trainer` subclass: losses that are right per target, honest metrics, and stock checkpoints."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer, TrainingArguments
+
+from mlm_recipe.collation.collator import Batch, PretrainingCollator, RunCollator
+from mlm_recipe.corpus.tokenizer import id_count, ordinary_ids
+from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.models.exporting import export
+from mlm_recipe.models.pretraining import PretrainingModel, find_targets
+from mlm_recipe.training.tally import TASKS, Tally, count_batch, to_metrics
+
+
+class PretrainingTrainer(Trainer):
+    """Trains a model from `build_model` on examples that hold `input_ids`.
+
+    It takes the arguments of `Trainer`, and needs a `PretrainingCollator` as `data_collator` or a
+    tokenizer as `processing_class`. Held-out masks are the same at every evaluation.
+    """
+
+    loss_is_scaled_for_ga = True
+
+    def __init__(
+        self,
+        model: PretrainingModel,
+        args: TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        tokenizer = (
+            getattr(data_collator, "tokenizer", None) if processing_class is None else processing_class
+        )
+        args = args or TrainingArguments()
+        _check_arguments(model, args, tokenizer, kwargs)
+        args.logging_nan_inf_filter = False
+        if args.n_gpu > 1:
+            log.warning(f"Using one of {args.n_gpu} GPUs. To use all, start with 'accelerate launch'.")
+            args._n_gpu = 1
+        collator = data_collator or PretrainingCollator(tokenizer, seed=args.seed)
+        super().__init__(model, args, collator, train_dataset, eval_dataset, tokenizer, **kwargs)
+        # Together with a count of items, this tells older Trainers not to divide the loss again.
+        self.model_accepts_loss_kwargs = True
+        self._pretraining_model = model
+        ours = collator if isinstance(collator, PretrainingCollator) else PretrainingCollator(tokenizer)
+        self._held_out_collator = RunCollator(ours).held_out()
+        self._is_ordinary = torch.zeros(id_count(tokenizer), dtype=torch.bool)
+        self._is_ordinary[ordinary_ids(tokenizer)] = True
+        self._pad_id = tokenizer.pad_token_id
+        self._tally, self._tally_start, self._tokens_trained = Tally(), time.monotonic(), 0
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._tally, self._tally_start = Tally(), time.monotonic()
+        return super().train(*args, **kwargs)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Batch], device: torch.device) -> Tensor | None:
+        """What each task's summed loss is divided by: its count over the whole step, per process."""
+        if not batch_samples:
+            return None
+        step = Tally()
+        for batch in batch_samples:
+            step.add(count_batch(batch, self._is_ordinary, self._pad_id))
+            batch["targets"] = find_targets(batch["labels"])
+        self._tally.add(step.sums)
+        counts = torch.stack([step.sums[f"{task}_count"] for task in TASKS]).to(device, non_blocking=True)
+        processes = self.accelerator.num_processes
+        if processes > 1:
+            counts = self.accelerator.reduce(counts, "sum")
+        return counts.clamp(min=1) / processes  # gradients are averaged over processes
+
+    def _prepare_inputs(self, inputs: Batch) -> Batch:
+        return {name: value.to(self.args.device, non_blocking=True) for name, value in inputs.items()}
+
+    def compute_loss(
+        self,
+        model: Any,
+        inputs: Batch,
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | None = None,
+    ) -> Any:
+        output = model(**inputs)
+        loss = output["loss"]
+        if num_items_in_batch is not None:
+            self._tally.add(output)
+            sums = [output.get(f"{task}_loss_sum") for task in TASKS]
+            loss = sum(
+                total / n for total, n in zip(sums, num_items_in_batch, strict=True) if total is not None
+            )
+        return (loss, output) if return_outputs else loss
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:  # a training log, not an evaluation or the closing summary
+            totals, now = self._tally.totals(self.accelerator), time.monotonic()
+            self._tokens_trained += int(totals["real_tokens"])
+            logs.update(
+                to_metrics(totals), tokens_per_second=totals["real_tokens"] / (now - self._tally_start)
+            )
+            self._tally, self._tally_start = Tally(), now
+        super().log(logs, start_time)
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """Held-out losses and accuracies. Each row counts once, whatever the batch size or process count."""
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(data, str):
+            data = self.eval_dataset[data]
+        if isinstance(data, dict):
+            parts = [
+                self.evaluate(part, ignore_keys, f"{metric_key_prefix}_{name}") for name, part in data.items()
+            ]
+            return {key: value for part in parts for key, value in part.items()}
+        if not hasattr(data, "__len__") or not len(data):
+            raise RecipeError("Evaluation needs an eval_dataset that has a length and is not empty.")
+        started = time.monotonic()
+        metrics = to_metrics(self._held_out_totals(data)) | {"runtime": time.monotonic() - started}
+        self._tally_start += metrics["runtime"]  # not time spent training
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
+        self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    @torch.no_grad()
+    def _held_out_totals(self, data: Any) -> dict[str, float]:
+        tally, size, model = Tally(), self.args.per_device_eval_batch_size, self._pretraining_model
+        was_training = model.training
+        model.eval()
+        for start in range(0, len(data), size)[
+            self.accelerator.process_index :: self.accelerator.num_processes
+        ]:
+            batch = self._held_out_collator.batch(data, range(start, min(start + size, len(data))))
+            tally.add(count_batch(batch, self._is_ordinary, self._pad_id))
+            with self.accelerator.autocast():
+                tally.add(model(**self._prepare_inputs(batch)))
+        model.train(was_training)
+        return tally.totals(self.accelerator)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if self.args.should_save:
+            export(self._pretraining_model, self.processing_class, Path(output_dir or self.args.output_dir))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        self._pretraining_model.load_weights(resume_from_checkpoint)
+
+    def _load_best_model(self) -> None:
+        self._pretraining_model.load_weights(self.state.best_model_checkpoint)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            raise RecipeError("FSDP and DeepSpeed are not supported. Use accelerate_configs/multi_gpu.yaml.")
+
+
+def _check_arguments(model: Any, args: TrainingArguments, tokenizer: Any, others: dict[str, Any]) -> None:
+    if not isinstance(model, PretrainingModel):
+        raise RecipeError("PretrainingTrainer needs a model from mlm_recipe.build_model.")
+    if tokenizer is None:
+        raise RecipeError(
+            "PretrainingTrainer needs a PretrainingCollator, or a tokenizer as processing_class."
+        )
+    unused = [
+        name
+        for name in ("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics")
+        if others.get(name)
+    ]
+    if args.label_smoothing_factor:
+        unused.append("label_smoothing_factor")
+    if unused:
+        raise RecipeError(f"PretrainingTrainer computes its own losses and metrics. Remove {unused[0]}.")

@@ -1,0 +1,26 @@
+from pathlib import Path
+
+
+def test_json_rows_have_the_documented_fields(command, small_run):
+    plain = command("preview", "--json", "--rows", 300, **small_run).rows
+    assert len(plain) == 300 and "pair_label" not in plain[0]
+    assert {len(row[key]) for row in plain for key in ("input_ids", "labels")} == {32}
+    pairs = command("preview", "--json", "--rows", 20, **small_run, pair_task="sop").rows
+    assert {row["pair_label"] for row in pairs} == {0, 1} == set(pairs[0]["token_type_ids"])
+    assert not Path("run").exists()
+
+
+def test_one_sentence_documents_are_counted(command, tokenizer_folder):
+    Path("a.txt").write_text("w1 .\n\nw2 .\nw3 .\n\nw4 w5 .")
+    outcome = command("preview", train_files="a.txt", tokenizer_name=tokenizer_folder, pair_task="sop")
+    assert "5 tokens" in outcome.err and "2 documents of one sentence" in outcome.err
+
+
+def test_corpus_text_stays_text(command):
+    Path("a.txt").write_text("[bold]x[/bold] [MASK] \x1b[2J")
+    shown = command(
+        "preview", "--rows", 1, train_files="a.txt", mlm_probability=0.01, mask_replace_prob=1
+    ).out
+    row = "".join(shown.split("Row 1")[1].split())
+    assert row.count("⟦") == 1 and "\x1b" not in shown
+    assert row.replace("⟦", "").replace("⟧", "").startswith("[CLS][bold]x[/bold][MASK]\\x1b[2J[SEP]")

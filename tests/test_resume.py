@@ -1,0 +1,77 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+from tests.helpers import TINY, logged, weights
+
+
+def interrupt(folder, after_step):
+    """Leaves a finished run's folder as a crash would have, some time after that step's checkpoint."""
+    for path in Path(folder).iterdir():
+        if path.name.startswith("checkpoint-") and int(path.name.split("-")[1]) > after_step:
+            shutil.rmtree(path)
+        elif path.suffix == ".safetensors" or path.name == "all_results.json":
+            path.unlink()
+
+
+@pytest.fixture
+def flags(small_run):
+    model = {"model_type": "roberta", "model_config": TINY | {"hidden_dropout_prob": 0.2}, "pair_task": "nsp"}
+    return small_run | model | {"max_steps": 12, "save_steps": 4, "eval_steps": 3, "save_total_limit": "null"}
+
+
+@pytest.mark.parametrize(
+    ("step", "more"),
+    [
+        (4, {}),
+        (12, {}),
+        (8, {"optim": "lamb", "per_device_train_batch_size": 3}),
+        (4, {"optim": "stable_adamw", "dataloader_num_workers": 2}),
+    ],
+)
+def test_a_resumed_run_ends_on_the_same_weights(command, flags, step, more):
+    command("train", **flags | more)
+    expected = weights("run"), logged("run", "loss"), logged("run", "eval_loss")
+    lines = len(Path("run/metrics.jsonl").read_text().splitlines())
+    interrupt("run", step)
+    assert f"checkpoint-{step}" in command("train", **flags | more).err
+    torch.testing.assert_close(weights("run"), expected[0], atol=0, rtol=0)
+    assert (logged("run", "loss"), logged("run", "eval_loss")) == expected[1:]
+    assert len(Path("run/metrics.jsonl").read_text().splitlines()) == lines
+
+
+def test_a_damaged_checkpoint_is_reported_and_passed_over(command, flags):
+    command("train", **flags)
+    expected = weights("run")
+    interrupt("run", 8)
+    Path("run/checkpoint-8/optimizer.pt").unlink()
+    Path("run/checkpoint-99").mkdir()
+    said = command("train", **flags | {"save_total_limit": 1}).err
+    assert "checkpoint-8 is damaged" in said and "Resuming from run/checkpoint-4" in said
+    torch.testing.assert_close(weights("run"), expected, atol=0, rtol=0)
+    assert sorted(path.name for path in Path("run").glob("checkpoint-*")) == [
+        "checkpoint-12",
+        "checkpoint-99",
+    ]
+
+
+def test_a_time_budget_counts_the_time_already_spent(command, flags):
+    flags = {key: value for key, value in flags.items() if key != "max_steps"} | {
+        "max_seconds": 3,
+        "save_steps": 0.5,
+    }
+    command("train", **flags)
+    step = min(int(path.name.split("-")[1]) for path in Path("run").glob("checkpoint-*"))
+    interrupt("run", step)
+    assert command("train", **flags).code == 0
+    seconds = logged("run", "seconds")
+    assert seconds[step] >= 1.5 and list(seconds.values()) == sorted(seconds.values())
+
+
+def test_two_runs_cannot_share_a_folder(command, flags):
+    Path("run").mkdir()
+    with FileLock("run/.lock"):
+        command("train", **flags).refuses("Another run is using")
