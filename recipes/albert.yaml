@@ -31,6 +31,7 @@ embedding_init: stock
 
 pair_task: sop
 mlm_probability: 0.15  # split 80/10/10, the default
+softmax_candidates: 0
 
 max_steps: 125_000
 global_batch_size: 4096

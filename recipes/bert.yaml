@@ -29,6 +29,7 @@ embedding_init: stock
 
 pair_task: nsp
 mlm_probability: 0.15  # split 80/10/10, the default
+softmax_candidates: 0
 static_mask_copies: 10
 
 max_steps: 1_000_000

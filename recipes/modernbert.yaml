@@ -31,6 +31,7 @@ attention_init: stock
 embedding_init: stock
 
 mlm_probability: 0.3  # split 80/10/10, the default
+softmax_candidates: 0
 
 max_tokens: 1.7e12
 global_batch_size: 4608

@@ -27,6 +27,7 @@ attention_init: stock
 embedding_init: stock
 
 mlm_probability: 0.15  # split 80/10/10, the default
+softmax_candidates: 0
 
 max_steps: 500_000
 global_batch_size: 8192

@@ -57,6 +57,7 @@ def test_a_launcher_does_not_change_the_run(command, small_run, config, processe
         "optim": "sgd",
         "learning_rate": 0.1,
     }
+    flags |= {"embedding_init": "stock"}  # the other rounds differently with the number of threads
     flags |= {"global_batch_size": 25, "max_tokens": 1620, "per_device_train_batch_size": 7, "save_steps": 2}
     results = launch(config, flags | {"output_dir": "launched"})
     alone = command("train", "--json", **flags).json

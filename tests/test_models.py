@@ -10,6 +10,7 @@ from mlm_recipe.collation.collator import RunCollator
 from mlm_recipe.collation.stream import training_stream
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.models import cross_entropy as fused
+from mlm_recipe.models.attention import TUNED
 from mlm_recipe.models.counts import start_from_counts
 from mlm_recipe.models.neighbours import look_at_neighbours
 from tests.helpers import CLS, MODEL_TYPES, SEP, numbered_store, tiny_config, word_tokenizer
@@ -58,7 +59,7 @@ def test_a_backbone_with_no_stock_pair_head_gets_berts(tokenizer, model_type):
     assert_same_gradients(model, plain)
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("attention", ["eager", "sdpa", TUNED])
 @pytest.mark.parametrize(
     ("model_type", "pad_id"), [*((name, 0) for name in MODEL_TYPES), ("roberta", 1), ("roberta", 3)]
 )
@@ -68,7 +69,7 @@ def test_a_packed_row_gives_the_hidden_states_of_its_documents_alone(model_type,
     model.stock.set_attn_implementation(attention)
     stream = training_stream(numbered_store([[5], [18], [3], [30], [2]]), tokenizer, recipe)
     batch = RunCollator.from_recipe(tokenizer, recipe).batch(stream, range(len(stream)))
-    packed = model.encode(batch["input_ids"], batch["document_ids"], batch["position_ids"]).last_hidden_state
+    packed = model.encode(batch["input_ids"], batch["document_ids"], batch["position_ids"])
     assert batch["document_ids"].max() >= 3 and batch["document_ids"].min() == 0
     for ids, documents, hidden in zip(batch["input_ids"], batch["document_ids"], packed, strict=True):
         for number in range(1, documents.max() + 1):

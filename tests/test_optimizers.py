@@ -63,7 +63,7 @@ def test_orthogonalising_keeps_directions_and_evens_out_sizes():
     result = orthogonalise((left * torch.logspace(0, -1.3, 24) @ right)[None])[0]
     sizes = left.T @ result @ right.T
     torch.testing.assert_close(sizes, sizes.diag().diag(), atol=1e-3, rtol=0)
-    assert sizes.diag().min() > 0.6 and sizes.diag().max() < 1.4
+    assert sizes.diag().min() > 0.72 and sizes.diag().max() < 1.28
 
 
 def schedule(**keys):

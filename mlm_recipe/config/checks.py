@@ -1,6 +1,7 @@
 """Refuses values that are out of range or contradict each other."""
 
 import io
+import math
 import operator
 
 from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, RECIPE_VERSION, Recipe, corruption_shares
@@ -20,6 +21,10 @@ def check_recipe(recipe: Recipe) -> None:
         raise RecipeError(
             f"This recipe has recipe_version {recipe.recipe_version}, and this mlm-recipe reads up to "
             f"{RECIPE_VERSION}. Upgrade mlm-recipe."
+        )
+    if (recipe.initial_batch_size or 0) > (recipe.global_batch_size or math.inf):
+        raise RecipeError(
+            "initial_batch_size is above global_batch_size, and a batch can only grow. Lower it."
         )
     if recipe.muon_learning_rate is not None and recipe.optim != "muon":
         raise RecipeError(f"muon_learning_rate does nothing with optim {recipe.optim}. Remove one of them.")

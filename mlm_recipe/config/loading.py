@@ -22,6 +22,7 @@ REPLACES: dict[str, tuple[str, ...]] = {
     "model_type": ("config_name", "model_config"),
     "config_name": ("model_type", "model_config"),
     **dict.fromkeys(BUDGET_KEYS, BUDGET_KEYS),
+    "global_batch_size": ("initial_batch_size", "batch_growth_steps"),
     "optim": ("muon_learning_rate", "optim_args"),
     "lr_scheduler_type": ("decay_steps", "lr_scheduler_kwargs"),
 }

@@ -89,6 +89,9 @@ class Recipe:
     embedding_init: Literal["counts", "stock"] = option(
         "counts", "Whether embeddings and output bias start from the corpus's counts."
     )
+    attn_implementation: Literal["auto", "eager", "sdpa", "flex_attention"] = option(
+        "auto", "How attention is computed.", experiment=False
+    )
 
     objective: Literal["mlm"] = option("mlm", "What the model learns.", section="Objective")
     pair_task: Literal["none", "nsp", "sop"] = option(
@@ -111,6 +114,11 @@ class Recipe:
     static_mask_copies: int = option(
         0, "Cycle through this many fixed maskings. 0 draws new masks each epoch.", least=0
     )
+    softmax_candidates: int | None = option(
+        None,
+        "Train against a step's targets and this many drawn tokens; 0 is the whole vocabulary. Chosen if unset.",
+        least=0,
+    )
     eval_mlm_probability: float = option(0.15, "mlm_probability for held-out text.", above=0, most=1)
     eval_mask_replace_prob: float | None = option(
         None, "mask_replace_prob for held-out text.", least=0, most=1
@@ -130,6 +138,12 @@ class Recipe:
     max_seconds: float | None = option(None, "Seconds, counted from when the corpus is ready.", above=0)
     global_batch_size: int | None = option(
         None, "Rows in a step, over all devices. Chosen from the budget if unset.", least=1
+    )
+    initial_batch_size: int | None = option(
+        None, "Rows in the first step, if the batch should grow.", least=1
+    )
+    batch_growth_steps: int | None = option(
+        None, "Steps over which it doubles up to global_batch_size. 0 turns growth off.", least=0
     )
     per_device_train_batch_size: int | None = option(
         None, "Most rows in one forward pass.", least=1, experiment=False
@@ -158,7 +172,7 @@ class Recipe:
     lr_scheduler_kwargs: dict[str, Any] = option(
         {}, "Passed to the schedule, such as '{decay_type: 1-sqrt}'."
     )
-    weight_decay: float = option(0.0, "Decoupled weight decay, not on biases and norms.", least=0)
+    weight_decay: float = option(0.05, "Decoupled weight decay, not on biases and norms.", least=0)
     adam_beta1: float = option(0.9, "Decay of the first moment.", least=0, below=1)
     adam_beta2: float = option(0.98, "Decay of the second moment.", least=0, below=1)
     adam_epsilon: float = option(1e-8, "Added to the update's denominator.", above=0)

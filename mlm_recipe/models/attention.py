@@ -1,9 +1,25 @@
-"""Attention masks that keep the documents of a packed row apart."""
+"""Attention that keeps the documents of a packed row apart, and skips what a window hides."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.functional import pad, scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
+
+from mlm_recipe.models.dropout import dropout as quick_dropout
+
+TUNED = "mlm_recipe"  # our name among the attention implementations of `transformers`
+SMALLEST_BLOCK, FEW_KEYS = 32, 128
+
+
+class Band(NamedTuple):
+    """A sliding window as blocks of queries, each with the keys that it can reach."""
+
+    mask: Tensor  # blocks, 1, queries, keys
+    reach: int
 
 
 def document_masks(document_ids: Tensor, config: Any, dtype: torch.dtype) -> Any:
@@ -11,17 +27,123 @@ def document_masks(document_ids: Tensor, config: Any, dtype: torch.dtype) -> Any
 
     Padding sees padding, which keeps its softmax finite.
     """
-    apart = document_ids[:, None, :, None] != document_ids[:, None, None, :]
+    implementation = config._attn_implementation
     if not hasattr(config, "layer_types"):
-        return _additive(apart, dtype)
-    place = torch.arange(document_ids.shape[1], device=document_ids.device)
-    too_far = (place[:, None] - place).abs() > config.sliding_window
+        return _mask(document_ids, None, implementation, dtype)
+    reaches = {"full_attention": None, "sliding_attention": config.sliding_window}
     return {
-        kind: _additive(apart | too_far if kind == "sliding_attention" else apart, dtype)
-        for kind in set(config.layer_types)
+        kind: _mask(document_ids, reaches[kind], implementation, dtype) for kind in set(config.layer_types)
     }
+
+
+def _mask(documents: Tensor, reach: int | None, implementation: str, dtype: torch.dtype) -> Any:
+    rows, length = documents.shape
+    if implementation == "flex_attention":
+
+        def is_visible(row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            is_near = (query - key).abs() <= (length if reach is None else reach)
+            return (documents[row, query] == documents[row, key]) & is_near
+
+        return create_block_mask(is_visible, rows, None, length, length, device=documents.device)
+    if reach is not None and implementation == TUNED and 2 * (_block_size(reach) + 2 * reach) <= length:
+        return _band(documents, reach, dtype)
+    hidden = documents[:, None, :, None] != documents[:, None, None, :]
+    if reach is not None:
+        hidden |= _too_far(length, length, 0, reach, documents.device)
+    return _additive(hidden, dtype)
+
+
+def _block_size(reach: int) -> int:
+    return max(SMALLEST_BLOCK, 2 * reach)
+
+
+def _too_far(queries: int, keys: int, first_key: int, reach: int, device: torch.device) -> Tensor:
+    distance = torch.arange(queries, device=device)[:, None] - torch.arange(keys, device=device) - first_key
+    return distance.abs() > reach
 
 
 def _additive(hidden: Tensor, dtype: torch.dtype) -> Tensor:
     # Eager attention adds its mask to the scores, so a boolean one would hide nothing.
-    return hidden.to(dtype).mul_(torch.finfo(dtype).min)
+    return hidden.view(torch.uint8).to(dtype).mul_(torch.finfo(dtype).min)
+
+
+def _band(documents: Tensor, reach: int, dtype: torch.dtype) -> Band:
+    """The rows are laid end to end, so each document gets a number that is its own in the batch."""
+    rows, length = documents.shape
+    numbers = (documents + 1 + (length + 1) * torch.arange(rows, device=documents.device)[:, None]).flatten()
+    block = _block_size(reach)
+    hidden = _blocks(numbers, block, 0)[:, None, :, None] != _blocks(numbers, block, reach)[:, None, None, :]
+    hidden |= _too_far(block, block + 2 * reach, -reach, reach, documents.device)
+    return Band(_additive(hidden, dtype), reach)
+
+
+def _blocks(tokens: Tensor, block: int, reach: int) -> Tensor:
+    """(tokens, ...) becomes (blocks, block + 2 × reach, ...), with zeros past either end."""
+    shape, missing = (-1, block, *tokens.shape[1:]), -len(tokens) % block
+    if not reach and not missing:
+        return tokens.reshape(shape)
+    untouched = [0, 0] * (tokens.ndim - 1)
+    if not reach:
+        return pad(tokens, [*untouched, 0, missing]).view(shape)
+    return _Overlap.apply(pad(tokens, [*untouched, reach, missing + block - reach]).view(shape), 2 * reach)
+
+
+class _Overlap(torch.autograd.Function):
+    """Extends each block into the next without a copy. `Tensor.unfold` does too, but its gradient is slow."""
+
+    @staticmethod
+    def forward(ctx: Any, blocks: Tensor, extra: int) -> Tensor:
+        ctx.shape, ctx.extra = blocks.shape, extra
+        return blocks.as_strided(
+            (len(blocks) - 1, blocks.shape[1] + extra, *blocks.shape[2:]), blocks.stride()
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor, None]:
+        own, borrowed = output_grads[0].split([ctx.shape[1], ctx.extra], dim=1)
+        grad = torch.cat([own, torch.zeros_like(own[:1])])
+        grad[1:, : ctx.extra] += borrowed
+        return grad, None
+
+
+def tuned_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    *,
+    scaling: float,
+    dropout: float = 0.0,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Takes (rows, heads, length, size) and gives (rows, length, heads, size), as the stock ones do."""
+    if not isinstance(mask, Band):
+        return _attend(query, key, value, mask, scaling, dropout), None
+    rows, heads, length, size = query.shape
+    block = mask.mask.shape[2]
+    query, key, value = (
+        _blocks(part.transpose(1, 2).flatten(0, 1), block, reach).transpose(1, 2)
+        for part, reach in ((query, 0), (key, mask.reach), (value, mask.reach))
+    )
+    mixed = _attend(query, key, value, mask.mask, scaling, dropout).flatten(0, 1)
+    return (mixed if len(mixed) == rows * length else mixed[: rows * length]).view(
+        rows, length, heads, size
+    ), None
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, dropout: float
+) -> Tensor:
+    # The CPU's fused kernel has no dropout, and is slower than plain products in bfloat16 or on few keys.
+    if not query.is_cpu or (not dropout and value.dtype != torch.bfloat16 and key.shape[2] > FEW_KEYS):
+        mixed = scaled_dot_product_attention(query, key, value, mask, dropout, scale=scaling)
+    else:
+        scores = (query * scaling) @ key.mT
+        weights = (scores if mask is None else scores.add_(mask)).softmax(-1)
+        mixed = (quick_dropout(weights, dropout) if dropout else weights) @ value
+    return mixed.transpose(1, 2).contiguous()
+
+
+AttentionInterface.register(TUNED, tuned_attention)
+AttentionMaskInterface.register(TUNED, eager_mask)  # or the stock model, called directly, would mask nothing

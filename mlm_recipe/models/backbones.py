@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import gelu
 
 from mlm_recipe.messages import RecipeError, suggestion
+from mlm_recipe.models.last_layer import Narrowed, post_norm_layer, pre_norm_layer
 
 DEFAULT_MODEL_TYPE = "modernbert"
 
@@ -18,9 +19,13 @@ class Backbone:
 
     # The MLM head up to, but without, the vocabulary projection.
     transform: Callable[[Any, Tensor], Tensor]
-    # The stock pretraining class's pair head, on the pooled output. Without one, we add our own.
-    pair_head: Callable[[Any], Any] | None = None
+    # The stock pretraining class's pooler and pair head, on first positions. Without them, we add our own.
+    pair_head: Callable[[Any, Tensor], Tensor] | None = None
+    # The list of layers, and how to run the last at some positions only. ALBERT's is also its first.
+    layers: str = "encoder.layer"
+    narrowed_layer: Narrowed | None = post_norm_layer
     rotary: bool = False
+    gated: bool = False  # the feed-forward half has three matrices, not two
     positions_follow_padding_id: bool = False
     # The linear map from embeddings to the hidden size, if the two sizes can differ.
     embedding_projection: str | None = None
@@ -34,7 +39,7 @@ class Backbone:
 BACKBONES = {
     "bert": Backbone(
         transform=lambda model, hidden: model.cls.predictions.transform(hidden),
-        pair_head=lambda model: model.cls.seq_relationship,
+        pair_head=lambda model, first: model.cls.seq_relationship(model.bert.pooler(first[:, None])),
     ),
     "roberta": Backbone(
         transform=lambda model, hidden: model.lm_head.layer_norm(gelu(model.lm_head.dense(hidden))),
@@ -44,7 +49,8 @@ BACKBONES = {
         transform=lambda model, hidden: model.predictions.LayerNorm(
             model.predictions.activation(model.predictions.dense(hidden))
         ),
-        pair_head=lambda model: model.sop_classifier,
+        pair_head=lambda model, first: model.sop_classifier(model.albert.pooler(first).tanh()),
+        narrowed_layer=None,
         embedding_projection="encoder.embedding_hidden_mapping_in",
     ),
     "electra": Backbone(
@@ -53,7 +59,10 @@ BACKBONES = {
     ),
     "modernbert": Backbone(
         transform=lambda model, hidden: model.head(hidden),
+        layers="layers",
+        narrowed_layer=pre_norm_layer,
         rotary=True,
+        gated=True,
         other_config_fields=("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"),
     ),
 }

@@ -4,15 +4,17 @@ Counting reads millions of tokens a second, so rare words begin near their like,
 gradient descent would have met them.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from mlm_recipe.models.pretraining import PretrainingModel
 
-MOST_TOKENS, BLOCK = 20_000_000, 10_000
-MOST_CONTEXTS, MOST_CELLS = 2048, 2**25
-EMBEDDING_SCALE = 0.2  # at width 128
+MOST_TOKENS, BLOCK = 20_000_000, 100_000
+MOST_CONTEXTS, MOST_CELLS = 1024, 2**25
+EMBEDDING_LENGTH = 2.25
 TRUSTED_COUNT = 3  # a token seen this often is half counts and half noise
 
 
@@ -20,41 +22,38 @@ TRUSTED_COUNT = 3  # a token seen this often is half counts and half noise
 def start_from_counts(model: PretrainingModel, ids: np.ndarray, token_counts: np.ndarray) -> None:
     embeddings, decoder = model.stock.get_input_embeddings().weight, model.stock.get_output_embeddings()
     size, width = embeddings.shape
+    counts = np.pad(token_counts, (0, size - len(token_counts))) + 1
     if decoder.bias is not None:
-        counts = np.pad(token_counts, (0, size - len(token_counts))) + 1
         decoder.bias.copy_(torch.from_numpy(np.log(counts / counts.sum())))
 
-    sample = _spread_sample(ids)
-    seen = np.bincount(sample, minlength=size)
-    vectors = _compress(_context_profiles(sample, seen), width) * EMBEDDING_SCALE * 128**0.5
+    seen = (counts - 1) * min(1, MOST_TOKENS / len(ids))
+    vectors = _compress(_context_profiles(ids, seen), width) * EMBEDDING_LENGTH
     trust = torch.from_numpy(seen / (seen + TRUSTED_COUNT)).float()[:, None]
     embeddings.lerp_(vectors, trust)
     decoder.weight.copy_(embeddings)  # for an untied head
 
 
-def _spread_sample(ids: np.ndarray) -> np.ndarray:
-    if len(ids) <= MOST_TOKENS:
-        return ids.astype(np.int32)
-    starts = np.linspace(0, len(ids) - BLOCK, MOST_TOKENS // BLOCK).astype(np.int64)
-    return np.concatenate([ids[start : start + BLOCK] for start in starts]).astype(np.int32)
+def _spread_blocks(ids: np.ndarray) -> Iterator[np.ndarray]:
+    stride = max(BLOCK, BLOCK * len(ids) // MOST_TOKENS)
+    return (ids[start : start + BLOCK].astype(np.int64) for start in range(0, len(ids), stride))
 
 
-def _context_profiles(sample: np.ndarray, seen: np.ndarray) -> Tensor:
+def _context_profiles(ids: np.ndarray, seen: np.ndarray) -> Tensor:
     """For each token, how much more often than by chance each common token stands left and right of it."""
     size = len(seen)
-    common = np.argsort(-seen, kind="stable")[
-        : min(MOST_CONTEXTS, MOST_CELLS // size, np.count_nonzero(seen))
-    ]
-    column = np.full(size, len(common), dtype=np.int32)  # all other tokens share one that is dropped
+    common = np.argsort(-seen, kind="stable")[: min(MOST_CONTEXTS, MOST_CELLS // size)]
+    column = np.full(size, len(common))  # all other tokens share one, which is dropped
     column[common] = np.arange(len(common))
-    rows, columns = sample * np.int32(len(common) + 1), column[sample]
-    frequency = torch.from_numpy(seen + 1).float()
-    by_chance = torch.outer(frequency, frequency[common] / len(sample))
-    sides = []
-    for cells in (rows[1:] + columns[:-1], rows[:-1] + columns[1:]):
-        together = np.bincount(cells, minlength=size * (len(common) + 1)).reshape(size, -1)[:, :-1]
-        sides.append(torch.from_numpy(together).float().div_(by_chance).log1p_())
-    return torch.cat(sides, dim=1)
+    together = np.zeros((size, 2, len(common) + 1), dtype=np.float32)
+    for block in _spread_blocks(ids):
+        rows, columns = block * together[0].size, column[block]
+        for cells in (rows[1:] + columns[:-1], rows[:-1] + columns[1:] + len(common) + 1):
+            np.add.at(together.reshape(-1), cells, np.float32(1))
+    together[:, :, -1] = 0
+    frequency = seen.astype(np.float32) + 1
+    together /= frequency[:, None, None]
+    together[:, :, :-1] *= frequency.sum() / frequency[common]
+    return torch.from_numpy(together).log1p_().flatten(1)
 
 
 def _compress(profiles: Tensor, width: int) -> Tensor:

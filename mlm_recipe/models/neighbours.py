@@ -32,7 +32,9 @@ def look_at_neighbours(model: PretrainingModel) -> None:
 def _through_rotary_biases(model: PretrainingModel, offsets: Tensor, sharpness: float) -> None:
     """A constant key, and a query that is the same constant turned by the offset, meet at that offset."""
     if not model.config.attention_bias:
-        log.warning("attention_init neighbours needs attention_bias in model_config, so stock weights are used.")
+        log.warning(
+            "attention_init neighbours needs attention_bias in model_config, so stock weights are used."
+        )
         return
     base = model.stock.base_model
     for layer, kind in zip(base.layers, model.config.layer_types, strict=True):

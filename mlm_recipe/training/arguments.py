@@ -2,14 +2,14 @@
 
 import math
 import os
+from typing import Any
 
 import torch
-from transformers import Trainer, TrainingArguments
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, Trainer, TrainingArguments
 from transformers.training_args import OptimizerNames
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import RecipeError, log, suggestion, summary
-from mlm_recipe.models.pretraining import PretrainingModel
 from mlm_recipe.training import hardware
 from mlm_recipe.training.optimizers import OWN_OPTIMIZERS
 
@@ -84,10 +84,9 @@ def stated_batch_size(recipe: Recipe) -> int | None:
     return recipe.global_batch_size or implied
 
 
-def lay_out_batches(args: TrainingArguments, recipe: Recipe, model: PretrainingModel) -> None:
+def lay_out_batches(args: TrainingArguments, recipe: Recipe, config: Any) -> None:
     """Splits the global batch over processes and forward passes."""
     assert recipe.global_batch_size is not None
-    config = model.config
     share = math.ceil(recipe.global_batch_size / args.world_size)
     asked = recipe.per_device_train_batch_size
     fitting = asked or hardware.rows_per_pass(config, recipe.max_seq_length, args.device.type)
@@ -101,7 +100,22 @@ def lay_out_batches(args: TrainingArguments, recipe: Recipe, model: PretrainingM
     args.per_device_eval_batch_size = recipe.per_device_eval_batch_size or min(fitting, max(32, share))
     if torch.distributed.is_initialized() and not config.tie_word_embeddings:
         args.ddp_find_unused_parameters = True  # untied, BERT's head keeps a bias that it never uses
-    if not model.stock.supports_gradient_checkpointing and args.gradient_checkpointing:
+
+
+def check_computation(args: TrainingArguments, recipe: Recipe, config: Any) -> None:
+    """Refuses ways of computing that this model or device does not have."""
+    if (
+        args.gradient_checkpointing
+        and not MODEL_FOR_MASKED_LM_MAPPING[type(config)].supports_gradient_checkpointing
+    ):
         raise RecipeError(
             f"{config.model_type} cannot checkpoint activations. Lower per_device_train_batch_size instead."
+        )
+    has_dropout = any(
+        getattr(config, key, 0) for key in ("attention_probs_dropout_prob", "attention_dropout")
+    )
+    if recipe.attn_implementation == "flex_attention" and (args.device.type != "cuda" or has_dropout):
+        raise RecipeError(
+            "flex_attention trains only on an NVIDIA GPU and without attention dropout. "
+            "Leave attn_implementation out."
         )

@@ -3,7 +3,6 @@
 import bisect
 import math
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,15 +15,31 @@ ENDLESS = 10**9  # the step count of a run that the clock ends
 ACCELERATOR_CLOCK_STEPS = 10
 
 
-@dataclass(frozen=True)
 class BatchPlan:
-    """Steps read consecutive positions of the row stream. No hardware detail enters here."""
+    """Steps read consecutive positions of the row stream. No hardware detail enters here.
 
-    size: int
-    total_rows: int | None = None  # the last step stops here
+    A growing batch doubles at even intervals, so that a compiled model meets only a few shapes.
+    """
+
+    def __init__(self, size: int, initial_size: int, growth_steps: int, total_rows: int | None) -> None:
+        self.size, self.initial_size, self.total_rows = (
+            size,
+            initial_size,
+            total_rows,
+        )  # the last step stops there
+        doublings = math.ceil(math.log2(size / initial_size)) if growth_steps else 0
+        # The steps of each stage, and the rows that its batch lacks.
+        self.stages = [
+            (
+                range(growth_steps * n // doublings, growth_steps * (n + 1) // doublings),
+                size - initial_size * 2**n,
+            )
+            for n in range(doublings)
+        ]
 
     def first_row(self, step: int) -> int:
-        position = step * self.size
+        lacking = sum(len(range(steps.start, min(steps.stop, step))) * rows for steps, rows in self.stages)
+        position = step * self.size - lacking
         return position if self.total_rows is None else min(position, self.total_rows)
 
     def rows(self, step: int) -> range:
@@ -40,8 +55,11 @@ class Budget:
             total_rows = math.ceil(recipe.num_train_epochs * len(layout))
         elif recipe.max_tokens:
             total_rows = math.ceil(recipe.max_tokens * len(layout) / layout.tokens)
-        assert recipe.global_batch_size is not None
-        self.batches = BatchPlan(recipe.global_batch_size, total_rows)
+        size = recipe.global_batch_size
+        assert size is not None
+        self.batches = BatchPlan(
+            size, min(size, recipe.initial_batch_size or size), recipe.batch_growth_steps or 0, total_rows
+        )
         self.max_steps = recipe.max_steps or ENDLESS
         if total_rows is not None:
             self.max_steps = bisect.bisect_left(range(total_rows), total_rows, key=self.batches.first_row)

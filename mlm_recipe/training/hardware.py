@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import time
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ import torch
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import RecipeError, log
 
-CPU_TOKENS_PER_PASS = 8192
+CPU_TOKENS_PER_PASS = 4096
+PROBE_SECONDS = 0.004  # a product that takes this long is large enough to show the top speed
 # A generous estimate of the bytes that the backward pass keeps, per token and layer.
 BYTES_PER_HIDDEN_UNIT, BYTES_PER_ATTENTION_SCORE = 80, 10
 ACTIVATION_BYTES = 4e9  # where the device does not say how much memory it has
@@ -49,10 +51,6 @@ def choose_precision(asked: str, device: str) -> str:
     return precision
 
 
-def attention_implementation(device: str, precision: str) -> str:
-    return "eager" if device == "cpu" and precision == "bf16" else "sdpa"
-
-
 def rows_per_pass(config: Any, length: int, device: str) -> int:
     """How many rows should fit in one forward pass."""
     per_layer = (
@@ -67,6 +65,22 @@ def rows_per_pass(config: Any, length: int, device: str) -> int:
 def keep_freed_memory() -> None:
     """Stops glibc from returning each large tensor to the kernel, only to fault it in again next step."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for setting in (trim_threshold, mmap_threshold):
-            ctypes.CDLL("libc.so.6").mallopt(setting, 2**30)
+        trim_threshold, most_mappings = -1, -4
+        for setting, value in ((trim_threshold, 2**31 - 1), (most_mappings, 0)):
+            ctypes.CDLL("libc.so.6").mallopt(setting, value)
+
+
+def matrix_speed(device: torch.device, precision: str) -> float:
+    """Floating-point operations a second in this device's square matrix products. Takes about 0.1 s."""
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    generator, best = torch.Generator(device), 0.0  # not the generator that dropout uses
+    for size in (128 << doublings for doublings in range(7)):
+        matrix, times = torch.randn(size, size, generator=generator, device=device).to(dtype), []
+        for _ in range(6):
+            started = time.perf_counter()
+            (matrix @ matrix)[0, 0].item()
+            times.append(time.perf_counter() - started)
+        best = max(best, 2 * size**3 / min(times))
+        if min(times) > PROBE_SECONDS:
+            break
+    return best

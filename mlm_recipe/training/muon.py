@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 MOMENTUM = 0.9
-NEWTON_SCHULZ = [(3.4445, -4.775, 2.0315)] * 5
+# Three odd quintics, each the minimax fit to 1 over the range that the one before leaves. In turn they
+# send every singular value above 1/100 of the matrix's norm to between 0.72 and 1.28.
+NEWTON_SCHULZ = [(8.0172, -22.941, 16.6113), (3.6119, -2.6521, 0.5123), (2.661, -1.9451, 0.4357)]
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

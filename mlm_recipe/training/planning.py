@@ -1,16 +1,35 @@
-"""Chooses what a recipe leaves open: the model's shape, the batch and the rates."""
+"""Chooses what a recipe leaves open: the model's shape, the batch and the rates.
+
+Only a time budget consults the hardware. With any other, the same recipe is the same experiment
+everywhere. docs/performance.md gives the rule and the range over which it was measured.
+"""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import AutoConfig
+
 from mlm_recipe.collation.rows import Layout
 from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
-from mlm_recipe.models.backbones import DEFAULT_MODEL_TYPE, backbone_of
-from mlm_recipe.models.configuring import build_config, check_sizes, named_config
+from mlm_recipe.corpus.tokenizer import id_count
+from mlm_recipe.models.flops import flops_per_token, layer_weights
 from mlm_recipe.training.arguments import stated_batch_size
+from mlm_recipe.training.shapes import SHAPES, with_shape
 
-DEFAULT_SECONDS = 600.0
+DEFAULT_SECONDS, MOST_DEFAULT_EPOCHS = 600.0, 40.0
+TOKENS_PER_WEIGHT = 20  # a shape is affordable if the budget trains it on this many
+CORPUS_TOKENS_PER_WEIGHT = 2
+# Measured at this scale, and moved from it by power laws.
+BASE_TOKENS, BASE_BATCH_TOKENS, BASE_STEPS, BASE_WIDTH = 3e6, 2048, 2500, 128
+BASE_RATE, BASE_MUON_RATE, BASE_ADAM_ONLY_RATE = 0.004, 0.01, 0.002
+MOST_BATCH_TOKENS = 2**21
+GROWTH_STEPS_NEEDED, GROWTH_SHARE = 1000, 0.4
+CANDIDATES_PER_WIDTH = 4
+# What is left of the probed speed of matrix products in a whole step, and the least time a layer takes.
+EFFICIENCY = {"fp32": 0.45, "bf16": 0.25, "fp16": 0.25}
+ACCELERATOR_SECONDS_PER_LAYER, ACCELERATOR_BATCH_TOKENS = 0.002, 16384
+EVALUATION_SHARE, MOST_EVALUATIONS = 0.015, 20
 
 
 @dataclass(frozen=True)
@@ -18,42 +37,114 @@ class Workload:
     tokenizer: Any
     layout: Layout
     held_out_rows: int
-    device: Any
+    device: str
     precision: str
+    processes: int
+    flops_per_second: float  # of one process's matrix products
 
 
-def check_model(recipe: Recipe, tokenizer: Any) -> None:
-    recipe = _with_shape(recipe, 2, 128)
-    build_config(str(recipe.model_type), recipe.model_config, tokenizer, recipe.max_seq_length)
+@dataclass(frozen=True)
+class Draft:
+    """A recipe with a shape and a batch, and how far its budget is expected to take it."""
+
+    recipe: Recipe
+    tokens: float
+    weights: int
 
 
 def plan(recipe: Recipe, workload: Workload) -> Recipe:
     if all(getattr(recipe, key) is None for key in BUDGET_KEYS):
-        recipe = recipe.replace(max_seconds=DEFAULT_SECONDS)
-    recipe = _with_shape(recipe, 2, 128)
-    return recipe.replace(
-        global_batch_size=stated_batch_size(recipe) or math.ceil(2048 / recipe.max_seq_length),
-        learning_rate=(0.004 if recipe.optim == "muon" else 1e-3)
-        if recipe.learning_rate is None
-        else recipe.learning_rate,
-        muon_learning_rate=0.01 if recipe.optim == "muon" and recipe.muon_learning_rate is None else recipe.muon_learning_rate,
+        timed = recipe.replace(max_seconds=DEFAULT_SECONDS)
+        is_small = _largest_affordable(timed, workload).tokens > MOST_DEFAULT_EPOCHS * workload.layout.tokens
+        recipe = recipe.replace(num_train_epochs=MOST_DEFAULT_EPOCHS) if is_small else timed
+    draft = _largest_affordable(recipe, workload)
+    chosen = draft.recipe
+    assert chosen.global_batch_size is not None
+    steps = draft.tokens / (chosen.global_batch_size * chosen.max_seq_length)
+
+    scale = (BASE_WIDTH / chosen.model_config["hidden_size"]) ** 0.5 * min(1, BASE_STEPS / steps) ** 0.25
+    is_muon = recipe.optim == "muon"
+    # Scoring a token costs about a third of training on it, and more if training samples the softmax.
+    evaluation_tokens = (
+        workload.held_out_rows * recipe.max_seq_length / (2 if chosen.softmax_candidates else 3)
     )
-
-
-def _with_shape(recipe: Recipe, layers: int, width: int) -> Recipe:
-    model_type, fields = recipe.model_type or DEFAULT_MODEL_TYPE, recipe.model_config
-    if recipe.config_name:
-        model_type, fields = named_config(recipe.config_name, fields)
-    check_sizes(fields)
-    width = fields.get("hidden_size", width)
-    shape: dict[str, Any] = {
-        "num_hidden_layers": layers,
-        "hidden_size": width,
-        "num_attention_heads": max(1, width // 32),
-        "intermediate_size": width,
+    evaluations = min(MOST_EVALUATIONS, int(EVALUATION_SHARE * draft.tokens / max(1, evaluation_tokens)))
+    choices: dict[str, Any] = {
+        "learning_rate": _rounded((BASE_RATE if is_muon else BASE_ADAM_ONLY_RATE) * scale),
+        "muon_learning_rate": _rounded(BASE_MUON_RATE * scale) if is_muon else None,
+        "eval_steps": 1 / evaluations if evaluations > 1 else None,
     }
-    if backbone_of(model_type).rotary:
-        shape |= {"attention_bias": True, "local_attention": 16}
+    if stated_batch_size(recipe) is None and steps >= GROWTH_STEPS_NEEDED:
+        smallest = math.ceil(BASE_BATCH_TOKENS / recipe.max_seq_length)
+        if (initial := max(smallest, chosen.global_batch_size // 4)) < chosen.global_batch_size:
+            choices["initial_batch_size"] = initial
+    if recipe.initial_batch_size or "initial_batch_size" in choices:
+        choices["batch_growth_steps"] = math.ceil(GROWTH_SHARE * steps)
+    return chosen.replace(**{key: value for key, value in choices.items() if getattr(recipe, key) is None})
+
+
+def _largest_affordable(recipe: Recipe, workload: Workload) -> Draft:
+    best = _draft(recipe, workload, *SHAPES[0])
+    for layers, width in SHAPES[1:]:
+        if recipe.model_config.get("hidden_size", width) < width // 2:
+            break  # a pinned width should not get the depth of a far wider model
+        draft = _draft(recipe, workload, layers, width)
+        if draft.weights > min(
+            draft.tokens / TOKENS_PER_WEIGHT, workload.layout.tokens / CORPUS_TOKENS_PER_WEIGHT
+        ):
+            break
+        best = draft
+    return best
+
+
+def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft:
+    recipe, length = with_shape(recipe, layers, width), recipe.max_seq_length
+    config = AutoConfig.for_model(recipe.model_type, **recipe.model_config)
+    config.vocab_size = id_count(workload.tokenizer)
+    if recipe.softmax_candidates is None:
+        drawn = CANDIDATES_PER_WIDTH * config.hidden_size
+        # It learns a little less from each token, so it pays only where time is the limit.
+        pays = recipe.max_seconds and workload.device == "cpu" and 4 * drawn <= config.vocab_size
+        recipe = recipe.replace(softmax_candidates=drawn if pays else 0)
+    candidates = min(
+        2 * (recipe.softmax_candidates or config.vocab_size), config.vocab_size
+    )  # targets add about as many
+    flops = flops_per_token(config, length, recipe.mlm_probability, candidates)
+
+    rows = stated_batch_size(recipe)
+    if recipe.max_steps:
+        # The batch sets the tokens here, so it is the one that the rule would give for them.
+        rows = rows or _batch_rows(BASE_BATCH_TOKENS**2 * recipe.max_steps**2 / BASE_TOKENS, recipe, workload)
+        tokens = float(recipe.max_steps * rows * length)
+    elif recipe.max_seconds:
+        speed = workload.flops_per_second * EFFICIENCY[workload.precision] * workload.processes / flops
+        rows = rows or _batch_rows(speed * recipe.max_seconds, recipe, workload)
+        if workload.device != "cpu":
+            speed = min(
+                speed, rows * length / (ACCELERATOR_SECONDS_PER_LAYER * (config.num_hidden_layers + 2))
+            )
+        tokens = speed * recipe.max_seconds
     else:
-        shape |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    return recipe.replace(model_type=model_type, config_name=None, model_config=shape | fields)
+        tokens = recipe.max_tokens or (recipe.num_train_epochs or 0) * workload.layout.tokens
+        rows = rows or _batch_rows(tokens, recipe, workload)
+    weights = config.num_hidden_layers * sum(layer_weights(config))
+    return Draft(recipe.replace(global_batch_size=rows), tokens, weights)
+
+
+def _batch_rows(tokens: float, recipe: Recipe, workload: Workload) -> int:
+    """Batch and step count both grow with the square root of the tokens."""
+    least = BASE_BATCH_TOKENS
+    if recipe.max_seconds:
+        least = workload.processes * (
+            BASE_BATCH_TOKENS if workload.device == "cpu" else ACCELERATOR_BATCH_TOKENS
+        )
+    wanted = min(
+        BASE_BATCH_TOKENS * (tokens / BASE_TOKENS) ** 0.5, MOST_BATCH_TOKENS, workload.layout.tokens / 100
+    )
+    rows = math.ceil(max(least, wanted) / recipe.max_seq_length)
+    rows = 8 * round(rows / 8) if rows > 8 else rows
+    return max(min(rows, len(workload.layout)), recipe.initial_batch_size or 1)
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")

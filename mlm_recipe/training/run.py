@@ -23,8 +23,9 @@ from mlm_recipe.models.pretraining import PretrainingModel
 from mlm_recipe.training import arguments, checkpoints, hardware, planning
 from mlm_recipe.training.budget import Budget
 from mlm_recipe.training.run_folder import RESULTS_FILE, RunFolder
-from mlm_recipe.training.run_trainer import RunTrainer
+from mlm_recipe.training.run_trainer import RunData, RunTrainer
 from mlm_recipe.training.schedules import stock_shape
+from mlm_recipe.training.shapes import checked_config
 
 
 class Run:
@@ -41,7 +42,8 @@ class Run:
         self.args = arguments.training_arguments(recipe, self.device, self.precision)
         arguments.stated_batch_size(self.recipe)
         stock_shape(recipe, steps=1000)
-        planning.check_model(self.recipe, self.request.given_tokenizer)
+        config = checked_config(self.recipe, self.request.given_tokenizer)
+        arguments.check_computation(self.args, recipe, config)
         if self.request.given_tokenizer is not None:
             Template.of(self.request.given_tokenizer, recipe.pair_task != "none").room(recipe.max_seq_length)
 
@@ -60,37 +62,51 @@ class Run:
             ) from None
 
     def train(self, corpus: Corpus, other_results: dict[str, float]) -> dict[str, Any]:
+        trainer = self.set_up(corpus)
+        checkpoint = checkpoints.newest_whole(self.folder.path)
+        if checkpoint is not None:
+            log.info(f"Resuming from {checkpoint[0]}.")
+        trainer.run(checkpoint)
+        trainer.save_model()
+        results = trainer.results() | other_results | {"precision": self.precision}
+        if self.is_main:
+            write_json(self.folder.path / RESULTS_FILE, results)
+        return results
+
+    def set_up(self, corpus: Corpus) -> RunTrainer:
+        """Starts the clock, makes the open choices and claims the folder."""
         started = time.monotonic()
         hardware.keep_freed_memory()
         stream = training_stream(corpus.train, corpus.tokenizer, self.recipe)
         held_out = held_out_streams(corpus.held_out, corpus.tokenizer, self.recipe)
-        checkpoint = checkpoints.newest_whole(self.folder.path)
         args = self.args
 
+        top_speed = hardware.matrix_speed(args.device, self.precision)
         workload = planning.Workload(
-            corpus.tokenizer, stream.layout, sum(map(len, held_out)), args.device, self.precision
+            corpus.tokenizer,
+            stream.layout,
+            sum(map(len, held_out)),
+            self.device,
+            self.precision,
+            args.world_size,
+            top_speed,
         )
         # Timing the hardware gives each process its own answer, so the first one's counts.
         [recipe] = broadcast_object_list([planning.plan(self.recipe, workload)])
-        model = self._new_model(recipe, corpus, is_resumed=checkpoint is not None)
-        arguments.lay_out_batches(args, recipe, model)
+        model = self._new_model(recipe, corpus, is_resumed=bool(checkpoints.checkpoints_in(self.folder.path)))
+        arguments.lay_out_batches(args, recipe, model.config)
         if self.is_main:
             self.folder.claim()
             self.folder.record(recipe)
 
         tokenizer = copy.deepcopy(corpus.tokenizer)
         tokenizer.model_max_length = recipe.max_seq_length  # the saved model has seen no longer row
-        collator = RunCollator.from_recipe(tokenizer, recipe)
+        data = RunData(stream, held_out, RunCollator.from_recipe(tokenizer, recipe), corpus.token_counts)
         self.trainer = RunTrainer(
-            model, args, recipe, Budget(recipe, stream.layout, started), collator, stream, held_out
+            model, args, recipe, Budget(recipe, stream.layout, started), data, top_speed
         )
-        self._announce(self.trainer, checkpoint)
-        self.trainer.run(checkpoint)
-        self.trainer.save_model()
-        results = self.trainer.results() | other_results | {"precision": self.precision}
-        if self.is_main:
-            write_json(self.folder.path / RESULTS_FILE, results)
-        return results
+        self._announce(self.trainer)
+        return self.trainer
 
     def _new_model(self, recipe: Recipe, corpus: Corpus, is_resumed: bool) -> PretrainingModel:
         set_seed(recipe.seed)
@@ -101,25 +117,29 @@ class Run:
             pair_task=recipe.pair_task,
             max_seq_length=recipe.max_seq_length,
         )
-        model.stock.set_attn_implementation(hardware.attention_implementation(self.device, self.precision))
+        if recipe.attn_implementation != "auto":
+            model.stock.set_attn_implementation(recipe.attn_implementation)
         if recipe.embedding_init == "counts" and not is_resumed:
             start_from_counts(model, corpus.train.ids, corpus.token_counts)
         if recipe.attention_init == "neighbours" and not is_resumed:
             look_at_neighbours(model)
         return model
 
-    def _announce(self, trainer: RunTrainer, checkpoint: Any) -> None:
-        recipe, args, config = trainer.recipe, trainer.args, trainer.model.config
+    def _announce(self, trainer: RunTrainer) -> None:
+        recipe, args, batches = trainer.recipe, trainer.args, trainer.budget.batches
+        config = trainer.model.config
         parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
-        length = f"{recipe.max_seconds:g} seconds" if recipe.max_seconds else count(args.max_steps, "step")
+        shape = f"{count(config.num_hidden_layers, 'layer')} of {config.hidden_size}"
+        log.info(f"Model: {config.model_type}, {shape}, {parameters:,} parameters.")
+        growth = f", growing from {batches.initial_size} rows" if batches.stages else ""
         log.info(
-            f"Model: {config.model_type}, {count(config.num_hidden_layers, 'layer')} of {config.hidden_size}, "
-            f"{parameters:,} parameters.\n"
-            f"Batch: {recipe.global_batch_size} × {recipe.max_seq_length} tokens (processes {args.world_size}, "
-            f"passes {args.gradient_accumulation_steps}, rows a pass {args.per_device_train_batch_size}).\n"
-            f"Optimizer: {recipe.optim}, learning_rate {recipe.learning_rate:g}"
-            f"{f', muon_learning_rate {recipe.muon_learning_rate:g}' if recipe.optim == 'muon' else ''}.\n"
-            f"Training for {length} on the {self.device} in {self.precision}. All settings: {self.folder.path / 'recipe.yaml'}"
+            f"Batch: {batches.size} × {recipe.max_seq_length} tokens{growth} (processes {args.world_size}, "
+            f"passes {args.gradient_accumulation_steps}, rows a pass {args.per_device_train_batch_size})."
         )
-        if checkpoint is not None:
-            log.info(f"Resuming from {checkpoint[0]}.")
+        keys = ("optim", "learning_rate", "muon_learning_rate", "softmax_candidates")
+        log.info(
+            f"Settings: {', '.join(f'{key} {getattr(recipe, key)}' for key in keys if getattr(recipe, key))}."
+        )
+        log.info(f"All of them are in {self.folder.path / 'recipe.yaml'}.")
+        length = f"{recipe.max_seconds:g} seconds" if recipe.max_seconds else count(args.max_steps, "step")
+        log.info(f"Training for {length} on the {self.device} in {self.precision}.")

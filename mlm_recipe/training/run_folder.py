@@ -51,9 +51,10 @@ class RunFolder:
         found = [
             f"the {part} differs" for part, digest in self.corpus.items() if stored["corpus"][part] != digest
         ]
+        defaults = Recipe().experiment()  # for keys newer than the run
         for key, value in self.asked.experiment().items():
             # A key that was chosen for the run may be left unset again, or set to what was chosen.
-            before = [stored[record].get(key) for record in ("asked", "chosen")]
+            before = [stored[record].get(key, defaults[key]) for record in ("asked", "chosen")]
             if value not in before:
                 found.append(f"{key} was {json.dumps(before[1])} and is now {json.dumps(value)}")
         return found

@@ -2,9 +2,11 @@
 
 import math
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PrinterCallback, ProgressCallback, TrainerState, TrainingArguments
 
@@ -13,17 +15,27 @@ from mlm_recipe.collation.stream import RowStream
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.files import unfinished
 from mlm_recipe.messages import RecipeError
+from mlm_recipe.models.flops import flops_per_token
 from mlm_recipe.models.pretraining import PretrainingModel
 from mlm_recipe.training import checkpoints
 from mlm_recipe.training.batches import MicroBatches, RunLoader
 from mlm_recipe.training.budget import Budget
 from mlm_recipe.training.callbacks import MetricsFile, Pacing, ProgressDisplay
+from mlm_recipe.training.candidates import CandidateSampler
 from mlm_recipe.training.optimizers import OWN_OPTIMIZERS, own_optimizer
 from mlm_recipe.training.run_folder import METRICS_FILE
 from mlm_recipe.training.schedules import rate_factor
 from mlm_recipe.training.trainer import PretrainingTrainer
 
 STATE_FILE = "trainer_state.json"
+
+
+@dataclass(frozen=True)
+class RunData:
+    train: RowStream
+    held_out: list[RowStream]
+    collator: RunCollator
+    token_counts: np.ndarray
 
 
 class RunTrainer(PretrainingTrainer):
@@ -33,20 +45,30 @@ class RunTrainer(PretrainingTrainer):
         args: TrainingArguments,
         recipe: Recipe,
         budget: Budget,
-        collator: RunCollator,
-        train: RowStream,
-        held_out: list[RowStream],
+        data: RunData,
+        top_speed: float,
     ) -> None:
-        self.recipe, self.budget, self.folder = recipe, budget, Path(args.output_dir)
+        """`top_speed` is one process's best rate of floating-point operations."""
+        self.recipe, self.budget, self.folder, self.top_speed = (
+            recipe,
+            budget,
+            Path(args.output_dir),
+            top_speed,
+        )
+        vocab_size, drawn = model.config.vocab_size, recipe.softmax_candidates
+        self.sampler = (
+            CandidateSampler(data.token_counts, vocab_size, drawn, data.train.seed) if drawn else None
+        )
+        self.candidates = vocab_size  # in the latest step
         args.max_steps, args.learning_rate = budget.max_steps, recipe.learning_rate
-        args.eval_on_start &= bool(held_out)
+        args.eval_on_start &= bool(data.held_out)
         callbacks = [
-            Pacing(recipe, budget, bool(held_out)),
+            Pacing(recipe, budget, bool(data.held_out)),
             MetricsFile(self.folder / METRICS_FILE),
             ProgressDisplay(budget),
         ]
-        batches = MicroBatches(train, collator, budget, args)
-        super().__init__(model, args, collator.collator, batches, held_out, callbacks=callbacks)
+        batches = MicroBatches(data.train, data.collator, budget, args)
+        super().__init__(model, args, data.collator.collator, batches, data.held_out, callbacks=callbacks)
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
 
@@ -91,6 +113,19 @@ class RunTrainer(PretrainingTrainer):
             self.optimizer, rate_factor(self.recipe, self.budget)
         )
         return self.lr_scheduler
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        counts = super()._get_num_items_in_batch(batch_samples, device)
+        if self.sampler is not None:
+            self.candidates = self.sampler.add_to(batch_samples, self.state.global_step, self.accelerator)
+        return counts
+
+    def _speed_metrics(self, totals: dict[str, float], seconds: float) -> dict[str, float]:
+        density = totals["mlm_count"] / totals["positions"]
+        flops = flops_per_token(self.model.config, self.recipe.max_seq_length, density, self.candidates)
+        speed = flops * (totals["positions"] - totals["padding"]) / seconds
+        utilisation = speed / (self.top_speed * self.args.world_size)
+        return super()._speed_metrics(totals, seconds) | {"model_flop_utilisation": utilisation}
 
     def _held_out_totals(self, data: list[RowStream]) -> dict[str, float]:
         totals = super()._held_out_totals(data[0])

@@ -12,6 +12,8 @@ from mlm_recipe.collation.plain import PAIR_LABEL_NAMES
 TASKS = ("mlm", "pair")
 FIELDS = (
     *(f"{task}_{part}" for task in TASKS for part in ("loss_sum", "correct", "count")),
+    "checked_loss_sum",
+    "checked_count",
     "real_tokens",
     "padding",
     "positions",
@@ -59,6 +61,9 @@ def to_metrics(totals: dict[str, float]) -> dict[str, float]:
             metrics[f"{task}_loss"] = totals[f"{task}_loss_sum"] / scored
             metrics[f"{task}_accuracy"] = totals[f"{task}_correct"] / scored
             metrics["loss"] += metrics[f"{task}_loss"]
+    if checked := totals["checked_count"]:  # `loss` is a sampled softmax's, but these stay true
+        metrics["mlm_loss"] = totals["checked_loss_sum"] / checked
+        metrics["mlm_accuracy"] = totals["mlm_correct"] / checked
     metrics["signal_density"] = totals["mlm_count"] / max(1, totals["real_tokens"])
     metrics["padding_share"] = totals["padding"] / max(1, totals["positions"])
     return metrics

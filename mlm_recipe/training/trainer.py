@@ -1,5 +1,6 @@
 """The `Trainer` subclass: losses that are right per target, honest metrics, and stock checkpoints."""
 
+import copy
 import time
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,10 @@ class PretrainingTrainer(Trainer):
             log.warning(f"Using one of {args.n_gpu} GPUs. To use all, start with 'accelerate launch'.")
             args._n_gpu = 1
         collator = data_collator or PretrainingCollator(tokenizer, seed=args.seed)
+        if args.torch_compile:  # here, since the Trainer would compile the head too, anew for each batch
+            model.compile_backbone(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
+            args = copy.copy(args)
+            args.torch_compile, args.torch_compile_backend, args.torch_compile_mode = False, None, None
         super().__init__(model, args, collator, train_dataset, eval_dataset, tokenizer, **kwargs)
         # Together with a count of items, this tells older Trainers not to divide the loss again.
         self.model_accepts_loss_kwargs = True
@@ -69,14 +74,17 @@ class PretrainingTrainer(Trainer):
             step.add(count_batch(batch, self._is_ordinary, self._pad_id))
             batch["targets"] = find_targets(batch["labels"])
         self._tally.add(step.sums)
-        counts = torch.stack([step.sums[f"{task}_count"] for task in TASKS]).to(device, non_blocking=True)
+        counts = self._to_device(torch.stack([step.sums[f"{task}_count"] for task in TASKS]))
         processes = self.accelerator.num_processes
         if processes > 1:
             counts = self.accelerator.reduce(counts, "sum")
         return counts.clamp(min=1) / processes  # gradients are averaged over processes
 
     def _prepare_inputs(self, inputs: Batch) -> Batch:
-        return {name: value.to(self.args.device, non_blocking=True) for name, value in inputs.items()}
+        return {name: self._to_device(value) for name, value in inputs.items()}
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.args.device, non_blocking=self.args.device.type == "cuda")
 
     def compute_loss(
         self,
@@ -99,11 +107,13 @@ class PretrainingTrainer(Trainer):
         if "loss" in logs:  # a training log, not an evaluation or the closing summary
             totals, now = self._tally.totals(self.accelerator), time.monotonic()
             self._tokens_trained += int(totals["real_tokens"])
-            logs.update(
-                to_metrics(totals), tokens_per_second=totals["real_tokens"] / (now - self._tally_start)
-            )
+            logs.update(to_metrics(totals))
+            logs.update(self._speed_metrics(totals, now - self._tally_start))
             self._tally, self._tally_start = Tally(), now
         super().log(logs, start_time)
+
+    def _speed_metrics(self, totals: dict[str, float], seconds: float) -> dict[str, float]:
+        return {"tokens_per_second": totals["real_tokens"] / seconds}
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"

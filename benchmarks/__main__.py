@@ -1,0 +1,54 @@
+"""`make bench`: runs the chosen parts in turn, and writes tables and a plot as each row arrives."""
+
+import argparse
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks import quality, speed
+from benchmarks.harness import Bench, describe_hardware, markdown_table
+from benchmarks.plot import plot_race
+from mlm_recipe.files import write_json, write_text
+
+PARTS = {
+    "race": quality.race,
+    "long": quality.long,
+    "levers": quality.levers,
+    "speeches": quality.speeches,
+    "same_model": speed.same_model,
+    "collating": speed.collating,
+    "overhead": speed.overhead,
+}
+USUAL_PARTS = ["race", "same_model", "collating", "overhead"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=USUAL_PARTS)
+    parser.add_argument("--shared", type=Path, default=Path("../shared"), help="Holds bench/ and data/.")
+    parser.add_argument("--output_dir", type=Path, default=Path("runs", time.strftime("bench-%Y%m%d-%H%M%S")))
+    options = parser.parse_args()
+    if not (options.shared / "bench/stock.py").is_file():
+        parser.error(f"{options.shared} has no bench/stock.py. Give the baseline's folder with --shared.")
+    if options.output_dir.exists():
+        parser.error(
+            f"{options.output_dir} exists, and finished runs would not be timed again. Choose another."
+        )
+    bench, hardware = Bench(options.shared.resolve(), options.output_dir), describe_hardware()
+    bench.work.mkdir(parents=True)
+
+    results: dict[str, list[dict[str, Any]]] = {}
+    for part in options.parts:
+        for row in PARTS[part](bench):
+            print(part, row, flush=True)
+            results.setdefault(part, []).append(row)
+            tables = [f"## {name}\n\n{markdown_table(rows)}\n" for name, rows in results.items()]
+            write_text(bench.work / "results.md", "\n".join([markdown_table([hardware]) + "\n", *tables]))
+            write_json(bench.work / "results.json", {"hardware": hardware} | results)
+        if part in ("race", "long"):
+            plot_race(results.get("race", []) + results.get("long", []), hardware, bench.work / "race.png")
+    print(f"\n{(bench.work / 'results.md').read_text(encoding='utf-8')}\nWritten to {bench.work}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""Loss against time."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+WORD_FREQUENCY_LOSS = 7.01  # of the race's held-out text, which no run changes
+
+
+def plot_race(rows: list[dict[str, Any]], hardware: dict[str, Any], path: Path) -> None:
+    """Each point is a whole run with that budget, since a schedule does its best only at its end."""
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for label in dict.fromkeys(row["Run"] for row in rows):
+        points = sorted((row["Seconds"], row["Loss"]) for row in rows if row["Run"] == label)
+        axes.plot(*zip(*points, strict=True), marker="o", label=label)
+        for seconds, loss in points:
+            axes.annotate(f"{loss:.2f}", (seconds, loss), xytext=(6, 4), textcoords="offset points")
+    axes.axhline(WORD_FREQUENCY_LOSS, color="grey", linestyle=":", label="word frequencies")
+    ticks = sorted({round(row["Seconds"], -1) for row in rows})
+    title = f"{hardware['device']}, {hardware['threads']} threads, {hardware['precision']}"
+    axes.set(xscale="log", xlabel="Seconds of training", ylabel="Held-out loss (nats)", title=title)
+    axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
+    axes.minorticks_off()
+    axes.margins(0.08)
+    axes.legend(loc="upper left", bbox_to_anchor=(0, 0.9), frameon=False)
+    figure.savefig(path, dpi=110)

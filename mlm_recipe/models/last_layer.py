@@ -1,0 +1,40 @@
+"""Runs the last layer's feed-forward half only at the positions that are scored.
+
+Nothing attends to the last layer's output, so the other positions cannot affect the loss. The
+functions here call the stock layer's own modules, in its own order.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+Narrowed = Callable[..., Tensor]
+
+
+class LastLayer:
+    """Stands in for a layer's `forward`. Given `scored` flat positions, it returns (1, scored, width)."""
+
+    def __init__(self, layer: Any, narrowed: Narrowed) -> None:
+        self.layer, self.narrowed = layer, narrowed
+
+    def __call__(self, *args: Any, scored: Tensor | None = None, **kwargs: Any) -> Any:
+        if scored is None:
+            return type(self.layer).forward(self.layer, *args, **kwargs)
+        return self.narrowed(self.layer, scored, *args, **kwargs)
+
+
+def pick(hidden: Tensor, positions: Tensor) -> Tensor:
+    return hidden.flatten(0, 1).index_select(0, positions)[None]
+
+
+def post_norm_layer(
+    layer: Any, scored: Tensor, hidden: Tensor, attention_mask: Any = None, *_: Any, **__: Any
+) -> Tensor:
+    mixed = layer.attention.self(hidden, attention_mask=attention_mask)[0]
+    return layer.feed_forward_chunk(layer.attention.output(pick(mixed, scored), pick(hidden, scored)))
+
+
+def pre_norm_layer(layer: Any, scored: Tensor, hidden: Tensor, **attention_inputs: Any) -> Tensor:
+    hidden = pick(hidden + layer.attn(layer.attn_norm(hidden), **attention_inputs)[0], scored)
+    return hidden + layer.mlp(layer.mlp_norm(hidden))

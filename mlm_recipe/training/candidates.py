@@ -1,0 +1,41 @@
+"""A sampled softmax: each step scores its targets against a part of the vocabulary.
+
+In a small model the vocabulary projection is most of the work. A step's candidates are all of its
+targets, in any process, and a random draw that favours common tokens. A drawn token's logit is
+raised by the log of the number that it stands for, so the softmax's sum is right on average.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from mlm_recipe.collation.collator import Batch
+from mlm_recipe.collation.randomness import Purpose, uniform
+
+FLATTENING = 0.75  # the power of the counts that the chances follow
+
+
+class CandidateSampler:
+    def __init__(self, token_counts: np.ndarray, vocab_size: int, drawn: int, seed: int) -> None:
+        weights = (np.pad(token_counts, (0, vocab_size - len(token_counts))) + 1.0) ** FLATTENING
+        # The commonest are certain, and the rest share what is left of `drawn` in proportion.
+        descending = np.sort(weights)[::-1]
+        scales = (drawn - np.arange(vocab_size)) / np.cumsum(descending[::-1])[::-1]
+        self.chances = np.minimum(1.0, weights * scales.max())
+        self.boosts, self.seed = -np.log(self.chances).astype(np.float32), seed
+
+    def add_to(self, batches: list[Batch], step: int, accelerator: Any) -> int:
+        """Gives the forward passes of one step their candidates, and returns how many there are."""
+        is_target = np.zeros(len(self.chances), dtype=bool)
+        for batch in batches:
+            is_target[batch["labels"].numpy().reshape(-1)[batch["targets"].numpy()]] = True
+        if accelerator.num_processes > 1:
+            local = torch.from_numpy(is_target).to(accelerator.device, torch.int32)
+            is_target = accelerator.reduce(local, "sum").bool().cpu().numpy()
+        is_drawn = uniform(Purpose.CANDIDATES, self.seed, step, np.arange(len(is_target))) < self.chances
+        ids = np.flatnonzero(is_target | is_drawn)
+        boosts = np.where(is_target[ids], np.float32(0), self.boosts[ids])
+        for batch in batches:
+            batch["candidates"], batch["candidate_boosts"] = torch.from_numpy(ids), torch.from_numpy(boosts)
+        return len(ids)

@@ -1,0 +1,76 @@
+"""The model shapes that a budget chooses from, and the config fields that go with each."""
+
+from typing import Any
+
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.messages import RecipeError
+from mlm_recipe.models.backbones import DEFAULT_MODEL_TYPE, backbone_of
+from mlm_recipe.models.configuring import build_config, check_pair_reach, check_sizes, named_config
+
+# Layers and width. Each has about twice the weights of the one before.
+SHAPES = [
+    (1, 96), (2, 96), (2, 128), (3, 128), (3, 192), (4, 256), (6, 256), (6, 384),
+    (8, 512), (12, 512), (12, 768), (22, 768), (28, 1024),
+]  # fmt: skip
+WIDEST_SMALL = 256  # up to here, narrow heads, windows and feed-forward halves learn fastest
+
+
+def with_shape(recipe: Recipe, layers: int, width: int) -> Recipe:
+    """Fills `model_config` where the recipe is silent. A `config_name` leaves nothing to fill."""
+    if recipe.config_name:
+        model_type, fields = named_config(recipe.config_name, recipe.model_config)
+        if recipe.model_type not in (None, model_type):
+            raise RecipeError(
+                f"config_name is a {model_type}, but model_type is {recipe.model_type}. Remove one of them."
+            )
+        return recipe.replace(model_type=model_type, config_name=None, model_config=fields)
+
+    model_type, pinned = recipe.model_type or DEFAULT_MODEL_TYPE, recipe.model_config
+    backbone = backbone_of(model_type)
+    check_sizes(pinned)
+    layers = pinned.get("num_hidden_layers", len(pinned.get("layer_types") or ()) or layers)
+    step = 2 * pinned.get("num_attention_heads", 1)
+    width = pinned.get("hidden_size", -(-width // step) * step)
+    is_small = width <= WIDEST_SMALL
+    heads = max(1, width // (32 if is_small else 64))
+    fields: dict[str, Any] = {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": next((n for n in range(heads, 0, -1) if width % (2 * n) == 0), 1),
+        "intermediate_size": width
+        * (2 if is_small else 3 if backbone.gated else 4)
+        // (2 if backbone.gated else 1),
+        "initializer_range": 0.05 if is_small else 0.02,
+    }
+    if backbone.rotary:
+        fields |= _rotary_fields(recipe, layers, is_small)
+    else:
+        fields |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    if backbone.embedding_projection:
+        fields["embedding_size"] = min(width, 128)
+    return recipe.replace(model_type=model_type, model_config=fields | pinned)
+
+
+def _rotary_fields(recipe: Recipe, layers: int, is_small: bool) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "attention_bias": recipe.attention_init == "neighbours",
+        "local_attention": 32 if is_small else 128,
+        "classifier_pooling": "mean",  # masked LM alone gives the first position no summary
+    }
+    if "rope_parameters" not in recipe.model_config:
+        fields |= dict.fromkeys(("global_rope_theta", "local_rope_theta"), 1000.0 if is_small else 10000.0)
+    if "global_attn_every_n_layers" not in recipe.model_config:
+        # The last layer and every third before it see the whole row. The first is kept local if it can be.
+        is_global = [(layers - n) % 3 == 1 and n > 0 for n in range(layers)]
+        is_global[-1] |= recipe.pair_task != "none"
+        fields["layer_types"] = ["full_attention" if flag else "sliding_attention" for flag in is_global]
+    return fields
+
+
+def checked_config(recipe: Recipe, tokenizer: Any) -> Any:
+    """The config at the smallest shape, to refuse early what no shape could make work."""
+    shaped = with_shape(recipe, *SHAPES[0])
+    config = build_config(str(shaped.model_type), shaped.model_config, tokenizer, recipe.max_seq_length)
+    if recipe.pair_task != "none":
+        check_pair_reach(config, recipe.max_seq_length)
+    return config
