@@ -46,7 +46,7 @@ def long(bench: Bench) -> Iterator[Row]:
 
 
 def levers(bench: Bench) -> Iterator[Row]:
-    """Each lever taken away in turn. Scored on training articles that the runs hold out, not on the race's."""
+    """Each lever taken away in turn. Scored on articles that the runs hold out, not on the race's."""
     for number, (label, keys) in enumerate(LEVERS.items()):
         results = bench.product(
             f"lever-{number}", **bench.wikipedia, max_seconds=LEVER_SECONDS, eval_mask_replace_prob=1, **keys

@@ -14,6 +14,7 @@ from mlm_recipe.collation.stream import training_stream
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.corpus.tokenizer import load_tokenizer
+from mlm_recipe.training.hardware import keep_freed_memory
 from mlm_recipe.training.run import Run
 
 Row = dict[str, Any]
@@ -39,10 +40,22 @@ def same_model(bench: Bench) -> Iterator[Row]:
         shape |= {"intermediate_size": 4 * width, "initializer_range": 0.02}
         dropout = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
         ours = bench.product(
-            name, **corpus, model_type="bert", model_config=shape | dropout, attention_init="stock", embedding_init="stock",
-            optim="adamw_torch_fused", mlm_probability=0.15, mask_replace_prob=0.8, softmax_candidates=0,
-            global_batch_size=rows, max_seconds=seconds, max_eval_samples=8, eval_strategy="no", save_strategy="no",
-        )  # fmt: skip
+            name,
+            **corpus,
+            model_type="bert",
+            model_config=shape | dropout,
+            attention_init="stock",
+            embedding_init="stock",
+            optim="adamw_torch_fused",
+            mlm_probability=0.15,
+            mask_replace_prob=0.8,
+            softmax_candidates=0,
+            global_batch_size=rows,
+            max_seconds=seconds,
+            max_eval_samples=8,
+            eval_strategy="no",
+            save_strategy="no",
+        )
         model = f"BERT {layers} × {width}, {rows} rows"
         for measure, key in (("tokens/s", "tokens_per_second"), ("peak host MB", "peak_megabytes")):
             yield _compared(f"{model}: {measure}", stock[key], ours[key])
@@ -63,6 +76,7 @@ def _median_seconds(action: Callable[[int], Any], repeats: int) -> float:
 
 def collating(bench: Bench) -> Iterator[Row]:
     """Ours also reads and packs its rows. The stock one is handed lists, as a data set hands them."""
+    keep_freed_memory()  # as in a run; here both sides gain from it
     rows, length = 64, 512
     recipe = load_recipe(
         **bench.wikipedia, max_seq_length=length, mlm_probability=0.15, mask_replace_prob=0.8
@@ -123,9 +137,16 @@ class BareLoop(TrainerCallback):
 def overhead(bench: Bench) -> Iterator[Row]:
     shape = {"num_hidden_layers": 2, "hidden_size": 128}
     recipe = load_recipe(
-        "fast", **bench.wikipedia, model_config=shape, softmax_candidates=512, global_batch_size=16, max_steps=400,
-        eval_strategy="no", max_eval_samples=8, output_dir=bench.work / "overhead",
-    )  # fmt: skip
+        "fast",
+        **bench.wikipedia,
+        model_config=shape,
+        softmax_candidates=512,
+        global_batch_size=16,
+        max_steps=400,
+        eval_strategy="no",
+        max_eval_samples=8,
+        output_dir=bench.work / "overhead",
+    )
     with Run(recipe) as run:
         trainer = run.set_up(run.request.prepare())
         trainer.add_callback(loop := BareLoop(trainer))

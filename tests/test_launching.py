@@ -48,7 +48,7 @@ def launch(config, flags):
 
 @pytest.mark.parametrize(("config", "processes"), [("cpu", 1), ("single_gpu", 1), ("multi_gpu", 2)])
 def test_a_launcher_does_not_change_the_run(command, small_run, config, processes):
-    # 25 rows over 2 processes and 2 passes are uneven, and the last step leaves some with no row.
+    # 25 rows over 2 processes and 2 passes are uneven, and the last step is smaller still.
     flags = {key: value for key, value in small_run.items() if key != "max_steps"}
     flags |= {
         "model_type": "bert",
@@ -73,6 +73,13 @@ def test_a_launcher_does_not_change_the_run(command, small_run, config, processe
     ):
         assert logged("launched", key) == pytest.approx(logged("run", key), rel=1e-4), key
     torch.testing.assert_close(weights("launched"), weights("run"), atol=1e-5, rtol=1e-4)
+
+
+def test_processes_share_the_candidates_of_a_sampled_softmax(command, small_run):
+    flags = small_run | {"softmax_candidates": 5, "initial_batch_size": 1, "batch_growth_steps": 3}
+    launch("multi_gpu", flags | {"output_dir": "launched"})
+    command("train", **flags)
+    assert logged("launched", "loss") == pytest.approx(logged("run", "loss"), rel=1e-3)
 
 
 def test_processes_agree_on_a_time_budget_and_on_what_is_chosen(text_file):

@@ -28,6 +28,7 @@ def flags(small_run):
     [
         (4, {}),
         (12, {}),
+        (4, {"initial_batch_size": 2, "batch_growth_steps": 8, "softmax_candidates": 5}),
         (8, {"optim": "lamb", "per_device_train_batch_size": 3}),
         (4, {"optim": "stable_adamw", "dataloader_num_workers": 2}),
     ],

@@ -42,6 +42,12 @@ def test_shuffling_is_a_permutation(size, seed):
     assert sorted(order) == list(range(size))
 
 
+def test_the_hash_is_splitmix64_for_integers_and_arrays_alike():
+    first_outputs_from_seed_0 = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
+    assert hashed(np.arange(2)).tolist() == [int(hashed(n)[0]) for n in range(2)] == first_outputs_from_seed_0
+    assert hashed(3, 2**62, 5) == hashed(np.array([3]), 2**62, 5) == hashed(3, 2**62, np.array([5]))
+
+
 def test_any_row_is_as_likely_as_another_to_come_first():
     firsts = shuffled(np.zeros(20_000, dtype=int), 100, hashed(np.arange(20_000)))
     assert all(within_chance(hits, 20_000, 0.01) for hits in np.bincount(firsts))

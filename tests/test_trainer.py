@@ -32,9 +32,16 @@ def test_a_step_is_one_stock_step_on_the_whole_batch_under_any_accumulation(toke
     expected.loss.backward()
 
     trainer = trainer_for(
-        model, tokenizer, lambda picked: {name: values[picked] for name, values in whole.items()}, list(range(8)),
-        per_device_train_batch_size=rows, gradient_accumulation_steps=8 // rows, optim="sgd", learning_rate=1.0, max_grad_norm=0,
-    )  # fmt: skip
+        model,
+        tokenizer,
+        lambda picked: {name: values[picked] for name, values in whole.items()},
+        list(range(8)),
+        per_device_train_batch_size=rows,
+        gradient_accumulation_steps=8 // rows,
+        optim="sgd",
+        learning_rate=1.0,
+        max_grad_norm=0,
+    )
     trainer.train()
     for ours, theirs in zip(model.stock.parameters(), stock.parameters(), strict=True):
         torch.testing.assert_close(ours, theirs - theirs.grad, atol=1e-5, rtol=1e-4)

@@ -81,7 +81,7 @@ class PretrainingCollator:
         if "input_ids" not in examples[0]:
             raise RecipeError("The collator needs examples with input_ids. Tokenise the data set first.")
         if self._pairs is not None:
-            rows, allowed = self._pairs.rows(examples, keys), True
+            rows, allowed = self._pairs.rows(examples, keys), None
         else:
             rows = padded_rows(examples, self._pad_id, keys)
             allowed = (rows.document_ids != 0) & (padded(examples, "special_tokens_mask", 1, 0) == 0)
@@ -92,9 +92,10 @@ class PretrainingCollator:
             batch |= dict.fromkeys(PAIR_LABEL_NAMES, batch["next_sentence_label"])
         return batch
 
-    def _collate_rows(self, rows: Rows, allowed: Any = True) -> Batch:
+    def _collate_rows(self, rows: Rows, allowed: np.ndarray | None = None) -> Batch:
+        is_real = self._is_ordinary.take(rows.input_ids)
         targets = choose_targets(
-            self._is_ordinary.take(rows.input_ids) & allowed, rows.keys, self._rates.targets
+            is_real if allowed is None else is_real & allowed, rows.keys, self._rates.targets
         )
         input_ids, labels = corrupt(
             rows.input_ids, targets, rows.keys, self._rates, self._mask_id, self._ordinary_ids

@@ -5,6 +5,7 @@ process, and after any restart.
 """
 
 import enum
+from typing import Any
 
 import numpy as np
 
@@ -28,14 +29,30 @@ class Purpose(enum.IntEnum):
 
 def hashed(*address: Integers) -> np.ndarray:
     """64 well-mixed bits for each address (SplitMix64's finaliser). The parts broadcast."""
-    bits = np.zeros(1, dtype=np.uint64)
+    bits: Any = 0
     for part in address:
-        bits = bits + (np.atleast_1d(part).astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
-        bits ^= bits >> 30
-        bits *= np.uint64(0xBF58476D1CE4E5B9)
-        bits ^= bits >> 27
-        bits *= np.uint64(0x94D049BB133111EB)
-        bits ^= bits >> 31
+        # Plain integers are much quicker than arrays of one, so they stay so for as long as they can.
+        is_plain = isinstance(bits, int) and isinstance(part, int)
+        bits = bits + ((part if is_plain else np.atleast_1d(part).astype(np.uint64)) + 1) * 0x9E3779B97F4A7C15
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, None)):
+            if is_plain:
+                bits %= 2**64  # arrays wrap round by themselves
+            bits ^= bits >> shift
+            if factor:
+                bits *= factor
+    return np.array(bits, dtype=np.uint64, ndmin=1, copy=None)
+
+
+def lots(keys: np.ndarray, columns: int) -> np.ndarray:
+    """For each hashed key, a row of distinct 32-bit numbers in random order (MurmurHash3's finaliser).
+
+    This is drawn for every token, where 64 bits would cost several times as much.
+    """
+    low, high = keys.astype(np.uint32)[:, None], (keys >> 32).astype(np.uint32)[:, None]
+    bits = np.arange(columns, dtype=np.uint32) * (high | 1) + low
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits ^= bits >> shift
+        bits *= np.uint32(factor)
     return bits
 
 

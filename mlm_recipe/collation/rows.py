@@ -79,13 +79,16 @@ class DocumentRows:
 
         # And from here on, one a token. Padding counts as the tail of a row's last piece.
         extent = np.diff(at, append=shape[0] * shape[1])
-        positions = np.arange(shape[0] * shape[1]) - np.repeat(at, extent)
-        ids = self.store.ids.take(positions + np.repeat(source - len(template.start), extent), mode="clip")
-        ids = ids.astype(np.int64)
+        positions = np.arange(shape[0] * shape[1])
+        positions -= np.repeat(at, extent)
+        sources = np.repeat(source - len(template.start), extent)
+        sources += positions
+        ids = self.store.ids.take(sources, mode="clip").astype(np.int64)
         write_tokens(ids, at, template.start)
         write_tokens(ids, at + len(template.start) + size, template.end)
         documents = np.repeat(number + 1, extent)
-        padding = np.flatnonzero(positions >= np.repeat(size + template.overhead, extent))
+        spare = extent - size - template.overhead
+        padding = np.arange(spare.sum()) + np.repeat(at + extent - np.cumsum(spare), spare)
         ids[padding], documents[padding], positions[padding] = template.pad, 0, 0
         return Rows(ids.reshape(shape), documents.reshape(shape), positions.reshape(shape), index)
 

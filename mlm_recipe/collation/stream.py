@@ -29,9 +29,14 @@ class RowStream:
         return self.size
 
     def read(self, positions: range) -> Rows:
-        epochs = np.asarray(positions) // len(self.layout)
+        size = len(self.layout)
         index = self._row_numbers(positions)
-        parts = [self._rows(index[epochs == epoch], int(epoch)) for epoch in np.unique(epochs)]
+        parts = [
+            self._rows(
+                index[max(0, epoch * size - positions.start) : (epoch + 1) * size - positions.start], epoch
+            )
+            for epoch in range(positions[0] // size, positions[-1] // size + 1)
+        ]
         if len(parts) == 1:
             return parts[0]
         fields = {

@@ -101,13 +101,13 @@ class Recipe:
     mlm_probability: float = option(0.3, "Share of real tokens that become targets.", above=0, most=1)
     mask_replace_prob: float | None = option(
         None,
-        "Share of targets that become the mask token. If unset, 0.8, or what random_replace_prob leaves if that is less.",
+        "Share of targets that become the mask token. If unset, 0.8 or as much of it as is left.",
         least=0,
         most=1,
     )
     random_replace_prob: float | None = option(
         None,
-        "Share of targets that become a random token; the rest stay. If unset, 0.1, or what mask_replace_prob leaves if that is less.",
+        "Share of targets that become a random token. If unset, 0.1 or as much of it as is left.",
         least=0,
         most=1,
     )
@@ -116,7 +116,7 @@ class Recipe:
     )
     softmax_candidates: int | None = option(
         None,
-        "Train against a step's targets and this many drawn tokens; 0 is the whole vocabulary. Chosen if unset.",
+        "Train against a step's targets and this many drawn tokens, or with 0 all tokens. Chosen if unset.",
         least=0,
     )
     eval_mlm_probability: float = option(0.15, "mlm_probability for held-out text.", above=0, most=1)
@@ -157,7 +157,7 @@ class Recipe:
 
     optim: str = option(
         "muon",
-        "muon (with AdamW for embeddings and vectors), lamb, or a Trainer optimizer such as adamw_torch_fused.",
+        "muon (beside AdamW), lamb, or a Trainer optimizer such as adamw_torch_fused.",
         section="Optimizer",
     )
     learning_rate: float | None = option(
@@ -167,7 +167,7 @@ class Recipe:
     lr_scheduler_type: Schedule = option("warmup_stable_decay", "The shape of the rate over the budget.")
     warmup_steps: float = option(0.03, "Steps of warm-up or, below 1, its share of the budget.", least=0)
     decay_steps: float | None = option(
-        None, "Steps or share of the decay in warmup_stable_decay. 0.6 if unset.", least=0
+        None, "Steps or share of the decay in warmup_stable_decay. 0.5 if unset.", least=0
     )
     lr_scheduler_kwargs: dict[str, Any] = option(
         {}, "Passed to the schedule, such as '{decay_type: 1-sqrt}'."

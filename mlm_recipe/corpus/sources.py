@@ -140,7 +140,7 @@ def choose_column(record: Mapping[str, Any], where: str) -> str:
     if len(candidates) == 1:
         return candidates[0]
     raise RecipeError(
-        f"It is not clear which field of {where} holds the text: {', '.join(candidates or record) or 'none'}. "
+        f"Several or no fields of {where} could be the text: {', '.join(candidates or record) or 'none'}. "
         "Name it with --text_column."
     )
 

@@ -78,7 +78,7 @@ def _band(documents: Tensor, reach: int, dtype: torch.dtype) -> Band:
 
 
 def _blocks(tokens: Tensor, block: int, reach: int) -> Tensor:
-    """(tokens, ...) becomes (blocks, block + 2 × reach, ...), with zeros past either end."""
+    """(tokens, ...) becomes (blocks, block + 2 * reach, ...), with zeros past either end."""
     shape, missing = (-1, block, *tokens.shape[1:]), -len(tokens) % block
     if not reach and not missing:
         return tokens.reshape(shape)

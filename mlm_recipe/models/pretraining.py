@@ -31,7 +31,7 @@ class PretrainingOutput(ModelOutput):
     mlm_correct: Tensor | None = None
     pair_loss_sum: Tensor | None = None
     pair_correct: Tensor | None = None
-    # Under a sampled softmax a few targets are checked against the whole vocabulary. `mlm_correct` is of those.
+    # Under a sampled softmax a few targets are checked against all tokens, and give `mlm_correct`.
     checked_loss_sum: Tensor | None = None
     checked_count: int | None = None
 

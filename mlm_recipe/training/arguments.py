@@ -36,7 +36,7 @@ def _check_optimizer(name: str) -> None:
     known = [*OWN_OPTIMIZERS, *(n for n in stock if not any(part in n for part in UNSUPPORTED_OPTIMIZERS))]
     if name not in known:
         raise RecipeError(
-            f"optim cannot be '{name}'.{suggestion(name, known)} Usual choices are muon, lamb and adamw_torch_fused."
+            f"optim cannot be '{name}'.{suggestion(name, known)} Try muon, lamb or adamw_torch_fused."
         )
 
 
@@ -78,8 +78,8 @@ def stated_batch_size(recipe: Recipe) -> int | None:
     if recipe.global_batch_size and implied and passes and implied != recipe.global_batch_size:
         raise RecipeError(
             f"global_batch_size is {recipe.global_batch_size}, but per_device_train_batch_size × "
-            f"gradient_accumulation_steps × processes is {per_device} × {passes} × {world_size()} = {implied}. "
-            "Leave one of the keys out."
+            f"gradient_accumulation_steps × processes is {per_device} × {passes} × {world_size()} = "
+            f"{implied}. Leave one of the keys out."
         )
     return recipe.global_batch_size or implied
 

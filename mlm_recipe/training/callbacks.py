@@ -118,8 +118,8 @@ class ProgressDisplay(TrainerCallback):
                     * (1 - progress)
                 )
                 self._print(
-                    f"step {step:,} ({progress:.0%}, {tqdm.format_interval(left)} left): {describe_scores(logs)}, "
-                    f"{logs['tokens_per_second']:,.0f} tokens/s"
+                    f"step {step:,} ({progress:.0%}, {tqdm.format_interval(left)} left): "
+                    f"{describe_scores(logs)}, {logs['tokens_per_second']:,.0f} tokens/s"
                 )
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -132,7 +132,8 @@ class ProgressDisplay(TrainerCallback):
 
 def describe_scores(metrics: dict[str, float], prefix: str = "") -> str:
     return ", ".join(
-        f"{label} loss {metrics[f'{prefix}{task}_loss']:.3f}, accuracy {metrics[f'{prefix}{task}_accuracy']:.1%}"
+        f"{label} loss {metrics[f'{prefix}{task}_loss']:.3f}, "
+        f"accuracy {metrics[f'{prefix}{task}_accuracy']:.1%}"
         for task, label in (("mlm", "masked"), ("pair", "pair"))
         if f"{prefix}{task}_loss" in metrics
     )

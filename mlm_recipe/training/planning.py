@@ -18,16 +18,16 @@ from mlm_recipe.training.arguments import stated_batch_size
 from mlm_recipe.training.shapes import SHAPES, with_shape
 
 DEFAULT_SECONDS, MOST_DEFAULT_EPOCHS = 600.0, 40.0
-TOKENS_PER_WEIGHT = 20  # a shape is affordable if the budget trains it on this many
+TOKENS_PER_WEIGHT = 24  # a shape is affordable if the budget trains it on this many
 CORPUS_TOKENS_PER_WEIGHT = 2
 # Measured at this scale, and moved from it by power laws.
-BASE_TOKENS, BASE_BATCH_TOKENS, BASE_STEPS, BASE_WIDTH = 3e6, 2048, 2500, 128
+BASE_TOKENS, BASE_BATCH_TOKENS, BASE_STEPS, BASE_WIDTH = 2e6, 2048, 2500, 128
 BASE_RATE, BASE_MUON_RATE, BASE_ADAM_ONLY_RATE = 0.004, 0.01, 0.002
 MOST_BATCH_TOKENS = 2**21
 GROWTH_STEPS_NEEDED, GROWTH_SHARE = 1000, 0.4
 CANDIDATES_PER_WIDTH = 4
 # What is left of the probed speed of matrix products in a whole step, and the least time a layer takes.
-EFFICIENCY = {"fp32": 0.45, "bf16": 0.25, "fp16": 0.25}
+EFFICIENCY = {"fp32": 0.55, "bf16": 0.25, "fp16": 0.25}
 ACCELERATOR_SECONDS_PER_LAYER, ACCELERATOR_BATCH_TOKENS = 0.002, 16384
 EVALUATION_SHARE, MOST_EVALUATIONS = 0.015, 20
 
@@ -62,7 +62,9 @@ def plan(recipe: Recipe, workload: Workload) -> Recipe:
     assert chosen.global_batch_size is not None
     steps = draft.tokens / (chosen.global_batch_size * chosen.max_seq_length)
 
-    scale = (BASE_WIDTH / chosen.model_config["hidden_size"]) ** 0.5 * min(1, BASE_STEPS / steps) ** 0.25
+    scale = (
+        min(1, BASE_WIDTH / chosen.model_config["hidden_size"]) ** 0.5 * min(1, BASE_STEPS / steps) ** 0.25
+    )
     is_muon = recipe.optim == "muon"
     # Scoring a token costs about a third of training on it, and more if training samples the softmax.
     evaluation_tokens = (

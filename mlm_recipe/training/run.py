@@ -38,7 +38,6 @@ class Run:
         self.request = CorpusRequest(recipe)
         self.folder = RunFolder(recipe, self.request.fingerprint)
         self.recipe = recipe.replace(**self.folder.earlier_choices())
-        self.trainer: RunTrainer | None = None
         self.args = arguments.training_arguments(recipe, self.device, self.precision)
         arguments.stated_batch_size(self.recipe)
         stock_shape(recipe, steps=1000)
@@ -61,17 +60,18 @@ class Run:
                 "experiment as it is, or add --activation_checkpointing."
             ) from None
 
-    def train(self, corpus: Corpus, other_results: dict[str, float]) -> dict[str, Any]:
+    def train(self, corpus: Corpus) -> RunTrainer:
         trainer = self.set_up(corpus)
         checkpoint = checkpoints.newest_whole(self.folder.path)
         if checkpoint is not None:
             log.info(f"Resuming from {checkpoint[0]}.")
         trainer.run(checkpoint)
         trainer.save_model()
-        results = trainer.results() | other_results | {"precision": self.precision}
+        return trainer
+
+    def finish(self, results: dict[str, Any]) -> None:
         if self.is_main:
             write_json(self.folder.path / RESULTS_FILE, results)
-        return results
 
     def set_up(self, corpus: Corpus) -> RunTrainer:
         """Starts the clock, makes the open choices and claims the folder."""
@@ -102,11 +102,9 @@ class Run:
         tokenizer = copy.deepcopy(corpus.tokenizer)
         tokenizer.model_max_length = recipe.max_seq_length  # the saved model has seen no longer row
         data = RunData(stream, held_out, RunCollator.from_recipe(tokenizer, recipe), corpus.token_counts)
-        self.trainer = RunTrainer(
-            model, args, recipe, Budget(recipe, stream.layout, started), data, top_speed
-        )
-        self._announce(self.trainer)
-        return self.trainer
+        trainer = RunTrainer(model, args, recipe, Budget(recipe, stream.layout, started), data, top_speed)
+        self._announce(trainer)
+        return trainer
 
     def _new_model(self, recipe: Recipe, corpus: Corpus, is_resumed: bool) -> PretrainingModel:
         set_seed(recipe.seed)

@@ -98,6 +98,7 @@ class RunTrainer(PretrainingTrainer):
             "tokens_per_second": self._tokens_trained
             / (self.budget.seconds - (self.budget.setup_seconds or 0)),
             "world_size": self.args.world_size,
+            "precision": self.args.mixed_precision.replace("no", "fp32"),
         }
 
     def get_train_dataloader(self) -> Any:

@@ -11,7 +11,7 @@ from mlm_recipe.messages import RecipeError, summary
 from mlm_recipe.training.budget import Budget
 
 CLOCK_TICKS = 100_000  # a time budget is this many imaginary steps
-DEFAULT_DECAY_SHARE = 0.6
+DEFAULT_DECAY_SHARE = 0.5
 
 
 def rate_factor(recipe: Recipe, budget: Budget) -> Callable[[int], float]:

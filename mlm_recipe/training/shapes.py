@@ -7,9 +7,9 @@ from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import DEFAULT_MODEL_TYPE, backbone_of
 from mlm_recipe.models.configuring import build_config, check_pair_reach, check_sizes, named_config
 
-# Layers and width. Each has about twice the weights of the one before.
+# Layers and width.
 SHAPES = [
-    (1, 96), (2, 96), (2, 128), (3, 128), (3, 192), (4, 256), (6, 256), (6, 384),
+    (1, 96), (2, 96), (2, 128), (3, 128), (3, 160), (4, 192), (4, 256), (6, 256), (6, 384),
     (8, 512), (12, 512), (12, 768), (22, 768), (28, 1024),
 ]  # fmt: skip
 WIDEST_SMALL = 256  # up to here, narrow heads, windows and feed-forward halves learn fastest
@@ -28,7 +28,9 @@ def with_shape(recipe: Recipe, layers: int, width: int) -> Recipe:
     model_type, pinned = recipe.model_type or DEFAULT_MODEL_TYPE, recipe.model_config
     backbone = backbone_of(model_type)
     check_sizes(pinned)
-    layers = pinned.get("num_hidden_layers", len(pinned.get("layer_types") or ()) or layers)
+    if isinstance(pinned.get("layer_types"), list):
+        layers = len(pinned["layer_types"])
+    layers = pinned.get("num_hidden_layers", layers)
     step = 2 * pinned.get("num_attention_heads", 1)
     width = pinned.get("hidden_size", -(-width // step) * step)
     is_small = width <= WIDEST_SMALL
