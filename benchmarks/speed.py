@@ -36,7 +36,11 @@ def same_model(bench: Bench) -> Iterator[Row]:
         stock = bench.stock(
             f"stock-{name}", seconds=seconds, tokenizer=tokenizer, layers=layers, hidden=width, batch=rows
         )
-        shape = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": width // 64}
+        shape: dict[str, float] = {
+            "num_hidden_layers": layers,
+            "hidden_size": width,
+            "num_attention_heads": width // 64,
+        }
         shape |= {"intermediate_size": 4 * width, "initializer_range": 0.02}
         dropout = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
         ours = bench.product(

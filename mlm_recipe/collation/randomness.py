@@ -74,7 +74,8 @@ def shuffled(index: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     """
     half = max(1, ((size - 1).bit_length() + 1) // 2)
     low = np.uint64((1 << half) - 1)
-    values, outside = index.astype(np.uint64), np.arange(len(index))
+    values: Any = index.astype(np.uint64)
+    outside = np.arange(len(index))
     while len(outside):
         left, right = values[outside] >> half, values[outside] & low
         for turn in range(4):

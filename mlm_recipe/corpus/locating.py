@@ -65,7 +65,8 @@ def _named_file(path: Path) -> Path:
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    readable, skipped = [], []
+    readable: list[Path] = []
+    skipped: list[Path] = []
     for path in sorted(folder.rglob("*")):
         parts = path.relative_to(folder).parts
         if not path.is_file() or any(part.startswith(".") or part.lower() in LITTER for part in parts):

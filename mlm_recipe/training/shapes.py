@@ -18,12 +18,12 @@ WIDEST_SMALL = 256  # up to here, narrow heads, windows and feed-forward halves 
 def with_shape(recipe: Recipe, layers: int, width: int) -> Recipe:
     """Fills `model_config` where the recipe is silent. A `config_name` leaves nothing to fill."""
     if recipe.config_name:
-        model_type, fields = named_config(recipe.config_name, recipe.model_config)
+        model_type, named = named_config(recipe.config_name, recipe.model_config)
         if recipe.model_type not in (None, model_type):
             raise RecipeError(
                 f"config_name is a {model_type}, but model_type is {recipe.model_type}. Remove one of them."
             )
-        return recipe.replace(model_type=model_type, config_name=None, model_config=fields)
+        return recipe.replace(model_type=model_type, config_name=None, model_config=named)
 
     model_type, pinned = recipe.model_type or DEFAULT_MODEL_TYPE, recipe.model_config
     backbone = backbone_of(model_type)

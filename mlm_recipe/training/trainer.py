@@ -25,6 +25,7 @@ class PretrainingTrainer(Trainer):
     """
 
     loss_is_scaled_for_ga = True
+    control: Any
 
     def __init__(
         self,
@@ -36,7 +37,7 @@ class PretrainingTrainer(Trainer):
         processing_class: Any = None,
         **kwargs: Any,
     ) -> None:
-        tokenizer = (
+        tokenizer: Any = (
             getattr(data_collator, "tokenizer", None) if processing_class is None else processing_class
         )
         args = args or TrainingArguments()
