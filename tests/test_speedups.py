@@ -13,6 +13,7 @@ from mlm_recipe.models import attention
 from mlm_recipe.models.dropout import dropout
 from mlm_recipe.models.flops import flops_per_token
 from mlm_recipe.models.pretraining import find_targets
+from mlm_recipe.training import hardware
 from mlm_recipe.training.candidates import CandidateSampler
 from tests.helpers import CLS, MODEL_TYPES, SEP, logged, tiny_config, within_chance
 
@@ -212,3 +213,17 @@ def test_counted_flops_are_those_that_torch_counts(tokenizer):
         model(**batch).loss.backward()
     ours = 256 * flops_per_token(model.config, 64, len(batch["targets"]) / 256)
     assert ours == pytest.approx(counter.get_total_flops(), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"), [("400000 100000", [4]), ("50000 100000", [1]), ("max 100000", [])]
+)
+def test_threads_fit_a_containers_quota(monkeypatch, tmp_path, limit, expected):
+    chosen = []
+    (tmp_path / "cpu.max").write_text(limit)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(hardware, "CPU_QUOTA_FILE", tmp_path / "cpu.max")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    hardware.fit_threads_to_quota()
+    assert chosen == expected

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForPreTraining, AutoTokenizer, pipeline
 
+from mlm_recipe.models import pretraining
 from mlm_recipe.training import hardware
 from tests.helpers import MODEL_TYPES, TINY, logged, snapshot, tiny_config, weights, word_tokenizer
 
@@ -240,6 +241,10 @@ def test_a_compiled_run_has_the_same_losses_and_stock_names(command, small_run):
         ({"optim": "adamw"}, ["adamw_torch"]),
         ({"optim": "lion_8bit"}, ["bitsandbytes"]),
         ({"lr_scheduler_kwargs": {"typo": 1}}, ["typo"]),
+        ({"torch_compile_backend": "turbo"}, ["turbo"]),
+        ({"attn_implementation": "flex_attention"}, ["GPU"]),
+        ({"model_type": "albert", "gradient_checkpointing": True}, ["albert", "checkpoint"]),
+        ({"initial_batch_size": 9}, ["initial_batch_size"]),
         ({"precision": "fp16"}, ["fp16", "cpu"]),
         ({"max_seq_length": 4, "pair_task": "sop"}, ["at least 5"]),
         (
@@ -315,8 +320,6 @@ def test_a_diverging_run_stops_and_saves_nothing_broken(command, small_run):
     ],
 )
 def test_precision(command, small_run, monkeypatch, asked, launcher, is_fast, expected):
-    from mlm_recipe.models import pretraining
-
     monkeypatch.setattr(hardware, "has_fast_bf16", lambda device: is_fast)
     if launcher:
         monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", launcher)

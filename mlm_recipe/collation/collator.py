@@ -12,6 +12,7 @@ from mlm_recipe.collation.plain import PAIR_LABEL_NAMES, Example, PlainPairs, pa
 from mlm_recipe.collation.randomness import Purpose, hashed
 from mlm_recipe.collation.rows import Rows
 from mlm_recipe.collation.stream import HELD_OUT_SEED, RowStream
+from mlm_recipe.config.checks import checked_value
 from mlm_recipe.config.recipe import Recipe, corruption_shares
 from mlm_recipe.corpus.tokenizer import check_tokenizer, id_count, ordinary_ids
 from mlm_recipe.messages import RecipeError
@@ -47,10 +48,8 @@ class PretrainingCollator:
         seed: int = 0,
     ) -> None:
         check_tokenizer(tokenizer)
-        if not 0 < mlm_probability <= 1:
-            raise RecipeError(f"mlm_probability must be above 0 and at most 1, not {mlm_probability}.")
-        if pair_task not in ("none", "nsp", "sop"):
-            raise RecipeError(f"pair_task cannot be '{pair_task}'. Choose from: none, nsp, sop.")
+        mlm_probability = checked_value("mlm_probability", mlm_probability)
+        pair_task = checked_value("pair_task", pair_task)
         self.tokenizer, self.seed = tokenizer, seed
         self._rates = MaskingRates(
             mlm_probability, *corruption_shares(mask_replace_prob, random_replace_prob)

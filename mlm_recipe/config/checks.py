@@ -3,8 +3,10 @@
 import io
 import math
 import operator
+from typing import Any
 
 from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, RECIPE_VERSION, Recipe, corruption_shares
+from mlm_recipe.config.values import coerce
 from mlm_recipe.messages import RecipeError
 
 COMPARISONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
@@ -32,18 +34,25 @@ def check_recipe(recipe: Recipe) -> None:
         raise RecipeError(f"optim {recipe.optim} takes no optim_args. Remove them.")
 
 
+def checked_value(key: str, value: Any) -> Any:
+    """A value of the key's type and in its range."""
+    value = coerce(key, value, OPTIONS[key].type)
+    bounds = {word: bound for word, bound in OPTIONS[key].metadata["bounds"].items() if bound is not None}
+    if value is not None and not all(COMPARISONS[word](value, bound) for word, bound in bounds.items()):
+        wanted = " and ".join(f"{word} {bound}" for word, bound in bounds.items())
+        raise RecipeError(f"{key} must be {wanted}, not {value:g}.")
+    if key.endswith("_steps") and value is not None and value > 1 and value != int(value):
+        raise RecipeError(f"{key} must be a whole number of steps or a share below 1, not {value:g}.")
+    return value
+
+
 def _check_ranges(recipe: Recipe) -> None:
-    for key, spec in OPTIONS.items():
-        value = getattr(recipe, key)
-        bounds = {word: bound for word, bound in spec.metadata["bounds"].items() if bound is not None}
-        if value is not None and not all(COMPARISONS[word](value, bound) for word, bound in bounds.items()):
-            wanted = " and ".join(f"{word} {bound}" for word, bound in bounds.items())
-            raise RecipeError(f"{key} must be {wanted}, not {value:g}.")
-        if key.endswith("_steps") and value is not None and value > 1 and value != int(value):
-            raise RecipeError(f"{key} must be a whole number of steps or a share below 1, not {value:g}.")
+    for key in OPTIONS:
+        checked_value(key, getattr(recipe, key))
     for key, value in recipe.trainer_options.items():
-        if isinstance(value, int | float) and value < 0:
-            raise RecipeError(f"{key} must be at least 0, not {value:g}.")
+        least = 1 if key in ("dataloader_prefetch_factor", "ddp_bucket_cap_mb", "ddp_timeout") else 0
+        if isinstance(value, int | float) and value < least:
+            raise RecipeError(f"{key} must be at least {least}, not {value:g}.")
 
 
 def _check_sources(recipe: Recipe) -> None:

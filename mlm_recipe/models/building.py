@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mlm_recipe.config.checks import checked_value
 from mlm_recipe.corpus.tokenizer import check_tokenizer
-from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.configuring import build_config, check_pair_reach
 from mlm_recipe.models.pretraining import PretrainingModel
 
@@ -27,8 +27,7 @@ def build_model(
         max_seq_length: The longest row, if the position table should be checked or sized for it.
     """
     check_tokenizer(tokenizer)
-    if pair_task not in ("none", "nsp", "sop"):
-        raise RecipeError(f"pair_task cannot be '{pair_task}'. Choose from: none, nsp, sop.")
+    pair_task = checked_value("pair_task", pair_task)
     config = build_config(model_type, model_config or {}, tokenizer, max_seq_length)
     if pair_task != "none":
         check_pair_reach(config, max_seq_length or config.max_position_embeddings)

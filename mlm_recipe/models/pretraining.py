@@ -62,6 +62,7 @@ class PretrainingModel(nn.Module):
         self._compiled: Any = None
         stock_has_head = has_pair_task and self.backbone.pair_head is not None
         self.stock = (AutoModelForPreTraining if stock_has_head else AutoModelForMaskedLM).from_config(config)
+        self.config = self.stock.config  # in case the stock class took a copy
         self.pair_head = PairHead(config) if has_pair_task and not stock_has_head else None
         # These change how the stock model computes, not what it computes or saves.
         self.stock.set_attn_implementation(TUNED)

@@ -111,6 +111,10 @@ def check_computation(args: TrainingArguments, recipe: Recipe, config: Any) -> N
         raise RecipeError(
             f"{config.model_type} cannot checkpoint activations. Lower per_device_train_batch_size instead."
         )
+    if args.torch_compile and args.torch_compile_backend not in torch.compiler.list_backends(exclude_tags=()):
+        raise RecipeError(
+            f"torch_compile_backend '{args.torch_compile_backend}' is unknown. Leave it out to use inductor."
+        )
     has_dropout = any(
         getattr(config, key, 0) for key in ("attention_probs_dropout_prob", "attention_dropout")
     )

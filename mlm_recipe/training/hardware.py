@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import RecipeError, log
 
+CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 CPU_TOKENS_PER_PASS = 4096
 PROBE_SECONDS = 0.004  # a product that takes this long is large enough to show the top speed
 # A generous estimate of the bytes that the backward pass keeps, per token and layer.
@@ -68,6 +70,16 @@ def keep_freed_memory() -> None:
         trim_threshold, most_mappings = -1, -4
         for setting, value in ((trim_threshold, 2**31 - 1), (most_mappings, 0)):
             ctypes.CDLL("libc.so.6").mallopt(setting, value)
+
+
+def fit_threads_to_quota() -> None:
+    """A container sees all of its host's cores, and threads beyond its quota only wait for each other."""
+    try:
+        quota, period = map(int, CPU_QUOTA_FILE.read_text().split())
+    except (OSError, ValueError):  # no such file, or "max"
+        return
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), max(1, quota // period)))
 
 
 def matrix_speed(device: torch.device, precision: str) -> float:

@@ -108,9 +108,8 @@ def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft
         # It learns a little less from each token, so it pays only where time is the limit.
         pays = recipe.max_seconds and workload.device == "cpu" and 4 * drawn <= config.vocab_size
         recipe = recipe.replace(softmax_candidates=drawn if pays else 0)
-    candidates = min(
-        2 * (recipe.softmax_candidates or config.vocab_size), config.vocab_size
-    )  # targets add about as many
+    # A step's targets add about as many candidates as are drawn.
+    candidates = min(2 * (recipe.softmax_candidates or config.vocab_size), config.vocab_size)
     flops = flops_per_token(config, length, recipe.mlm_probability, candidates)
 
     rows = stated_batch_size(recipe)

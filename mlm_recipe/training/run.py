@@ -77,6 +77,7 @@ class Run:
         """Starts the clock, makes the open choices and claims the folder."""
         started = time.monotonic()
         hardware.keep_freed_memory()
+        hardware.fit_threads_to_quota()
         stream = training_stream(corpus.train, corpus.tokenizer, self.recipe)
         held_out = held_out_streams(corpus.held_out, corpus.tokenizer, self.recipe)
         args = self.args

@@ -49,12 +49,8 @@ class RunTrainer(PretrainingTrainer):
         top_speed: float,
     ) -> None:
         """`top_speed` is one process's best rate of floating-point operations."""
-        self.recipe, self.budget, self.folder, self.top_speed = (
-            recipe,
-            budget,
-            Path(args.output_dir),
-            top_speed,
-        )
+        self.recipe, self.budget, self.top_speed = recipe, budget, top_speed
+        self.folder = Path(args.output_dir)
         vocab_size, drawn = model.config.vocab_size, recipe.softmax_candidates
         self.sampler = (
             CandidateSampler(data.token_counts, vocab_size, drawn, data.train.seed) if drawn else None
@@ -91,12 +87,12 @@ class RunTrainer(PretrainingTrainer):
         for entry in self.state.log_history:
             if "train_runtime" not in entry:
                 latest |= entry
+        training_seconds = self.budget.seconds - (self.budget.setup_seconds or 0)
         return latest | {
             "train_loss": latest["loss"],
             "train_runtime": latest["seconds"],
             "train_tokens": self._tokens_trained,
-            "tokens_per_second": self._tokens_trained
-            / (self.budget.seconds - (self.budget.setup_seconds or 0)),
+            "tokens_per_second": self._tokens_trained / training_seconds,
             "world_size": self.args.world_size,
             "precision": self.args.mixed_precision.replace("no", "fp32"),
         }

@@ -143,9 +143,7 @@ class PretrainingTrainer(Trainer):
         tally, size, model = Tally(), self.args.per_device_eval_batch_size, self._pretraining_model
         was_training = model.training
         model.eval()
-        for start in range(0, len(data), size)[
-            self.accelerator.process_index :: self.accelerator.num_processes
-        ]:
+        for start in range(size * self.args.process_index, len(data), size * self.args.world_size):
             batch = self._held_out_collator.batch(data, range(start, min(start + size, len(data))))
             tally.add(count_batch(batch, self._is_ordinary, self._pad_id))
             with self.accelerator.autocast():
