@@ -24,3 +24,13 @@ def test_corpus_text_stays_text(command):
     row = "".join(shown.split("Row 1")[1].split())
     assert row.count("⟦") == 1 and "\x1b" not in shown
     assert row.replace("⟦", "").replace("⟧", "").startswith("[CLS][bold]x[/bold][MASK]\\x1b[2J[SEP]")
+
+
+def test_line_breaks_do_not_give_a_pairs_order_away(command):
+    Path("a.txt").write_text("\n\n".join(f"line {n} ends.\nline {n} ends." for n in range(9)))
+    rows = command(
+        "preview", "--json", "--rows", 40, train_files="a.txt", pair_task="sop", tokenizer_type="bpe"
+    ).rows
+    assert {row["pair_label"] for row in rows} == {0, 1}
+    for row in rows:  # A has the start token and a separator, B only a separator
+        assert sum(row["document_ids"]) == 2 * sum(row["token_type_ids"]) + 1

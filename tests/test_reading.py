@@ -76,9 +76,10 @@ def test_in_a_folder_of_small_files_each_is_a_document(command):
         ("a.jsonl", b'{"text": "a"}\n{"other": "b"}', ["line 2", "other"]),
         ("a.jsonl", b"[" * 100_000, ["line 1"]),
         ("a.jsonl", b'{"question": "a", "answer": "b"}', ["question, answer", "--text_column"]),
+        ("a.jsonl", b'{"title": "a"}\n{"title": "b", "text": "c"}', ["line 1", "no field 'text'"]),
         ("a.csv", b"id,text\n1,a", ["a.csv", "JSON Lines"]),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_file_gets_one_message_and_leaves_no_cache(command, name, content, words):
     Path(name).write_bytes(content)

@@ -55,7 +55,15 @@ class PairRows:
         else:
             donor_start, donor_size = (values[index] for values in self._donor_segments(draw))
             second = np.stack([np.where(is_false, donor_start, cut), np.minimum(donor_size, end - cut)])
-        return self._assemble(first, second, is_false, index)
+        return self._assemble(self._trimmed(*first), self._trimmed(*second), is_false, index)
+
+    def _trimmed(self, start: np.ndarray, size: np.ndarray) -> np.ndarray:
+        """Without closing line breaks. A document's last sentence has none, which would show its place."""
+        while (
+            is_break := np.isin(self.store.ids[start + size - 1], self.template.line_breaks) & (size > 1)
+        ).any():
+            size = size - is_break
+        return np.stack([start, size])
 
     def _cuts(self, index: np.ndarray, draw: int) -> tuple[np.ndarray, np.ndarray]:
         """Where each chunk is cut, and whether that is between sentences."""

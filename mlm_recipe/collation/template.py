@@ -18,6 +18,7 @@ class Template:
     end: list[int]
     second_segment_id: int = 0
     middle_in_first: int = 0  # how many tokens of `middle` belong to A's segment
+    line_breaks: tuple[int, ...] = ()  # the tokens that are only that, if the tokenizer keeps them
 
     @property
     def overhead(self) -> int:
@@ -40,7 +41,9 @@ class Template:
                 "texts, as in '[CLS] A [SEP] B [SEP]'. Use another tokenizer, or set pair_task to none."
             )
         in_first = segments[first + 1 : last].count(segments[first])
-        return cls(tokenizer.pad_token_id, start, middle, end, segments[last], in_first)
+        blank = backend.encode_batch(["\n", "\n\n"], add_special_tokens=False)
+        breaks = tuple(index for text in blank for index in text.ids if "\n" in backend.decode([index]))
+        return cls(tokenizer.pad_token_id, start, middle, end, segments[last], in_first, breaks)
 
     def room(self, max_seq_length: int) -> int:
         """How many tokens of text fit in a row."""

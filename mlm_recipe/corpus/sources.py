@@ -8,6 +8,7 @@ import statistics
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from mlm_recipe.corpus.locating import RECORD_SUFFIXES, find_files, format_suffi
 from mlm_recipe.messages import RecipeError, count, summary
 
 MANY_FILES, SMALL_FILE_BYTES = 8, 1_000_000
+SAMPLED_RECORDS = 100
 USUAL_COLUMNS = ("text", "content", "body", "document", "sentence")
 SEPARATOR_NOTES = {
     "blank_line": "blank lines separate documents",
@@ -87,15 +89,12 @@ class FileSource(Source):
             yield from ("".join(run) for has_text, run in itertools.groupby(lines, _has_text) if has_text)
 
     def _records(self, path: Path) -> Iterator[str]:
-        column = self.recipe.text_column
+        column = self.recipe.text_column or self._find_column(path)
         for number, line in enumerate(read_lines(path, self.recipe.encoding), start=1):
             if not _has_text(line):
                 continue
             try:
-                record = _parse_record(line)
-                if column is None and any(value not in (None, "") for value in record.values()):
-                    column = choose_column(record, str(path))
-                text = "" if column is None else _record_text(record, column)
+                text = _record_text(_parse_record(line), column)
             except BadRecord as problem:
                 if not self.recipe.skip_bad_records:
                     raise RecipeError(
@@ -106,6 +105,18 @@ class FileSource(Source):
             else:
                 yield text
         self.findings[f"JSON Lines files with text in '{column}'"] += 1
+
+    def _find_column(self, path: Path) -> str:
+        """From the first records together, since any one may lack its text."""
+        fields: dict[str, Any] = {}
+        for line in itertools.islice(
+            filter(_has_text, read_lines(path, self.recipe.encoding)), SAMPLED_RECORDS
+        ):
+            with suppress(BadRecord):  # it is reported when its turn comes
+                fields |= {
+                    key: value for key, value in _parse_record(line).items() if fields.get(key) is None
+                }
+        return choose_column(fields, str(path)) if fields else USUAL_COLUMNS[0]
 
 
 class HubSource(Source):
