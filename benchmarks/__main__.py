@@ -13,6 +13,7 @@ from mlm_recipe.files import write_json, write_text
 PARTS = {
     "race": quality.race,
     "long": quality.long,
+    "objectives": quality.objectives,
     "levers": quality.levers,
     "speeches": quality.speeches,
     "same_model": speed.same_model,

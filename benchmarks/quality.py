@@ -45,6 +45,23 @@ def long(bench: Bench) -> Iterator[Row]:
     yield _product_row(bench, "fast", "fast-1800", max_seconds=1800)
 
 
+def objectives(bench: Bench) -> Iterator[Row]:
+    """Five minutes each, beside the loss of a model that has learned only frequencies."""
+    for objective, baseline in (("rtd", "eval_rtd_baseline_loss"), ("clm", "word_frequency_loss")):
+        results = bench.product(objective, **bench.wikipedia, objective=objective, max_seconds=300)
+        yield {
+            "Objective": objective,
+            "Tokens/s": results["tokens_per_second"],
+            "Signal density": results["signal_density"],
+            "Loss": f"{results[f'eval_{objective}_loss']:.3f}",
+            "Trivial loss": f"{results[baseline]:.3f}",
+        } | {
+            key: results[f"eval_{key}"]
+            for key in ("mlm_loss", "rtd_precision", "rtd_recall")
+            if objective == "rtd"
+        }
+
+
 def levers(bench: Bench) -> Iterator[Row]:
     """Each lever taken away in turn. Scored on articles that the runs hold out, not on the race's."""
     for number, (label, keys) in enumerate(LEVERS.items()):

@@ -9,11 +9,13 @@ import torch
 from transformers import BertTokenizer, DataCollatorForLanguageModeling, TrainerCallback
 
 from benchmarks.harness import Bench
-from mlm_recipe.collation.collator import RunCollator
+from mlm_recipe.collation.masking import Masker
 from mlm_recipe.collation.stream import training_stream
 from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.recipe import SCHEMES
 from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.corpus.tokenizer import load_tokenizer
+from mlm_recipe.corpus.units import MaskingUnits
 from mlm_recipe.training.hardware import keep_freed_memory
 from mlm_recipe.training.run import Run
 
@@ -79,24 +81,33 @@ def _median_seconds(action: Callable[[int], Any], repeats: int) -> float:
 
 
 def collating(bench: Bench) -> Iterator[Row]:
-    """Ours also reads and packs its rows. The stock one is handed lists, as a data set hands them."""
     keep_freed_memory()  # as in a run; here both sides gain from it
-    rows, length = 64, 512
-    recipe = load_recipe(
-        **bench.wikipedia, max_seq_length=length, mlm_probability=0.15, mask_replace_prob=0.8
-    )
+    for scheme in SCHEMES:
+        yield _collating(bench, scheme, rows=64, length=512)
+
+
+def _collating(bench: Bench, scheme: str, rows: int, length: int) -> Row:
+    """Ours also reads and packs its rows. The stock one is handed lists, as a data set hands them."""
+    recipe = load_recipe(**bench.wikipedia, max_seq_length=length, mlm_probability=0.15, masking=scheme)
     corpus = CorpusRequest(recipe).prepare()
-    stream, ours = (
-        training_stream(corpus.train, corpus.tokenizer, recipe),
-        RunCollator.from_recipe(corpus.tokenizer, recipe),
-    )
+    tokenizer, by_word = corpus.tokenizer, scheme != "token"
+    stream = training_stream(MaskingUnits(corpus.train, tokenizer, recipe).store, tokenizer, recipe)
+    masker = Masker.from_recipe(tokenizer, recipe)
     examples = [{"input_ids": ids} for ids in stream.read(range(rows)).input_ids.tolist()]
-    stock = DataCollatorForLanguageModeling(corpus.tokenizer)
-    stock_seconds = _median_seconds(lambda _: stock(examples), 50)
-    our_seconds = _median_seconds(lambda turn: ours.batch(stream, range(turn * rows, (turn + 1) * rows)), 300)
-    yield _compared(
-        "Collating 64 × 512: tokens/s", rows * length / stock_seconds, rows * length / our_seconds
+    if by_word:  # the nearest stock mode, which finds words by their offsets
+        texts = tokenizer.batch_decode([example["input_ids"][1:-1] for example in examples])
+        settings = {"padding": "max_length", "truncation": True, "max_length": length}
+        encoded = tokenizer(texts, return_offsets_mapping=True, **settings)
+        pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        examples = [{"input_ids": ids, "offset_mapping": offsets} for ids, offsets in pairs]
+    shares = {"mask_replace_prob": 1.0, "random_replace_prob": 0.0} if by_word else {}
+    stock = DataCollatorForLanguageModeling(tokenizer, whole_word_mask=by_word, **shares)
+    stock_seconds = _median_seconds(lambda _: stock(examples), 30)
+    our_seconds = _median_seconds(
+        lambda turn: masker.batch(stream.read(range(turn * rows, (turn + 1) * rows))), 300
     )
+    measure = f"Collating {rows} × {length}, {scheme}: tokens/s"
+    return _compared(measure, rows * length / stock_seconds, rows * length / our_seconds)
 
 
 class BareLoop(TrainerCallback):
@@ -117,7 +128,8 @@ class BareLoop(TrainerCallback):
             return
         real = self._now() - self.started
         trainer, model, optimizer = self.trainer, self.trainer.model, self.trainer.optimizer.optimizer
-        batches = [trainer.train_dataset[state.global_step + turn] for turn in range(self.STRETCH)]
+        lessons = [trainer.budget.lesson(state.global_step + turn) for turn in range(self.STRETCH)]
+        batches = [trainer.train_dataset[lesson, 0] for lesson in lessons]
         for batch in batches:
             trainer._get_num_items_in_batch([batch], args.device)
         batches = [trainer._prepare_inputs(batch) for batch in batches]

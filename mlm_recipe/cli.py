@@ -68,7 +68,11 @@ def _add_recipe_flags(command: argparse.ArgumentParser) -> None:
         if origin is bool:
             settings = {"metavar": "BOOL", "nargs": "?", "const": "true"}
         if origin is list:
-            settings = {"metavar": "PATH", "nargs": "+", "action": "extend"}
+            settings = {
+                "metavar": "PATH" if key.endswith("files") else "TEXT",
+                "nargs": "+",
+                "action": "extend",
+            }
         text = argparse.SUPPRESS
         if spec := OPTIONS.get(key):
             if spec.metadata["section"]:

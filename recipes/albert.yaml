@@ -3,7 +3,6 @@
 #   accelerate launch --config_file accelerate_configs/multi_gpu.yaml -m mlm_recipe train albert --train_files TEXT
 #
 # Departures from the paper:
-# - Single tokens are masked, not n-grams of words.
 # - There is no dropout in the encoder, as in the later version 2 models.
 # - The Unigram tokenizer is trained on your text, and keeps accents.
 # - Documents of one sentence are left out and counted, not paired with random text. No pairs are
@@ -30,6 +29,7 @@ attention_init: stock
 embedding_init: stock
 
 pair_task: sop
+masking: ngram
 mlm_probability: 0.15  # split 80/10/10, the default
 softmax_candidates: 0
 

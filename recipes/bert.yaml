@@ -3,7 +3,6 @@
 #   accelerate launch --config_file accelerate_configs/multi_gpu.yaml -m mlm_recipe train bert --train_files TEXT
 #
 # Departures from the paper:
-# - Every step has rows of 512. The paper took 90% of its steps at 128.
 # - The tokenizer is trained on your text, and keeps accents.
 # - Half the pairs are false, a false segment is always from another document, and its length is a
 #   true one's. No pairs are shortened on purpose, and no cap lowers the number of targets.
@@ -13,6 +12,7 @@ tokenizer_type: wordpiece
 vocab_size: 30522
 lowercase: true
 max_seq_length: 512
+seq_length_phases: {128: 0.9}
 
 model_type: bert
 model_config:

@@ -3,9 +3,9 @@
 #   mlm-recipe train fast --train_files TEXT --max_seconds 300
 #   mlm-recipe train fast --train_files TEXT --max_tokens 1e9
 #
-# The backbone is ModernBERT. Its shape, the batch and the rates are chosen from the budget, the corpus and, for a time budget,
-# a probe of the hardware. Set any key to pin it. With no budget a run lasts ten minutes, or 40
-# epochs if those take less. The keys below are also the defaults.
+# The backbone is ModernBERT. Its shape, the batch and the rates are chosen from the budget, the
+# corpus and, for a time budget, a probe of the hardware. Set any key to pin it. With no budget a run
+# lasts ten minutes, or 40 epochs if those take less. The keys below are also the defaults.
 
 attention_init: neighbours
 embedding_init: counts

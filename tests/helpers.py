@@ -29,6 +29,8 @@ def tiny_config(model_type):
     """No dropout, and weights large enough that a wrong mask or position shows."""
     if model_type == "modernbert":
         return TINY | {"initializer_range": 0.3, "local_attention": 8}
+    if model_type == "gpt2":
+        return TINY | {"initializer_range": 0.3, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     factorised = {"embedding_size": 16} if model_type in ("albert", "electra") else {}
     head = {"classifier_dropout_prob": 0.0} if model_type == "albert" else {}
     return (
@@ -62,7 +64,10 @@ def logged(run, key):
 
 def weights(run):
     return {
-        name: tensor for file in Path(run).glob("*.safetensors") for name, tensor in load_file(file).items()
+        f"{folder}{name}": tensor
+        for folder in ("", "generator/")
+        for file in Path(run, folder).glob("*.safetensors")
+        for name, tensor in load_file(file).items()
     }
 
 

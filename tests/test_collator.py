@@ -7,9 +7,10 @@ from torch.utils.data import DataLoader
 from transformers import AutoConfig, AutoModelForPreTraining, Trainer, TrainingArguments
 
 from mlm_recipe import PretrainingCollator, RecipeError
-from mlm_recipe.collation.collator import RunCollator
+from mlm_recipe.collation.masking import Masker
 from mlm_recipe.collation.stream import held_out_streams, training_stream
 from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.recipe import SCHEMES
 from tests.helpers import CLS, MASK, PAD, SEP, TINY, UNK, numbered_store, within_chance, word_tokenizer
 
 STORE = numbered_store([[5, 9, 3, 12][: 2 + n % 3] for n in range(30)], wrap=95)
@@ -22,8 +23,8 @@ def examples(rows, length, words=95):
 
 def run_batches(tokenizer, *spans, **keys):
     recipe = load_recipe(max_seq_length=24, **keys)
-    stream, collator = training_stream(STORE, tokenizer, recipe), RunCollator.from_recipe(tokenizer, recipe)
-    return [collator.batch(stream, span(len(stream)) if callable(span) else span) for span in spans]
+    stream, masker = training_stream(STORE, tokenizer, recipe), Masker.from_recipe(tokenizer, recipe)
+    return [masker.batch(stream.read(span(len(stream)) if callable(span) else span)) for span in spans]
 
 
 @pytest.mark.parametrize(
@@ -82,11 +83,12 @@ def test_an_examples_own_masks_are_respected(tokenizer):
 
 
 @pytest.mark.parametrize("task", ["none", "nsp", "sop"])
-@given(start=st.integers(0, 10**12), cut=st.integers(1, 69))
-def test_a_batch_depends_only_on_its_positions(tokenizer, task, start, cut):
+@given(start=st.integers(0, 10**12), cut=st.integers(1, 69), masking=st.sampled_from(SCHEMES))
+def test_a_batch_depends_only_on_its_positions(tokenizer, task, start, cut, masking):
     span = range(start, start + 70)  # more than an epoch
-    [whole] = run_batches(tokenizer, span, pair_task=task)
-    later, earlier = run_batches(tokenizer, span[cut:], span[:cut], pair_task=task)
+    keys = {"pair_task": task, "masking": masking, "objective": "rtd"}
+    [whole] = run_batches(tokenizer, span, **keys)
+    later, earlier = run_batches(tokenizer, span[cut:], span[:cut], **keys)
     assert all(torch.equal(whole[name], torch.cat([earlier[name], later[name]])) for name in whole)
 
 
@@ -102,15 +104,13 @@ def test_held_out_masks_ignore_the_training_settings(tokenizer):
     def held_out(**keys):
         recipe = load_recipe(max_seq_length=24, **keys)
         stream = held_out_streams(STORE, tokenizer, recipe)[0]
-        return (
-            RunCollator.from_recipe(tokenizer, recipe)
-            .held_out()
-            .batch(stream, range(len(stream)))["input_ids"]
-        )
+        masker = Masker.from_recipe(tokenizer, recipe).held_out()
+        return masker.batch(stream.read(range(len(stream))))["input_ids"]
 
     assert torch.equal(
         held_out(), held_out(seed=1, mlm_probability=0.5, mask_replace_prob=1, pair_task="sop", packing=False)
     )
+    assert torch.equal(held_out(), held_out(masking="span", final_mlm_probability=0.9, objective="rtd"))
     assert (held_out(eval_mask_replace_prob=1) == MASK).sum() > (held_out() == MASK).sum()
     assert len(held_out(max_eval_samples=3)) == 3
 

@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
 
 from mlm_recipe import PretrainingCollator, RecipeError, build_model
-from mlm_recipe.collation.collator import RunCollator
+from mlm_recipe.collation.masking import Masker
 from mlm_recipe.collation.stream import training_stream
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.models import cross_entropy as fused
@@ -39,7 +39,7 @@ def test_loss_and_gradients_equal_the_stock_models(tokenizer, model_type, task):
     batch = PretrainingCollator(tokenizer, mlm_probability=0.4, pair_task=task)(EXAMPLES)
     ours, theirs = model(**batch), stock(**batch)
     torch.testing.assert_close(ours.loss, theirs.loss)
-    assert ours.mlm_correct == (theirs[1].argmax(-1) == batch["labels"]).sum()
+    assert ours.sums["mlm_correct"] == (theirs[1].argmax(-1) == batch["labels"]).sum()
     ours.loss.backward()
     theirs.loss.backward()
     assert_same_gradients(model.stock, stock)
@@ -68,7 +68,7 @@ def test_a_packed_row_gives_the_hidden_states_of_its_documents_alone(model_type,
     model = tiny_model(model_type, tokenizer)
     model.stock.set_attn_implementation(attention)
     stream = training_stream(numbered_store([[5], [18], [3], [30], [2]]), tokenizer, recipe)
-    batch = RunCollator.from_recipe(tokenizer, recipe).batch(stream, range(len(stream)))
+    batch = Masker.from_recipe(tokenizer, recipe).batch(stream.read(range(len(stream))))
     packed = model.encode(batch["input_ids"], batch["document_ids"], batch["position_ids"])
     assert batch["document_ids"].max() >= 3 and batch["document_ids"].min() == 0
     for ids, documents, hidden in zip(batch["input_ids"], batch["document_ids"], packed, strict=True):
@@ -94,10 +94,11 @@ def test_the_chunked_cross_entropy_is_the_plain_one(monkeypatch, scale):
         torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((700, 8), (11, 8), (11,))
     ]
     hidden, weight, bias, labels = inputs[0] * scale, *inputs[1:], torch.randint(11, (700,))
-    loss, correct = fused.linear_cross_entropy(hidden, weight, bias, labels)
+    loss, losses, is_correct, _ = fused.linear_cross_entropy(hidden, weight, bias, labels)
     logits = hidden @ weight.T + bias
     expected = cross_entropy(logits, labels, reduction="sum")
-    assert correct == (logits.argmax(1) == labels).sum()
+    assert torch.equal(is_correct, logits.argmax(1) == labels)
+    torch.testing.assert_close(losses, cross_entropy(logits, labels, reduction="none"))
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(
         *(torch.autograd.grad(0.3 * value, inputs, retain_graph=True) for value in (loss, expected))

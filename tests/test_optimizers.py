@@ -68,7 +68,9 @@ def test_orthogonalising_keeps_directions_and_evens_out_sizes():
 
 def schedule(**keys):
     recipe = load_recipe(global_batch_size=4, **keys)
-    budget = Budget(recipe, DocumentRows(numbered_store([[1000]]), Template(0, [2], [], [3]), 12, True), 0.0)
+    budget = Budget(
+        recipe, {128: DocumentRows(numbered_store([[1000]]), Template(0, [2], [], [3]), 12, True)}, 0.0
+    )
     return budget, rate_factor(recipe, budget)
 
 

@@ -31,6 +31,17 @@ def flags(small_run):
         (4, {"initial_batch_size": 2, "batch_growth_steps": 8, "softmax_candidates": 5}),
         (8, {"optim": "lamb", "per_device_train_batch_size": 3}),
         (4, {"optim": "stable_adamw", "dataloader_num_workers": 2}),
+        (4, {"objective": "rtd", "masking": "span", "final_mlm_probability": 0.1}),
+        (8, {"objective": "rtd", "model_type": "electra", "seq_length_phases": {12: 0.25, 20: 0.25}}),
+        (
+            4,
+            {
+                "objective": "clm",
+                "model_type": "gpt2",
+                "model_config": TINY | {"resid_pdrop": 0.2},
+                "pair_task": "none",
+            },
+        ),
     ],
 )
 def test_a_resumed_run_ends_on_the_same_weights(command, flags, step, more):

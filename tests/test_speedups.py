@@ -12,7 +12,6 @@ from mlm_recipe import PretrainingCollator, build_model
 from mlm_recipe.models import attention
 from mlm_recipe.models.dropout import dropout
 from mlm_recipe.models.flops import flops_per_token
-from mlm_recipe.models.pretraining import find_targets
 from mlm_recipe.training import hardware
 from mlm_recipe.training.candidates import CandidateSampler
 from tests.helpers import CLS, MODEL_TYPES, SEP, logged, tiny_config, within_chance
@@ -27,7 +26,7 @@ def masked_batch(tokenizer, rows, length):
         [CLS, *(5 + np.random.default_rng(n).integers(95, size=length - 2)), SEP] for n in range(rows)
     ]
     batch = PretrainingCollator(tokenizer, mlm_probability=0.3)(examples)
-    return batch | {"targets": find_targets(batch["labels"])}
+    return batch | {"targets": (batch["labels"].flatten() != -100).nonzero()[:, 0]}
 
 
 @given(st.integers(1, 3), st.integers(2, 150), st.integers(0, 20), st.integers(0, 99))
@@ -211,7 +210,7 @@ def test_counted_flops_are_those_that_torch_counts(tokenizer):
     batch = masked_batch(tokenizer, 4, 64)
     with FlopCounterMode(display=False) as counter:
         model(**batch).loss.backward()
-    ours = 256 * flops_per_token(model.config, 64, len(batch["targets"]) / 256)
+    ours = 256 * flops_per_token([model.config], 64, len(batch["targets"]) / 256)
     assert ours == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlm_recipe.collation.chunks import sentence_chunks
 from mlm_recipe.collation.randomness import Purpose, below, hashed, uniform
-from mlm_recipe.collation.rows import Rows, write_tokens
+from mlm_recipe.collation.rows import Rows, word_starts, write_tokens
 from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.store import TokenStore
 from mlm_recipe.messages import RecipeError, count
@@ -45,7 +45,7 @@ class PairRows:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def rows(self, index: np.ndarray, draw: int, all_true: bool = False) -> Rows:
+    def rows(self, index: np.ndarray, draw: int, with_words: bool = False, all_true: bool = False) -> Rows:
         start, end = self.starts[index], self.ends[index]
         cut, _ = self._cuts(index, draw)
         is_false = uniform(Purpose.PAIR_LABEL, draw, index) < (0.0 if all_true else 0.5)
@@ -55,7 +55,7 @@ class PairRows:
         else:
             donor_start, donor_size = (values[index] for values in self._donor_segments(draw))
             second = np.stack([np.where(is_false, donor_start, cut), np.minimum(donor_size, end - cut)])
-        return self._assemble(self._trimmed(*first), self._trimmed(*second), is_false, index)
+        return self._assemble(self._trimmed(*first), self._trimmed(*second), is_false, index, with_words)
 
     def _trimmed(self, start: np.ndarray, size: np.ndarray) -> np.ndarray:
         """Without closing line breaks. A document's last sentence has none, which would show its place."""
@@ -96,7 +96,7 @@ class PairRows:
         return self._donors[draw]
 
     def _assemble(
-        self, first: np.ndarray, second: np.ndarray, is_false: np.ndarray, index: np.ndarray
+        self, first: np.ndarray, second: np.ndarray, is_false: np.ndarray, index: np.ndarray, with_words: bool
     ) -> Rows:
         template, column = self.template, np.arange(self.length)
         (first_start, first_size), (second_start, second_size) = first[..., None], second[..., None]
@@ -113,6 +113,9 @@ class PairRows:
         write_tokens(ids.reshape(-1), row_at + middle_at[:, 0], template.middle)
         write_tokens(ids.reshape(-1), row_at + end_at[:, 0], template.end)
         segments = (is_filled & (column >= middle_at + template.middle_in_first)) * template.second_segment_id
-        return Rows(
+        rows = Rows(
             ids, is_filled.astype(np.int64), column * is_filled, index, segments, is_false.astype(np.int64)
         )
+        if with_words:
+            rows.opens_word = word_starts(self.store, column + shift, rows)
+        return rows

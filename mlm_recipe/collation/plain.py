@@ -1,6 +1,6 @@
 """Turns the plain examples of a user's own data set into rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,56 @@ from mlm_recipe.collation.pairs import PairRows
 from mlm_recipe.collation.randomness import Purpose, below
 from mlm_recipe.collation.rows import Rows
 from mlm_recipe.collation.template import Template
-from mlm_recipe.corpus.store import Document, TokenStore
+from mlm_recipe.corpus.collocations import Collocations
+from mlm_recipe.corpus.spelling import Spelling
+from mlm_recipe.corpus.store import Document, Stretch, TokenStore
+from mlm_recipe.corpus.tokenizer import ordinary_table
 from mlm_recipe.messages import RecipeError
 
 Example = Mapping[str, Any]
 PAIR_LABEL_NAMES = ("next_sentence_label", "sentence_order_label")
 SENTENCE_ENDS = (".", "!", "?", "。", "！", "？", "।", "؟", "\n")
+MOST_COUNTED_TOKENS = 50_000_000
+
+
+def as_examples(items: Iterable[Any]) -> Iterator[Example]:
+    for item in items:
+        example = item if hasattr(item, "keys") else {"input_ids": item}
+        if "input_ids" not in example:
+            raise RecipeError("The collator needs examples with input_ids. Tokenise the data set first.")
+        yield example
+
+
+class PlainWords:
+    """Finds the units of word-level masking: an example's `word_ids`, or else what its tokens spell."""
+
+    def __init__(self, tokenizer: Any, corpus: Iterable[Any] | None) -> None:
+        self.spelling, self.collocations = Spelling(tokenizer), None
+        if corpus is None:
+            return
+        documents, tokens = [], 0
+        for example in as_examples(corpus):
+            ids = np.asarray(example["input_ids"], dtype=np.uint32)
+            documents.append(Document(ids, self.unit_starts(example), np.zeros(1, dtype=np.int64)))
+            if (tokens := tokens + len(ids)) >= MOST_COUNTED_TOKENS:
+                break
+        if not tokens:
+            raise RecipeError(
+                "`corpus` holds no tokens to count collocations in. Pass the training examples."
+            )
+        self.collocations = Collocations(TokenStore.in_memory(documents), self.spelling.has_letter_or_digit)
+
+    def unit_starts(self, example: Example) -> np.ndarray:
+        ids = np.asarray(example["input_ids"], dtype=np.int64)
+        if not len(ids):
+            return np.zeros(0, dtype=bool)
+        if example.get("word_ids") is None:
+            opens = self.spelling.word_starts(ids)
+        else:
+            opens = np.diff([-1 if word is None else word for word in example["word_ids"]], prepend=-2) != 0
+        if self.collocations is None:
+            return opens
+        return self.collocations.unit_starts(Stretch(ids, opens, np.zeros_like(opens)))
 
 
 def padded(examples: Sequence[Example], name: str, fill: int, default: int) -> np.ndarray:
@@ -26,11 +70,16 @@ def padded(examples: Sequence[Example], name: str, fill: int, default: int) -> n
     return values
 
 
-def padded_rows(examples: Sequence[Example], pad_id: int, keys: np.ndarray) -> Rows:
+def padded_rows(examples: Sequence[Example], pad_id: int, keys: np.ndarray, words: PlainWords | None) -> Rows:
     """The examples as they are, with any segment ids and pair labels that they bring."""
     ids = padded(examples, "input_ids", pad_id, pad_id)
     attended = padded(examples, "attention_mask", 0, 1) * (ids != pad_id)
-    rows = Rows(ids, attended, np.arange(ids.shape[1]) * attended, keys)
+    rows = Rows(ids, attended, (attended.cumsum(1) - 1) * attended, keys)
+    rows.is_allowed = (attended != 0) & (padded(examples, "special_tokens_mask", 1, 0) == 0)
+    if words is not None:
+        rows.opens_word = np.ones(ids.shape, dtype=bool)
+        for opens, example in zip(rows.opens_word, examples, strict=True):
+            opens[: len(example["input_ids"])] = words.unit_starts(example)
     if "token_type_ids" in examples[0]:
         rows.token_type_ids = padded(examples, "token_type_ids", 0, 0)
     for name in PAIR_LABEL_NAMES:
@@ -42,22 +91,18 @@ def padded_rows(examples: Sequence[Example], pad_id: int, keys: np.ndarray) -> R
 class PlainPairs:
     """Makes one pair from each example, which it takes to be a document."""
 
-    def __init__(self, tokenizer: Any, is_special: np.ndarray, task: str, max_seq_length: int) -> None:
-        self.template, self.task, self.max_seq_length = (
-            Template.of(tokenizer, pair=True),
-            task,
-            max_seq_length,
-        )
+    def __init__(self, tokenizer: Any, task: str, max_seq_length: int, words: PlainWords | None) -> None:
+        self.task, self.max_seq_length, self.words = task, max_seq_length, words
+        self.template = Template.of(tokenizer, pair=True)
         self.template.room(max_seq_length)
-        self.is_text = ~is_special
+        self.is_text = ordinary_table(tokenizer)
         if tokenizer.unk_token_id is not None:
             self.is_text[tokenizer.unk_token_id] = True
-        texts = tokenizer.backend_tokenizer.decode_batch([[index] for index in range(len(is_special))])
+        texts = tokenizer.backend_tokenizer.decode_batch([[index] for index in range(len(self.is_text))])
         self.ends_sentence = np.array([text.endswith(SENTENCE_ENDS) for text in texts])
 
     def rows(self, examples: Sequence[Example], keys: np.ndarray) -> Rows:
-        texts = [np.asarray(example["input_ids"], dtype=np.int64) for example in examples]
-        documents = [self._document(text) for ids in texts if len(text := ids[self.is_text[ids]]) >= 2]
+        documents = [document for document in map(self._document, examples) if len(document.ids) >= 2]
         if not documents:
             raise RecipeError("A pair needs an example of two or more tokens. Filter out shorter ones.")
         store = TokenStore.in_memory(documents)
@@ -68,15 +113,18 @@ class PlainPairs:
         _, first, chunks = np.unique(layout.documents, return_index=True, return_counts=True)
         keys = keys[: len(first)]
         index = first + below(chunks, Purpose.ROW, keys)
-        rows = layout.rows(index, int(keys[0] >> 1), all_true=is_alone)
+        rows = layout.rows(index, int(keys[0] >> 1), with_words=True, all_true=is_alone)
         rows.keys = keys
         used = int(rows.document_ids.sum(axis=1).max())
-        for name in ("input_ids", "document_ids", "position_ids", "token_type_ids"):
+        for name in ("input_ids", "document_ids", "position_ids", "token_type_ids", "opens_word"):
             setattr(rows, name, np.ascontiguousarray(getattr(rows, name)[:, :used]))
         return rows
 
-    def _document(self, ids: np.ndarray) -> Document:
+    def _document(self, example: Example) -> Document:
+        ids = np.asarray(example["input_ids"], dtype=np.int64)
+        opens = np.ones(len(ids), dtype=bool) if self.words is None else self.words.unit_starts(example)
+        ids, opens = ids[self.is_text[ids]], opens[self.is_text[ids]]
         starts = np.flatnonzero(self.ends_sentence[ids[:-1]]) + 1
         if not len(starts):
             starts = np.array([len(ids) // 2])
-        return Document(ids, np.ones(len(ids), dtype=bool), np.append(0, starts))
+        return Document(ids, opens, np.append(0, starts))

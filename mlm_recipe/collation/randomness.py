@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 Integers = int | np.ndarray
+GOLDEN_STEP, MIXING = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
 class Purpose(enum.IntEnum):
@@ -25,6 +26,9 @@ class Purpose(enum.IntEnum):
     PAIR_LABEL = 8
     PAIR_DONOR = 9
     CANDIDATES = 10
+    SPAN_LENGTH = 11
+    SPAN_TURN = 12
+    SAMPLE = 13
 
 
 def hashed(*address: Integers) -> np.ndarray:
@@ -32,15 +36,26 @@ def hashed(*address: Integers) -> np.ndarray:
     bits: Any = 0
     for part in address:
         # Plain integers are much quicker than arrays of one, so they stay so for as long as they can.
-        is_plain = isinstance(bits, int) and isinstance(part, int)
-        bits = bits + ((part if is_plain else np.atleast_1d(part).astype(np.uint64)) + 1) * 0x9E3779B97F4A7C15
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, None)):
-            if is_plain:
-                bits %= 2**64  # arrays wrap round by themselves
-            bits ^= bits >> shift
-            if factor:
-                bits *= factor
+        if isinstance(bits, int) and isinstance(part, int):
+            bits = _mixed_integer(bits + (part + 1) * GOLDEN_STEP)
+        else:
+            bits = _mixed_array((np.atleast_1d(part).astype(np.uint64) + 1) * GOLDEN_STEP + bits)
     return np.array(bits, dtype=np.uint64, ndmin=1, copy=None)
+
+
+def _mixed_integer(bits: int) -> int:
+    bits %= 2**64
+    for shift, factor in MIXING:
+        bits = (bits ^ bits >> shift) * factor % 2**64
+    return bits ^ bits >> 31
+
+
+def _mixed_array(bits: np.ndarray) -> np.ndarray:
+    for shift, factor in MIXING:
+        bits ^= bits >> shift
+        bits *= factor
+    bits ^= bits >> 31
+    return bits
 
 
 def lots(keys: np.ndarray, columns: int) -> np.ndarray:

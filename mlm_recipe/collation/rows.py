@@ -19,6 +19,9 @@ class Rows:
     keys: np.ndarray  # one a row; all of the row's random draws follow from it
     token_type_ids: np.ndarray | None = None
     pair_labels: np.ndarray | None = None  # 0 true, 1 random or swapped
+    # False on an end token if the row's edge cut the word before it.
+    opens_word: np.ndarray | None = None
+    is_allowed: np.ndarray | None = None  # where an example limits its own targets
 
 
 class Layout(Protocol):
@@ -28,7 +31,7 @@ class Layout(Protocol):
 
     def __len__(self) -> int: ...
 
-    def rows(self, index: np.ndarray, draw: int) -> Rows:
+    def rows(self, index: np.ndarray, draw: int, with_words: bool = False) -> Rows:
         """Rows by number. Equal `draw`s make equal random choices."""
 
 
@@ -62,7 +65,7 @@ class DocumentRows:
         first = np.searchsorted(self.tape_ends, stretches * self.room, side="right")
         return first, np.searchsorted(self.tape_starts, (stretches + 1) * self.room) - first
 
-    def rows(self, index: np.ndarray, draw: int) -> Rows:
+    def rows(self, index: np.ndarray, draw: int, with_words: bool = False) -> Rows:
         template, shape = self.template, (len(index), self.length)
         stretches = index if self.stretches is None else self.stretches[index]
         first, pieces = self._documents_in(stretches)
@@ -90,7 +93,18 @@ class DocumentRows:
         spare = extent - size - template.overhead
         padding = np.arange(spare.sum()) + np.repeat(at + extent - np.cumsum(spare), spare)
         ids[padding], documents[padding], positions[padding] = template.pad, 0, 0
-        return Rows(ids.reshape(shape), documents.reshape(shape), positions.reshape(shape), index)
+        rows = Rows(ids.reshape(shape), documents.reshape(shape), positions.reshape(shape), index)
+        if with_words:
+            rows.opens_word = word_starts(self.store, sources.reshape(shape), rows)
+        return rows
+
+
+def word_starts(store: TokenStore, sources: np.ndarray, rows: Rows) -> np.ndarray:
+    """`sources` runs on past each piece, so an end token gets the flag of the token that it displaced."""
+    opens = store.opens_word.take(sources, mode="clip")
+    opens |= rows.position_ids == 0
+    opens |= sources >= len(store.ids)
+    return opens
 
 
 def write_tokens(flat_ids: np.ndarray, at: np.ndarray, tokens: list[int]) -> None:

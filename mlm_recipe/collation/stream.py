@@ -1,7 +1,7 @@
 """The endless, shuffled sequence of rows that a run reads."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,10 +17,27 @@ HELD_OUT_SEED = 2**32  # outside the range of run seeds
 ORDER_BLOCK = 4096
 
 
+class Stream(Protocol):
+    tokens: int  # of text, in an epoch
+
+    def __len__(self) -> int:
+        """The rows in an epoch."""
+
+    def read(self, positions: range) -> Rows: ...
+
+
 class RowStream:
     """Position p is row number p of the run. Each epoch visits every row of the layout once."""
 
-    def __init__(self, layout: Layout, seed: int, static_copies: int = 0, limit: int | None = None) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        seed: int,
+        static_copies: int = 0,
+        limit: int | None = None,
+        with_words: bool = False,
+    ) -> None:
+        self.tokens, self.with_words = layout.tokens, with_words
         self.layout, self.seed, self.static_copies = layout, seed, static_copies
         self.size = min(len(layout), limit or len(layout))
         self._order: tuple[range, np.ndarray] = (range(0), np.zeros(0, dtype=np.int64))
@@ -58,25 +75,29 @@ class RowStream:
     def _rows(self, index: np.ndarray, epoch: int) -> Rows:
         copy = epoch % self.static_copies if self.static_copies else epoch
         draw = int(hashed(Purpose.ROW, self.seed, copy)[0] >> 1)
-        rows = self.layout.rows(index, draw)
+        rows = self.layout.rows(index, draw, self.with_words)
         rows.keys = hashed(draw, index)
         return rows
 
 
-def training_stream(store: TokenStore, tokenizer: Any, recipe: Recipe) -> RowStream:
+def training_stream(
+    store: TokenStore, tokenizer: Any, recipe: Recipe, length: int | None = None
+) -> RowStream:
+    length = length or recipe.max_seq_length
     template = Template.of(tokenizer, pair=recipe.pair_task != "none")
     layout: Layout
     if recipe.pair_task == "none":
-        layout = DocumentRows(store, template, recipe.max_seq_length, recipe.packing)
+        layout = DocumentRows(store, template, length, recipe.packing)
     else:
-        layout = PairRows(store, template, recipe.max_seq_length, recipe.pair_task)
-        if left_out := len(store.ids) - layout.tokens:
+        layout = PairRows(store, template, length, recipe.pair_task)
+        if (left_out := len(store.ids) - layout.tokens) and length == recipe.max_seq_length:
             log.warning(
                 f"{count(left_out, 'token')} cannot form a pair and will not be trained on, among them "
                 f"{count(layout.one_sentence_documents, 'document')} of one sentence."
             )
-    seed = recipe.seed if recipe.data_seed is None else recipe.data_seed
-    return RowStream(layout, seed, recipe.static_mask_copies)
+    return RowStream(
+        layout, recipe.order_seed, recipe.static_mask_copies, with_words=recipe.masking != "token"
+    )
 
 
 def held_out_streams(store: TokenStore, tokenizer: Any, recipe: Recipe) -> list[RowStream]:

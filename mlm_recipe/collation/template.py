@@ -29,10 +29,10 @@ class Template:
         backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         backend.no_padding()
         backend.no_truncation()
-        # The mask is the one text that surely encodes to a single known token.
-        sample = backend.encode(tokenizer.mask_token, tokenizer.mask_token if pair else None)
+        # A special token is the one text that surely encodes to something.
+        sample = backend.encode(tokenizer.pad_token, tokenizer.pad_token if pair else None)
         ids, segments = sample.ids, sample.type_ids
-        slots = [at for at, index in enumerate(ids) if index == tokenizer.mask_token_id]
+        slots = [at for at, is_added in enumerate(sample.special_tokens_mask) if not is_added]
         first, last = slots[0], slots[-1]
         start, middle, end = ids[:first], ids[first + 1 : last], ids[last + 1 :]
         if pair and not (start and middle):

@@ -7,17 +7,23 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from mlm_recipe.collation.collator import RunCollator
-from mlm_recipe.collation.masking import UNSCORED
+from mlm_recipe.collation.masking import UNSCORED, Masker
 from mlm_recipe.collation.stream import training_stream
 from mlm_recipe.commands.terminal import printable
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.corpus.tokenizer import special_ids
+from mlm_recipe.corpus.units import MaskingUnits
 from mlm_recipe.messages import RecipeError
 
 ROWS_AT_ONCE = 256
-STYLES = {"masked": "bold green", "random": "bold red", "kept": "bold blue", "special": "dim"}
+STYLES = {
+    "masked": "bold green",
+    "random": "bold red",
+    "kept": "bold blue",
+    "next": "underline",
+    "special": "dim",
+}
 FALSE_PAIR = {"nsp": "random second segment", "sop": "swapped"}
 
 
@@ -25,12 +31,14 @@ def preview(recipe: Recipe, as_json: bool, rows: int) -> None:
     if rows < 1:
         raise RecipeError(f"--rows must be at least 1, not {rows}.")
     corpus = CorpusRequest(recipe).prepare()
-    stream = training_stream(corpus.train, corpus.tokenizer, recipe)
-    collator = RunCollator.from_recipe(corpus.tokenizer, recipe)
+    store = MaskingUnits(corpus.train, corpus.tokenizer, recipe).store
+    stream = training_stream(store, corpus.tokenizer, recipe, recipe.phases[0][0])
+    masker = Masker.from_recipe(corpus.tokenizer, recipe)
 
     def first_rows() -> Iterator[dict[str, Any]]:
         for start in range(0, rows, ROWS_AT_ONCE):
-            batch = collator.batch(stream, range(start, min(rows, start + ROWS_AT_ONCE)))
+            batch = masker.batch(stream.read(range(start, min(rows, start + ROWS_AT_ONCE))))
+            batch.pop("sample_draws", None)
             names = ["pair_label" if name == "next_sentence_label" else name for name in batch]
             for values in zip(*(tensor.tolist() for tensor in batch.values()), strict=True):
                 yield dict(zip(names, values, strict=True))
@@ -39,17 +47,23 @@ def preview(recipe: Recipe, as_json: bool, rows: int) -> None:
         for row in first_rows():
             print(json.dumps(row))
         return
-    console = Console(highlight=False)
+    console, shown = Console(highlight=False), list(first_rows())
     legend = [("⟦masked⟧", "masked"), ("⟦original→random⟧", "random"), ("⟦=kept⟧", "kept")]
+    if recipe.objective == "clm":
+        legend = [("each underlined token, from those before it in its document", "next")]
     console.print("Targets:", *(Text(label, STYLES[kind]) for label, kind in legend))
-    for number, row in enumerate(first_rows(), start=1):
+    if recipe.objective == "rtd":
+        console.print("A generator fills these in. The model then judges every token that is not dimmed.")
+    for number, row in enumerate(shown, start=1):
         title = f"Row {number}"
         if "pair_label" in row:
             title += f" ({FALSE_PAIR[recipe.pair_task] if row['pair_label'] else 'true pair'})"
-        console.print(Text(f"\n{title}", "bold"), _coloured(row, corpus.tokenizer), sep="\n")
+        console.print(
+            Text(f"\n{title}", "bold"), _coloured(row, corpus.tokenizer, recipe.objective), sep="\n"
+        )
 
 
-def _coloured(row: dict[str, Any], tokenizer: Any) -> Text:
+def _coloured(row: dict[str, Any], tokenizer: Any, objective: str) -> Text:
     def word(index: int) -> str:
         decoded = tokenizer.decode([index]).strip(" ")
         # A piece of a character, or a bare space, says more as the tokenizer spells it.
@@ -62,6 +76,8 @@ def _coloured(row: dict[str, Any], tokenizer: Any) -> Text:
     for seen, label in zip(row["input_ids"][:length], row["labels"], strict=False):
         if label == UNSCORED:
             words.append(Text(word(seen), STYLES["special"] if seen in special else ""))
+        elif objective == "clm":
+            words.append(Text(word(seen), STYLES["next"]))
         elif seen == tokenizer.mask_token_id:
             words.append(Text(f"⟦{word(label)}⟧", STYLES["masked"]))
         elif seen == label:

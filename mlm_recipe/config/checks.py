@@ -5,16 +5,27 @@ import math
 import operator
 from typing import Any
 
-from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, RECIPE_VERSION, Recipe, corruption_shares
+from mlm_recipe.config.own_scheme import checked_scheme
+from mlm_recipe.config.recipe import (
+    BUDGET_KEYS,
+    MASKING_KEYS,
+    OPTIONS,
+    RECIPE_VERSION,
+    RTD_KEYS,
+    Recipe,
+    corruption_shares,
+)
+from mlm_recipe.config.trainer_keys import AT_LEAST_ONE, PASSED_ON
 from mlm_recipe.config.values import coerce
-from mlm_recipe.messages import RecipeError
+from mlm_recipe.messages import RecipeError, log
 
 COMPARISONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 TOKENIZER_TRAINING_KEYS = ("tokenizer_type", "vocab_size", "lowercase")
 
 
 def check_recipe(recipe: Recipe) -> None:
-    _check_ranges(recipe)
+    _check_objective(recipe)
+    _check_phases(recipe)
     _check_sources(recipe)
     _check_schedule(recipe)
     corruption_shares(recipe.mask_replace_prob, recipe.random_replace_prob)
@@ -36,6 +47,11 @@ def check_recipe(recipe: Recipe) -> None:
 
 def checked_value(key: str, value: Any) -> Any:
     """A value of the key's type and in its range."""
+    if key not in OPTIONS:
+        value, least = coerce(key, value, PASSED_ON[key]), int(key in AT_LEAST_ONE)
+        if isinstance(value, int | float) and value < least:
+            raise RecipeError(f"{key} must be at least {least}, not {value:g}.")
+        return value
     value = coerce(key, value, OPTIONS[key].type)
     bounds = {word: bound for word, bound in OPTIONS[key].metadata["bounds"].items() if bound is not None}
     if value is not None and not all(COMPARISONS[word](value, bound) for word, bound in bounds.items()):
@@ -43,16 +59,50 @@ def checked_value(key: str, value: Any) -> Any:
         raise RecipeError(f"{key} must be {wanted}, not {value:g}.")
     if key.endswith("_steps") and value is not None and value > 1 and value != int(value):
         raise RecipeError(f"{key} must be a whole number of steps or a share below 1, not {value:g}.")
-    return value
+    return checked_scheme(value) if key == "masking" else value
 
 
-def _check_ranges(recipe: Recipe) -> None:
-    for key in OPTIONS:
-        checked_value(key, getattr(recipe, key))
-    for key, value in recipe.trainer_options.items():
-        least = 1 if key in ("dataloader_prefetch_factor", "ddp_bucket_cap_mb", "ddp_timeout") else 0
-        if isinstance(value, int | float) and value < least:
-            raise RecipeError(f"{key} must be at least {least}, not {value:g}.")
+def check_mix(objective: str, pair_task: str, masking: Any = "token") -> None:
+    if objective == "clm" and pair_task != "none":
+        raise RecipeError(
+            f"objective clm cannot go with pair_task {pair_task}: the pair head reads the first position, "
+            "which in a decoder has seen neither segment. Set pair_task to none."
+        )
+    if objective == "clm" and masking != "token":
+        raise RecipeError(
+            f"objective clm cannot go with masking {masking}: it masks nothing. Remove masking, or choose "
+            "objective mlm or rtd."
+        )
+
+
+def _check_objective(recipe: Recipe) -> None:
+    check_mix(recipe.objective, recipe.pair_task, recipe.masking)
+    # Not refused, so that one key is enough to try another objective.
+    idle = {
+        "mlm": (*RTD_KEYS, "bidirectional_clm"),
+        "rtd": ("bidirectional_clm",),
+        "clm": (*RTD_KEYS, *MASKING_KEYS),
+    }[recipe.objective]
+    if given := [key for key in idle if getattr(recipe, key) != getattr(Recipe(), key)]:
+        log.warning(f"Objective {recipe.objective} does not use {', '.join(given)}.")
+
+
+def _check_phases(recipe: Recipe) -> None:
+    phases = recipe.seq_length_phases
+    is_readable = all(
+        str(length).isdecimal() and type(share) in (int, float) and share > 0
+        for length, share in phases.items()
+    )
+    if not is_readable or sum(phases.values()) >= 1:
+        raise RecipeError(
+            "seq_length_phases maps row lengths to shares of the budget that leave some for max_seq_length, "
+            "such as '{128: 0.9}'. Correct it."
+        )
+    if (longest := max(map(int, phases), default=0)) >= recipe.max_seq_length:
+        raise RecipeError(
+            f"seq_length_phases has rows of {longest}, but rows can only grow to max_seq_length "
+            f"{recipe.max_seq_length}. Raise that, or remove the phase."
+        )
 
 
 def _check_sources(recipe: Recipe) -> None:

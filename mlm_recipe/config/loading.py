@@ -5,10 +5,10 @@ from typing import Any
 
 import yaml
 
-from mlm_recipe.config.checks import TOKENIZER_TRAINING_KEYS, check_recipe
-from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, Recipe
+from mlm_recipe.config.checks import TOKENIZER_TRAINING_KEYS, check_recipe, checked_value
+from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, RTD_KEYS, Recipe
 from mlm_recipe.config.trainer_keys import PASSED_ON, REFUSED
-from mlm_recipe.config.values import coerce, parse_yaml
+from mlm_recipe.config.values import parse_yaml
 from mlm_recipe.messages import RecipeError, suggestion
 
 KEY_TYPES: dict[str, Any] = {key: spec.type for key, spec in OPTIONS.items()} | PASSED_ON
@@ -23,6 +23,8 @@ REPLACES: dict[str, tuple[str, ...]] = {
     "config_name": ("model_type", "model_config"),
     **dict.fromkeys(BUDGET_KEYS, BUDGET_KEYS),
     "global_batch_size": ("initial_batch_size", "batch_growth_steps"),
+    "max_seq_length": ("seq_length_phases",),
+    "objective": (*RTD_KEYS, "bidirectional_clm"),
     "optim": ("muon_learning_rate", "optim_args"),
     "lr_scheduler_type": ("decay_steps", "lr_scheduler_kwargs"),
 }
@@ -85,7 +87,7 @@ def _read(path: Path) -> dict[str, Any]:
 def _typed(values: dict[str, Any], where: str) -> dict[str, Any]:
     for key in values:
         check_key(str(key), where)
-    return {key: coerce(key, value, KEY_TYPES[key]) for key, value in values.items()}
+    return {key: checked_value(key, value) for key, value in values.items()}
 
 
 def _merge(from_file: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

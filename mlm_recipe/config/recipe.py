@@ -1,6 +1,8 @@
 """Every recipe key, with its type, default, range and help. `None` means unset, or chosen for you."""
 
 import dataclasses
+import itertools
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,6 +10,12 @@ from mlm_recipe.messages import RecipeError
 
 RECIPE_VERSION = 1
 BUDGET_KEYS = ("max_steps", "num_train_epochs", "max_tokens", "max_seconds")
+SCHEMES = ("token", "whole_word", "ngram", "span", "pmi")
+RTD_KEYS = ("generator_size", "generator_config", "rtd_loss_weight")
+MASKING_KEYS = (
+    "mlm_probability", "final_mlm_probability", "mask_replace_prob", "random_replace_prob", "never_mask",
+    "static_mask_copies", "eval_mlm_probability", "eval_mask_replace_prob", "eval_random_replace_prob",
+)  # fmt: skip
 
 Interval = Literal["no", "steps", "epoch"]
 Schedule = Literal[
@@ -59,6 +67,9 @@ class Recipe:
     )
     max_eval_samples: int = option(1024, "Most held-out rows to score.", least=1)
     max_seq_length: int = option(128, "Tokens in a row, special ones included.", least=3)
+    seq_length_phases: dict[str, Any] = option(
+        {}, "Shorter rows to begin with, and the share of the budget for each, such as '{128: 0.9}'."
+    )
     packing: bool = option(True, "Fill rows with several documents, which cannot attend to one another.")
     cache_dir: str | None = option(
         None, "Where prepared corpora are kept. ~/.cache/mlm-recipe if unset.", experiment=False
@@ -77,7 +88,9 @@ class Recipe:
     lowercase: bool | None = option(None, "Make the trained tokenizer ignore case.")
 
     model_type: str | None = option(
-        None, "bert, roberta, albert, electra or modernbert (if unset).", section="Model"
+        None,
+        "modernbert, bert, roberta, albert, electra or gpt2. Suits the objective if unset.",
+        section="Model",
     )
     model_config: dict[str, Any] = option(
         {}, "Config fields, such as '{hidden_size: 256}'. Sizes left out are chosen from the budget."
@@ -93,12 +106,21 @@ class Recipe:
         "auto", "How attention is computed.", experiment=False
     )
 
-    objective: Literal["mlm"] = option("mlm", "What the model learns.", section="Objective")
+    objective: Literal["mlm", "rtd", "clm"] = option(
+        "mlm", "Masked tokens, replaced-token detection (ELECTRA) or the next token.", section="Objective"
+    )
     pair_task: Literal["none", "nsp", "sop"] = option(
         "none", "Next-sentence or sentence-order prediction beside it."
     )
-    masking: Literal["token"] = option("token", "The unit that is masked.")
+    masking: str = option("token", f"The unit that is masked: {', '.join(SCHEMES)} or file.py:function.")
+    word_splitter: Literal["icu", "none"] | None = option(
+        None, "Finds the words of Chinese, Japanese and Thai for masking. If unset, icu where it is needed."
+    )
+    never_mask: list[str] | None = option(None, "Tokens that are never targets or random replacements.")
     mlm_probability: float = option(0.3, "Share of real tokens that become targets.", above=0, most=1)
+    final_mlm_probability: float | None = option(
+        None, "The share at the end of the budget, if it should move there in a line.", above=0, most=1
+    )
     mask_replace_prob: float | None = option(
         None,
         "Share of targets that become the mask token. If unset, 0.8 or as much of it as is left.",
@@ -119,6 +141,10 @@ class Recipe:
         "Train against a step's targets and this many drawn tokens, or with 0 all tokens. Chosen if unset.",
         least=0,
     )
+    generator_size: float = option(0.25, "For rtd, the generator's width beside the model's.", above=0)
+    generator_config: dict[str, Any] = option({}, "For rtd, fields of the generator's ELECTRA config.")
+    rtd_loss_weight: float = option(50.0, "For rtd, the weight of the discriminator's loss.", above=0)
+    bidirectional_clm: bool = option(False, "For clm, allow an encoder, to show that it copies the answer.")
     eval_mlm_probability: float = option(0.15, "mlm_probability for held-out text.", above=0, most=1)
     eval_mask_replace_prob: float | None = option(
         None, "mask_replace_prob for held-out text.", least=0, most=1
@@ -215,6 +241,21 @@ class Recipe:
 
     def replace(self, **changes: Any) -> "Recipe":
         return dataclasses.replace(self, **changes)
+
+    @property
+    def phases(self) -> list[tuple[int, float]]:
+        """Each row length in turn, with the share of the budget at which it ends."""
+        shares = sorted((int(length), share) for length, share in self.seq_length_phases.items())
+        ends = itertools.accumulate(share for _, share in shares)
+        return [*zip((length for length, _ in shares), ends, strict=True), (self.max_seq_length, math.inf)]
+
+    @property
+    def order_seed(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
+
+    def masking_rate(self, progress: float) -> float:
+        final = self.final_mlm_probability or self.mlm_probability
+        return self.mlm_probability + (final - self.mlm_probability) * progress
 
     def to_dict(self) -> dict[str, Any]:
         """The flat keys, as a recipe file would hold them."""

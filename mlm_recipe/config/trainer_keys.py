@@ -43,6 +43,7 @@ PASSED_ON: dict[str, Any] = {
     "torch_empty_cache_steps": int,
     "use_cpu": bool,
 }
+AT_LEAST_ONE = ("dataloader_prefetch_factor", "ddp_bucket_cap_mb", "ddp_timeout")  # other numbers may be 0
 
 _REASONS = {
     "Set precision instead.": "bf16 fp16 bf16_full_eval fp16_full_eval",

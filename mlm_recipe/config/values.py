@@ -109,7 +109,7 @@ def _mapping(key: str, value: Any) -> dict[str, Any]:
 def _guess_types(value: Any) -> Any:
     """Inside a free mapping no annotation helps, so the spelling decides."""
     if isinstance(value, dict):
-        return {key: _guess_types(item) for key, item in value.items()}
+        return {str(key): _guess_types(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_guess_types(item) for item in value]
     if isinstance(value, str) and value.lower() in ("true", "false", "yes", "no"):

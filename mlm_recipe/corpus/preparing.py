@@ -45,7 +45,8 @@ class CorpusRequest:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.train, self.held_out = open_sources(recipe)
-        self.given_tokenizer = load_tokenizer(recipe.tokenizer_name) if recipe.tokenizer_name else None
+        name = recipe.tokenizer_name
+        self.given_tokenizer = load_tokenizer(name, recipe.objective) if name else None
         self.training = (recipe.tokenizer_type or "bpe", recipe.vocab_size or 8192, bool(recipe.lowercase))
 
     @cached_property

@@ -1,6 +1,6 @@
 """Tokenised documents as four flat arrays, on disk and memory-mapped."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,14 @@ class Document(NamedTuple):
     sentence_starts: np.ndarray
 
 
+class Stretch(NamedTuple):
+    """Consecutive tokens of a store, with two flags for each."""
+
+    ids: np.ndarray
+    opens_word: np.ndarray
+    opens_sentence: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class TokenStore:
     """Both `starts` arrays are positions in `ids`, and end with `len(ids)`."""
@@ -24,15 +32,19 @@ class TokenStore:
     sentence_starts: np.ndarray
     document_starts: np.ndarray
     folder: Path | None = None
+    words_name: str = "opens_word"  # the file that `opens_word` is from
 
     @property
     def documents(self) -> int:
         return len(self.document_starts) - 1
 
     @classmethod
-    def open(cls, folder: Path, id_type: str) -> Self:
-        arrays = {name: _map(folder / f"{name}.bin", kind) for name, kind in _array_types(id_type).items()}
-        store = cls(**arrays, folder=folder)
+    def open(cls, folder: Path, id_type: str, words_name: str = "opens_word") -> Self:
+        arrays = {
+            name: _map(folder / f"{words_name if name == 'opens_word' else name}.bin", kind)
+            for name, kind in _array_types(id_type).items()
+        }
+        store = cls(**arrays, folder=folder, words_name=words_name)
         ends = [len(store.opens_word), *store.sentence_starts[-1:], *store.document_starts[-1:]]
         if ends != [len(store.ids)] * 3:
             raise ValueError(f"the arrays in {folder} disagree in length")
@@ -49,11 +61,23 @@ class TokenStore:
             starts,
         )
 
+    def stretches(self, size: int, most_tokens: int | None = None) -> Iterator[Stretch]:
+        """All tokens or an even sample, at most `size` at once, cut between sentences where there are any."""
+        start, total, edges = 0, len(self.ids), self.sentence_starts
+        skipped = max(0, size * total // (most_tokens or total or 1) - size)
+        while start < total:
+            inside = edges[np.searchsorted(edges, start) : np.searchsorted(edges, start + size, side="right")]
+            end = int(inside[-1]) if len(inside) and inside[-1] > start else start + size
+            opens_sentence = np.zeros(end - start, dtype=bool)
+            opens_sentence[inside[inside < end] - start] = True
+            yield Stretch(self.ids[start:end], self.opens_word[start:end], opens_sentence)
+            start = end + skipped
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A loader worker maps the files again rather than receiving a copy of the corpus.
         if self.folder is None:
             return super().__reduce_ex__(protocol)
-        return type(self).open, (self.folder, self.ids.dtype.str)
+        return type(self).open, (self.folder, self.ids.dtype.str, self.words_name)
 
 
 class StoreWriter(ExitStack):

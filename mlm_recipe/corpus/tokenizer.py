@@ -1,15 +1,17 @@
-"""Loads a given tokenizer, and says what a tokenizer needs for masked language modelling."""
+"""Loads a given tokenizer, and says what a tokenizer needs for pretraining."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import AutoTokenizer
 
 from mlm_recipe.messages import RecipeError, summary
 
 
-def load_tokenizer(name: str | Path) -> Any:
+def load_tokenizer(name: str | Path, objective: str = "mlm") -> Any:
     path = Path(name).expanduser()
     if path.is_file():
         raise RecipeError(f"tokenizer_name must be a folder or a Hub name. Try '{path.parent}'.")
@@ -24,19 +26,21 @@ def load_tokenizer(name: str | Path) -> Any:
         ) from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise RecipeError(f"The tokenizer '{name}' has no tokenizer.json. Choose one that has, or train one.")
-    check_tokenizer(tokenizer)
+    if objective == "clm" and "pad_token" not in tokenizer.special_tokens_map:
+        tokenizer.pad_token = tokenizer.eos_token  # as in GPT-2's; padding is told by position, not by id
+    check_tokenizer(tokenizer, objective)
     return tokenizer
 
 
-def check_tokenizer(tokenizer: Any) -> None:
+def check_tokenizer(tokenizer: Any, objective: str) -> None:
     name = f"The tokenizer '{tokenizer.name_or_path}'" if tokenizer.name_or_path else "The tokenizer"
-    for role in ("mask", "pad"):
+    for role in ("pad",) if objective == "clm" else ("mask", "pad"):
         if role + "_token" not in tokenizer.special_tokens_map:
             raise RecipeError(
                 f"{name} has no {role} token. Add one with add_special_tokens({{'{role}_token': "
                 f"'[{role.upper()}]'}}) and save it, or leave tokenizer_name out to train a tokenizer."
             )
-    if not ordinary_ids(tokenizer):
+    if not ordinary_table(tokenizer).any():
         raise RecipeError(f"{name} has only special tokens. Check that its folder holds tokenizer.json.")
 
 
@@ -45,8 +49,31 @@ def special_ids(tokenizer: Any) -> list[int]:
     return sorted(added | set(tokenizer.all_special_ids))
 
 
-def ordinary_ids(tokenizer: Any) -> list[int]:
-    return sorted(set(tokenizer.get_vocab().values()) - set(special_ids(tokenizer)))
+def ordinary_table(tokenizer: Any) -> np.ndarray:
+    """For each id, whether it is a real token: one that the vocabulary has and that is not special."""
+    table = np.zeros(id_count(tokenizer), dtype=bool)
+    table[list(tokenizer.get_vocab().values())] = True
+    table[special_ids(tokenizer)] = False
+    return table
+
+
+def maskable_table(tokenizer: Any, never_mask: Sequence[str] | None) -> np.ndarray:
+    """`ordinary_table` without the named tokens, in each form: as spelt, alone, and after a space."""
+    table, vocabulary = ordinary_table(tokenizer), tokenizer.get_vocab()
+    for text in never_mask or ():
+        forms = [tokenizer.encode(form, add_special_tokens=False) for form in (text, f" {text}")]
+        found = [ids[0] for ids in forms if len(ids) == 1 and ids[0] != tokenizer.unk_token_id]
+        found += [vocabulary[text]] if text in vocabulary else []
+        if not found:
+            pieces = " ".join(tokenizer.convert_ids_to_tokens(forms[0])) or "nothing"
+            raise RecipeError(
+                f"never_mask takes single tokens, and '{text}' becomes {pieces}. Name its pieces, or add it "
+                "to the tokenizer."
+            )
+        table[found] = False
+    if not table.any():
+        raise RecipeError("never_mask names every token, which leaves nothing to learn. Shorten it.")
+    return table
 
 
 def id_count(tokenizer: Any) -> int:

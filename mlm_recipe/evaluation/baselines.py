@@ -3,14 +3,14 @@
 import numpy as np
 
 from mlm_recipe.corpus.preparing import Corpus
-from mlm_recipe.corpus.tokenizer import ordinary_ids
+from mlm_recipe.corpus.tokenizer import maskable_table
 
 MOST_TOKENS = 5_000_000
 
 
-def word_frequency_loss(corpus: Corpus) -> float:
+def word_frequency_loss(corpus: Corpus, never_mask: list[str] | None = None) -> float:
     """The held-out loss of ignoring context and guessing by the training text's counts, plus one."""
-    ordinary = ordinary_ids(corpus.tokenizer)
+    ordinary = maskable_table(corpus.tokenizer, never_mask)
     counts = corpus.token_counts[ordinary] + 1
     sample = corpus.held_out.ids[:: 1 + len(corpus.held_out.ids) // MOST_TOKENS]
     seen = np.bincount(sample, minlength=len(corpus.token_counts))[ordinary]

@@ -9,6 +9,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
+from mlm_recipe.models.backbones import is_causal
 from mlm_recipe.models.dropout import dropout as quick_dropout
 
 TUNED = "mlm_recipe"  # our name among the attention implementations of `transformers`
@@ -29,19 +30,23 @@ def document_masks(document_ids: Tensor, config: Any, dtype: torch.dtype) -> Any
     """
     implementation = config._attn_implementation
     if not hasattr(config, "layer_types"):
-        return _mask(document_ids, None, implementation, dtype)
+        return _mask(document_ids, None, implementation, dtype, is_causal(config))
     reaches = {"full_attention": None, "sliding_attention": config.sliding_window}
     return {
         kind: _mask(document_ids, reaches[kind], implementation, dtype) for kind in set(config.layer_types)
     }
 
 
-def _mask(documents: Tensor, reach: int | None, implementation: str, dtype: torch.dtype) -> Any:
+def _mask(
+    documents: Tensor, reach: int | None, implementation: str, dtype: torch.dtype, causal: bool = False
+) -> Any:
     rows, length = documents.shape
     if implementation == "flex_attention":
 
         def is_visible(row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             is_near = (query - key).abs() <= (length if reach is None else reach)
+            if causal:
+                is_near = is_near & (key <= query)
             return (documents[row, query] == documents[row, key]) & is_near
 
         return create_block_mask(is_visible, rows, None, length, length, device=documents.device)
@@ -50,6 +55,8 @@ def _mask(documents: Tensor, reach: int | None, implementation: str, dtype: torc
     hidden = documents[:, None, :, None] != documents[:, None, None, :]
     if reach is not None:
         hidden |= _too_far(length, length, 0, reach, documents.device)
+    if causal:
+        hidden |= torch.ones(length, length, dtype=torch.bool, device=documents.device).triu(1)
     return _additive(hidden, dtype)
 
 
@@ -113,11 +120,12 @@ def tuned_attention(
     value: Tensor,
     mask: Any,
     *,
-    scaling: float,
+    scaling: float | None = None,
     dropout: float = 0.0,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Takes (rows, heads, length, size) and gives (rows, length, heads, size), as the stock ones do."""
+    scaling = scaling or query.shape[-1] ** -0.5
     if not isinstance(mask, Band):
         return _attend(query, key, value, mask, scaling, dropout), None
     rows, heads, length, size = query.shape

@@ -1,7 +1,7 @@
 """Everything that differs between backbones. A new one is a row of `BACKBONES`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -10,27 +10,54 @@ from torch.nn.functional import gelu
 from mlm_recipe.messages import RecipeError, suggestion
 from mlm_recipe.models.last_layer import Narrowed, post_norm_layer, pre_norm_layer
 
-DEFAULT_MODEL_TYPE = "modernbert"
+DEFAULT_MODEL_TYPES = {"mlm": "modernbert", "rtd": "electra", "clm": "gpt2"}
+
+
+def _separate_query_and_key(base: Any) -> list[tuple[Tensor, Tensor]]:
+    return [(part.query.weight, part.key.weight) for part in base.modules() if hasattr(part, "query")]
 
 
 @dataclass(frozen=True)
 class Backbone:
     """Callables take the stock model. Paths are within its base model."""
 
-    # The MLM head up to, but without, the vocabulary projection.
+    # The language head up to, but without, the vocabulary projection.
     transform: Callable[[Any, Tensor], Tensor]
     # The stock pretraining class's pooler and pair head, on first positions. Without them, we add our own.
     pair_head: Callable[[Any, Tensor], Tensor] | None = None
     # The list of layers, and how to run the last at some positions only. ALBERT's is also its first.
     layers: str = "encoder.layer"
     narrowed_layer: Narrowed | None = post_norm_layer
+    causal: bool = False
     rotary: bool = False
+    # Without rotary attention: the table of positions, and each attention's two matrices as (out, in).
+    position_table: str = "embeddings.position_embeddings"
+    query_and_key: Callable[[Any], list[tuple[Tensor, Tensor]]] = _separate_query_and_key
+    # The norm that feeds the vocabulary projection directly, where that has no bias.
+    final_norm: str | None = None
     gated: bool = False  # the feed-forward half has three matrices, not two
     positions_follow_padding_id: bool = False
     # The linear map from embeddings to the hidden size, if the two sizes can differ.
     embedding_projection: str | None = None
     # Settings that the config takes but does not keep under the same name.
     other_config_fields: tuple[str, ...] = ()
+    # The config's own names for BERT's fields. A recipe may use either.
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    # What a recipe gets where it is silent.
+    quick_fields: Mapping[str, Any] = field(
+        default_factory=lambda: {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    )
+
+    def in_common_names(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        common = {own: name for name, own in self.renamed.items()}
+        return {common.get(key, key): value for key, value in fields.items()}
+
+    def in_own_names(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {self.renamed.get(key, key): value for key, value in fields.items()}
+
+    def intermediate_size(self, config: Any) -> int:
+        stated = getattr(config, self.renamed.get("intermediate_size", "intermediate_size"), None)
+        return stated or 4 * config.hidden_size
 
     def first_position(self, pad_token_id: int) -> int:
         return pad_token_id + 1 if self.positions_follow_padding_id else 0
@@ -64,6 +91,29 @@ BACKBONES = {
         rotary=True,
         gated=True,
         other_config_fields=("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"),
+        quick_fields={"classifier_pooling": "mean"},  # masked LM alone gives the first position no summary
+    ),
+    "gpt2": Backbone(
+        transform=lambda model, hidden: hidden,
+        narrowed_layer=None,
+        causal=True,
+        position_table="wpe",
+        query_and_key=lambda base: [layer.attn.c_attn.weight.T.chunk(3)[:2] for layer in base.h],
+        final_norm="ln_f",
+        renamed={
+            "hidden_size": "n_embd",
+            "num_hidden_layers": "n_layer",
+            "num_attention_heads": "n_head",
+            "intermediate_size": "n_inner",
+            "max_position_embeddings": "n_positions",
+        },
+        # The activation is GPT-2's own, as one operation.
+        quick_fields={
+            "resid_pdrop": 0.0,
+            "embd_pdrop": 0.0,
+            "attn_pdrop": 0.0,
+            "activation_function": "gelu_pytorch_tanh",
+        },
     ),
 }
 
@@ -75,3 +125,7 @@ def backbone_of(model_type: str) -> Backbone:
             f"Choose from: {', '.join(BACKBONES)}."
         )
     return BACKBONES[model_type]
+
+
+def is_causal(config: Any) -> bool:
+    return backbone_of(config.model_type).causal or bool(getattr(config, "is_decoder", False))

@@ -3,9 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mlm_recipe.config.checks import checked_value
-from mlm_recipe.corpus.tokenizer import check_tokenizer
-from mlm_recipe.models.configuring import build_config, check_pair_reach
+from transformers import AutoModelForMaskedLM
+
+from mlm_recipe.config.checks import check_mix, checked_value
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.tokenizer import check_tokenizer, ordinary_table
+from mlm_recipe.models.configuring import network_configs
+from mlm_recipe.models.detection import ReplacedTokenDetector, discriminator_class
+from mlm_recipe.models.language import LanguageModel, language_class
 from mlm_recipe.models.pretraining import PretrainingModel
 
 
@@ -14,21 +19,57 @@ def build_model(
     tokenizer: Any,
     *,
     model_config: Mapping[str, Any] | None = None,
+    objective: str = "mlm",
     pair_task: str = "none",
     max_seq_length: int | None = None,
+    generator_size: float = 0.25,
+    generator_config: Mapping[str, Any] | None = None,
+    rtd_loss_weight: float = 50.0,
+    bidirectional_clm: bool = False,
 ) -> PretrainingModel:
     """A new model with stock initial weights, sized for the tokenizer.
 
     Args:
-        model_type: "bert", "roberta", "albert", "electra" or "modernbert".
+        model_type: "bert", "roberta", "albert", "electra", "modernbert" or, for "clm", "gpt2".
         tokenizer: Gives the vocabulary size and the special ids.
         model_config: Fields of the stock config. The rest keep their stock defaults.
+        objective: "mlm", "rtd" or "clm". Give the collator the same one.
         pair_task: "nsp" or "sop" adds a pair head.
         max_seq_length: The longest row, if the position table should be checked or sized for it.
+        generator_size: For "rtd", the generator's width as a share of the model's.
+        generator_config: For "rtd", fields of the generator's ELECTRA config.
+        rtd_loss_weight: For "rtd", the weight of the discriminator's loss.
+        bidirectional_clm: For "clm", allows an encoder, which learns only to copy the answer.
     """
-    check_tokenizer(tokenizer)
-    pair_task = checked_value("pair_task", pair_task)
-    config = build_config(model_type, model_config or {}, tokenizer, max_seq_length)
-    if pair_task != "none":
-        check_pair_reach(config, max_seq_length or config.max_position_embeddings)
-    return PretrainingModel(config, has_pair_task=pair_task != "none")
+    keys = {"objective": objective, "pair_task": pair_task, "bidirectional_clm": bidirectional_clm}
+    checked = {
+        key: checked_value(key, value)
+        for key, value in (
+            keys | {"generator_size": generator_size, "rtd_loss_weight": rtd_loss_weight}
+        ).items()
+    }
+    recipe = Recipe(
+        model_type=model_type,
+        model_config=dict(model_config or {}),
+        generator_config=dict(generator_config or {}),
+        **checked,
+    )
+    check_mix(recipe.objective, recipe.pair_task)
+    check_tokenizer(tokenizer, recipe.objective)
+    return new_model(recipe, tokenizer, max_seq_length)
+
+
+def new_model(recipe: Recipe, tokenizer: Any, max_seq_length: int | None) -> PretrainingModel:
+    """The recipe has a `model_type`."""
+    config, *generator_config = network_configs(recipe, tokenizer, max_seq_length)
+    has_pair_task = recipe.pair_task != "none"
+    mask_id = None if recipe.objective == "clm" else tokenizer.mask_token_id
+    if recipe.objective != "rtd":
+        stock = language_class(config, has_pair_task).from_config(config)
+        return LanguageModel(stock, recipe.objective, has_pair_task, mask_id)
+    kind = discriminator_class(config)
+    stock = kind.from_config(config) if hasattr(kind, "from_config") else kind(config)
+    generator = LanguageModel(AutoModelForMaskedLM.from_config(*generator_config), "mlm", False, mask_id)
+    return ReplacedTokenDetector(
+        stock, generator, recipe.rtd_loss_weight, has_pair_task, ordinary_table(tokenizer)
+    )

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForMaskedLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
+from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenizer import id_count
 from mlm_recipe.messages import RecipeError, log, suggestion, summary
-from mlm_recipe.models.backbones import backbone_of
+from mlm_recipe.models.backbones import backbone_of, is_causal
+from mlm_recipe.models.language import language_class
 
 USUAL_POSITIONS = 512
 TOKEN_ID_FIELDS = ("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id")
@@ -19,6 +21,14 @@ SIZE_FIELDS = (
     "intermediate_size",
     "embedding_size",
 )
+# The generator takes these from the model whose embeddings it shares.
+SHARED_FIELDS = (
+    "vocab_size",
+    "embedding_size",
+    "max_position_embeddings",
+    "type_vocab_size",
+    "tie_word_embeddings",
+)
 
 
 def named_config(name: str, overrides: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -27,7 +37,7 @@ def named_config(name: str, overrides: Mapping[str, Any]) -> tuple[str, dict[str
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise RecipeError(f"Cannot load the config '{name}': {summary(error)}. Check config_name.") from None
-    backbone_of(config.model_type)
+    backbone = backbone_of(config.model_type)
     known = AutoConfig.for_model(config.model_type).to_dict()
     # These describe the trained model and its tokenizer, not its shape.
     dropped = {"model_type", "architectures", "dtype", "id2label", "label2id", "_name_or_path", "vocab_size"}
@@ -37,18 +47,78 @@ def named_config(name: str, overrides: Mapping[str, Any]) -> tuple[str, dict[str
     if overrides.keys() & {"global_rope_theta", "local_rope_theta"}:
         dropped.add("rope_parameters")
     fields = {key: value for key, value in config.to_dict().items() if key in known and key not in dropped}
-    return config.model_type, fields | dict(overrides)
+    return config.model_type, backbone.in_common_names(fields) | backbone.in_common_names(overrides)
+
+
+def network_configs(recipe: Recipe, tokenizer: Any, max_seq_length: int | None) -> list[Any]:
+    """The model's config, then any generator's. The recipe has a `model_type`."""
+    config = build_config(str(recipe.model_type), recipe.model_config, tokenizer, max_seq_length)
+    _check_direction(config, recipe)
+    if recipe.pair_task != "none":
+        _check_pair_reach(config, max_seq_length or config.max_position_embeddings)
+    if recipe.objective != "rtd":
+        return [config]
+    if shared := [key for key in SHARED_FIELDS if key in recipe.generator_config]:
+        raise RecipeError(
+            f"generator_config cannot set {shared[0]}, since the generator shares the model's embeddings. "
+            "Set it in model_config."
+        )
+    fields = generator_fields(config, recipe)
+    return [config, build_config("electra", fields, tokenizer, None, "generator_config")]
+
+
+def generator_fields(config: Any, recipe: Recipe) -> dict[str, Any]:
+    """An ELECTRA, which can be narrower than its embeddings: as deep as the model, with fewer heads."""
+    heads = max(1, round(config.num_attention_heads * recipe.generator_size))
+    share = heads / config.num_attention_heads
+    return {
+        "num_hidden_layers": config.num_hidden_layers,
+        "num_attention_heads": heads,
+        "hidden_size": round(share * config.hidden_size),
+        "intermediate_size": max(1, round(share * backbone_of(config.model_type).intermediate_size(config))),
+        "embedding_size": getattr(config, "embedding_size", config.hidden_size),
+        "type_vocab_size": getattr(config, "type_vocab_size", 2),
+        **{
+            key: getattr(config, key)
+            for key in ("vocab_size", "max_position_embeddings", "initializer_range")
+        },
+        **{key: getattr(config, key, 0.0) for key in ("hidden_dropout_prob", "attention_probs_dropout_prob")},
+    } | recipe.generator_config
+
+
+def _check_direction(config: Any, recipe: Recipe) -> None:
+    name, objective = f"model_type {config.model_type}", recipe.objective
+    if objective != "clm" and is_causal(config):
+        raise RecipeError(
+            f"objective {objective} needs an encoder, which sees both sides of a token, and this {name} is a "
+            "decoder. Set objective to clm, or choose an encoder without is_decoder."
+        )
+    if objective == "clm" and not is_causal(config) and not recipe.bidirectional_clm:
+        raise RecipeError(
+            f"objective clm cannot train {name}: a bidirectional model sees the next token, so it copies the "
+            "answer and learns nothing. Use model_type gpt2, or set bidirectional_clm to watch that happen."
+        )
+    if objective == "clm" and is_causal(config) and recipe.bidirectional_clm:
+        raise RecipeError(
+            f"bidirectional_clm needs an encoder, and this {name} is a decoder. Choose one such as bert."
+        )
 
 
 def build_config(
-    model_type: str, fields: Mapping[str, Any], tokenizer: Any, max_seq_length: int | None
+    model_type: str,
+    fields: Mapping[str, Any],
+    tokenizer: Any,
+    max_seq_length: int | None,
+    key: str = "model_config",
 ) -> Any:
     """With no tokenizer yet, the result is good only for checking the fields."""
     backbone, stock = backbone_of(model_type), AutoConfig.for_model(model_type).to_dict()
-    _check_fields(model_type, fields, [*stock, *backbone.other_config_fields])
-    values = dict(fields)
+    values = backbone.in_common_names(fields)
+    _check_fields(model_type, values, [*backbone.in_common_names(stock), *backbone.other_config_fields], key)
     if tokenizer is not None:
-        values |= {key: getattr(tokenizer, key) for key in TOKEN_ID_FIELDS if key in stock}
+        values |= {name: getattr(tokenizer, name) for name in TOKEN_ID_FIELDS if name in stock}
+        if backbone.causal and tokenizer.cls_token_id is not None:
+            values |= {"bos_token_id": tokenizer.cls_token_id, "eos_token_id": tokenizer.sep_token_id}
         needed, stated = id_count(tokenizer), fields.get("vocab_size")
         if stated is not None and stated < needed:
             log.warning(f"The config's vocab_size of {stated} is raised to the tokenizer's {needed}.")
@@ -66,46 +136,46 @@ def build_config(
             f"or set max_position_embeddings to {first + max_seq_length} in model_config."
         )
     try:
-        config = AutoConfig.for_model(model_type, **values)
-        _check_heads(config, backbone.rotary)
+        config = AutoConfig.for_model(model_type, **backbone.in_own_names(values))
+        _check_heads(config, backbone.rotary, key)
+        if is_causal(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError("it has no decoder form")
         with torch.device("meta"):
-            AutoModelForMaskedLM.from_config(config)
+            language_class(config).from_config(config)
     except RecipeError:
         raise
     except Exception as error:
-        raise RecipeError(
-            f"model_config does not make a {model_type}: {summary(error)}. Correct it."
-        ) from None
+        raise RecipeError(f"{key} does not make a {model_type}: {summary(error)}. Correct it.") from None
     return config
 
 
-def _check_fields(model_type: str, fields: Mapping[str, Any], known: list[str]) -> None:
+def _check_fields(model_type: str, fields: Mapping[str, Any], known: list[str], where: str) -> None:
     for key, value in fields.items():
         if key not in known or key == "model_type":
             raise RecipeError(
-                f"model_config cannot set '{key}' for {model_type}.{suggestion(key, set(known) - {key})}"
+                f"{where} cannot set '{key}' for {model_type}.{suggestion(key, set(known) - {key})}"
             )
-        if key in ("is_decoder", "add_cross_attention") and value:
-            raise RecipeError(f"model_config sets {key}, but masked LM needs an encoder. Remove it.")
-    check_sizes(fields)
+        if value and (key == "add_cross_attention" or (key, where) == ("is_decoder", "generator_config")):
+            raise RecipeError(f"{where} sets {key}, which no objective here can train. Remove it.")
+    check_sizes(fields, where)
 
 
-def check_sizes(fields: Mapping[str, Any]) -> None:
+def check_sizes(fields: Mapping[str, Any], where: str = "model_config") -> None:
     for key in (*SIZE_FIELDS, "vocab_size", "max_position_embeddings"):
         if key in fields and not (type(fields[key]) is int and fields[key] > 0):
-            raise RecipeError(f"{key} in model_config must be a whole number above 0, not '{fields[key]}'.")
+            raise RecipeError(f"{key} in {where} must be a whole number above 0, not '{fields[key]}'.")
 
 
-def _check_heads(config: Any, rotary: bool) -> None:
+def _check_heads(config: Any, rotary: bool, where: str) -> None:
     multiple = config.num_attention_heads * (2 if rotary else 1)  # rotation pairs up a head's dimensions
     if config.hidden_size % multiple:
         raise RecipeError(
             f"hidden_size {config.hidden_size} must be a multiple of {multiple} for "
-            f"{config.num_attention_heads} attention heads. Change it or num_attention_heads in model_config."
+            f"{config.num_attention_heads} attention heads. Change it or num_attention_heads in {where}."
         )
 
 
-def check_pair_reach(config: Any, max_seq_length: int) -> None:
+def _check_pair_reach(config: Any, max_seq_length: int) -> None:
     if "full_attention" in getattr(config, "layer_types", ["full_attention"]):
         return
     if config.sliding_window * config.num_hidden_layers < max_seq_length - 1:

@@ -15,22 +15,35 @@ from mlm_recipe.models.pretraining import PretrainingModel
 MOST_TOKENS, BLOCK = 20_000_000, 100_000
 MOST_CONTEXTS, MOST_CELLS = 1024, 2**25
 EMBEDDING_LENGTH = 2.25
+BIAS_DIMENSION_SCALE, FINAL_NORM_GAIN = 6.0, 0.3
 TRUSTED_COUNT = 3  # a token seen this often is half counts and half noise
 
 
 @torch.no_grad()
 def start_from_counts(model: PretrainingModel, ids: np.ndarray, token_counts: np.ndarray) -> None:
+    model = model.networks[-1]
     embeddings, decoder = model.stock.get_input_embeddings().weight, model.stock.get_output_embeddings()
     size, width = embeddings.shape
-    counts = np.pad(token_counts, (0, size - len(token_counts))) + 1
-    if decoder.bias is not None:
-        decoder.bias.copy_(torch.from_numpy(np.log(counts / counts.sum())))
-
+    counts = smoothed_counts(token_counts, size)
     seen = (counts - 1) * min(1, MOST_TOKENS / len(ids))
     vectors = _compress(_context_profiles(ids, seen), width) * EMBEDDING_LENGTH
     trust = torch.from_numpy(seen / (seen + TRUSTED_COUNT)).float()[:, None]
     embeddings.lerp_(vectors, trust)
+    log_chances = torch.from_numpy(np.log(counts / counts.sum()))
+    if decoder.bias is not None:
+        decoder.bias.copy_(log_chances)
+    elif model.backbone.final_norm:
+        # One dimension stands in for the missing bias. The rest start quiet, or a token would predict itself.
+        norm = model.stock.base_model.get_submodule(model.backbone.final_norm)
+        embeddings[:, -1] = (log_chances - log_chances.mean()) / BIAS_DIMENSION_SCALE
+        norm.weight.fill_(FINAL_NORM_GAIN)
+        norm.weight[-1], norm.bias[-1] = 0, BIAS_DIMENSION_SCALE
     decoder.weight.copy_(embeddings)  # for an untied head
+
+
+def smoothed_counts(token_counts: np.ndarray, vocab_size: int) -> np.ndarray:
+    """Plus one, for every row of the embeddings."""
+    return np.pad(token_counts, (0, vocab_size - len(token_counts))) + 1
 
 
 def _spread_blocks(ids: np.ndarray) -> Iterator[np.ndarray]:

@@ -1,6 +1,6 @@
 """The vocabulary projection and its cross-entropy in one step, which never holds all the logits."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,20 @@ CPU_LOGITS, ACCELERATOR_LOGITS = 2**21, 2**27
 FEWEST_ROWS = 256  # each chunk passes over the whole weight gradient, so chunks cannot be tiny
 
 
+class Sampling(NamedTuple):
+    draws: Tensor  # in [0, 1], one for each label
+    is_allowed: Tensor  # for each token
+
+
+class Scores(NamedTuple):
+    """Only `loss_sum` has a gradient. The rest have one value for each label."""
+
+    loss_sum: Tensor
+    losses: Tensor
+    is_correct: Tensor  # the label alone scores highest
+    samples: Tensor  # empty without `Sampling`
+
+
 def compute_dtype(like: Tensor) -> torch.dtype:
     """The type in which matrix products with `like` run."""
     device = like.device.type
@@ -17,14 +31,22 @@ def compute_dtype(like: Tensor) -> torch.dtype:
 
 
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The summed cross-entropy of `hidden @ weight.T + bias`, and how many labels alone score highest."""
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, sampling: Sampling | None = None
+) -> Scores:
+    """The cross-entropy of the logits `hidden @ weight.T + bias`."""
     dtype = compute_dtype(weight)
     if bias is None:
         bias = weight.new_zeros(len(weight))
     with torch.autocast(hidden.device.type, enabled=False):
-        return _LinearCrossEntropy.apply(hidden, weight, bias, labels, dtype, torch.is_grad_enabled())
+        learn = torch.is_grad_enabled()
+        return Scores(*_LinearCrossEntropy.apply(hidden, weight, bias, labels, sampling, dtype, learn))
+
+
+def _sample(chances: Tensor, draws: Tensor, is_allowed: Tensor) -> Tensor:
+    """The token at which the running sum of the chances passes the draw."""
+    running = (chances * is_allowed).cumsum_(1)
+    levels = (draws[:, None] * running[:, -1:]).clamp(min=torch.finfo(running.dtype).tiny)
+    return torch.searchsorted(running, levels)[:, 0].clamp(max=len(is_allowed) - 1)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -37,13 +59,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor,
         labels: Tensor,
+        sampling: Sampling | None,
         dtype: torch.dtype,
         learn: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         exact = torch.promote_types(weight.dtype, torch.float32)
         rows = max(FEWEST_ROWS, (CPU_LOGITS if hidden.is_cpu else ACCELERATOR_LOGITS) // len(weight))
         matrix, offset = weight.to(dtype), bias.to(dtype)
-        loss, correct = hidden.new_zeros((), dtype=exact), labels.new_zeros(())
+        losses, is_correct = torch.empty_like(labels, dtype=exact), torch.empty_like(labels, dtype=torch.bool)
+        samples = labels.new_empty(len(labels) if sampling else 0)
         if learn:
             hidden_grad = torch.empty_like(hidden)
             weight_grad, bias_grad = (
@@ -51,28 +75,31 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 torch.zeros_like(bias, dtype=exact),
             )
         for start in range(0, len(hidden), rows):
-            inputs, label = hidden[start : start + rows].to(dtype), labels[start : start + rows, None]
+            chunk = slice(start, start + rows)
+            inputs, label = hidden[chunk].to(dtype), labels[chunk, None]
             logits = torch.addmm(offset, inputs, matrix.T).to(exact)
             own = logits.gather(1, label)
             rival = logits.scatter_(1, label, -torch.inf).amax(1, keepdim=True)  # far quicker than argmax
-            correct += (own > rival).sum()
+            is_correct[chunk] = (own > rival)[:, 0]
             chances = torch.softmax(logits.scatter_(1, label, own), 1, out=logits)
             # Measured from the likeliest token, since the label's own chance can underflow.
-            loss += (torch.maximum(own, rival) - own - chances.amax(1, keepdim=True).log()).sum()
+            losses[chunk] = (torch.maximum(own, rival) - own)[:, 0] - chances.amax(1).log()
+            if sampling:
+                samples[chunk] = _sample(chances, sampling.draws[chunk], sampling.is_allowed)
             if learn:
                 errors = chances.scatter_(1, label, chances.gather(1, label) - 1)
                 bias_grad += errors.sum(0)
                 errors = errors.to(dtype)
-                hidden_grad[start : start + rows] = errors @ matrix
+                hidden_grad[chunk] = errors @ matrix
                 if dtype == exact:
                     weight_grad.addmm_(errors.T, inputs)
                 else:
                     weight_grad += errors.T @ inputs
         if learn:
             ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
-        ctx.mark_non_differentiable(correct)
-        return loss, correct
+        ctx.mark_non_differentiable(losses, is_correct, samples)
+        return losses.sum(), losses, is_correct, samples
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        return *(grad * output_grads[0] for grad in ctx.saved_tensors), None, None, None
+        return *(grad * output_grads[0] for grad in ctx.saved_tensors), None, None, None, None

@@ -4,11 +4,17 @@ import copy
 from pathlib import Path
 from typing import Any
 
+from mlm_recipe.models.detection import GENERATOR_FOLDER
 from mlm_recipe.models.pretraining import PretrainingModel
 
 
 def export(model: PretrainingModel, tokenizer: Any, folder: Path) -> None:
     model.save_pretrained(folder)
+    for network, place in zip(model.networks, (folder, folder / GENERATOR_FOLDER), strict=False):
+        _save_fitted(tokenizer, network, place)
+
+
+def _save_fitted(tokenizer: Any, model: PretrainingModel, folder: Path) -> None:
     fitted = copy.deepcopy(tokenizer)
     positions = model.config.max_position_embeddings - model.backbone.first_position(
         model.config.pad_token_id

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mlm_recipe.messages import log
+from mlm_recipe.models.backbones import is_causal
 from mlm_recipe.models.pretraining import PretrainingModel
 
 SHARPNESS = 3.0  # the length of a query or key in each plane, for heads of 32
@@ -21,8 +22,15 @@ POSITION_WEIGHT = 0.6  # the length of a position vector beside a word's
 
 @torch.no_grad()
 def look_at_neighbours(model: PretrainingModel) -> None:
+    for network in model.networks:
+        _aim_heads(network)
+
+
+def _aim_heads(model: PretrainingModel) -> None:
     heads = torch.arange(model.config.num_attention_heads)
     offsets = (heads // 2 + 1) * (heads % 2 * 2 - 1)  # -1, +1, -2, +2, ...
+    if is_causal(model.config):
+        offsets = -1 - heads
     sharpness = (
         SHARPNESS * (model.config.hidden_size / len(heads) / 32) ** 0.25
     )  # scores are divided by sqrt(size)
@@ -49,7 +57,10 @@ def _through_rotary_biases(model: PretrainingModel, offsets: Tensor, sharpness: 
 def _through_position_table(model: PretrainingModel, offsets: Tensor, sharpness: float) -> None:
     """The first dimensions carry only sinusoids of the position. Keys copy them and queries turn them."""
     base = model.stock.base_model
-    words, table = base.embeddings.word_embeddings.weight, base.embeddings.position_embeddings.weight
+    words, table = (
+        base.get_input_embeddings().weight,
+        base.get_submodule(model.backbone.position_table).weight,
+    )
     width, head_size = words.shape[1], model.config.hidden_size // len(offsets)
     planes = min(PLANES, width // 8, head_size // 2)
     if not planes:
@@ -59,7 +70,8 @@ def _through_position_table(model: PretrainingModel, offsets: Tensor, sharpness:
     radius = POSITION_WEIGHT * (width / planes) ** 0.5
     table.zero_()[:, :reserved] = torch.cat([angles.cos(), angles.sin()], 1) * radius * words.std()
     words[:, :reserved] = 0
-    base.embeddings.token_type_embeddings.weight[:, :reserved] = 0
+    if hasattr(model.config, "type_vocab_size"):
+        base.embeddings.token_type_embeddings.weight[:, :reserved] = 0
     if projection := _embedding_projection(model):
         nn.init.normal_(projection.weight, std=width**-0.5)
         projection.weight[:, :reserved] = 0
@@ -68,11 +80,10 @@ def _through_position_table(model: PretrainingModel, offsets: Tensor, sharpness:
     radius /= ((planes * radius**2 + width - reserved) / width) ** 0.5  # what the layer norm leaves of it
     cos, sin = (wave(offsets[:, None] * frequencies).diag_embed() for wave in (torch.cos, torch.sin))
     turn = torch.cat([torch.cat([cos, -sin], 2), torch.cat([sin, cos], 2)], 1)
-    for attention in base.modules():
-        if hasattr(attention, "query"):
-            for linear, block in ((attention.query, turn), (attention.key, torch.eye(reserved))):
-                rows = linear.weight.view(len(offsets), head_size, -1)[:, :reserved].zero_()
-                rows[..., :reserved] = block * sharpness / radius
+    for query, key in model.backbone.query_and_key(base):
+        for weight, block in ((query, turn), (key, torch.eye(reserved))):
+            rows = weight.unflatten(0, (len(offsets), head_size))[:, :reserved].zero_()
+            rows[..., :reserved] = block * sharpness / radius
 
 
 def _embedding_projection(model: PretrainingModel) -> Any:

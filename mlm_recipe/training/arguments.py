@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, Trainer, TrainingArguments
+from transformers import MODEL_MAPPING, Trainer, TrainingArguments
 from transformers.training_args import OptimizerNames
 
 from mlm_recipe.config.recipe import Recipe
@@ -104,10 +104,7 @@ def lay_out_batches(args: TrainingArguments, recipe: Recipe, config: Any) -> Non
 
 def check_computation(args: TrainingArguments, recipe: Recipe, config: Any) -> None:
     """Refuses ways of computing that this model or device does not have."""
-    if (
-        args.gradient_checkpointing
-        and not MODEL_FOR_MASKED_LM_MAPPING[type(config)].supports_gradient_checkpointing
-    ):
+    if args.gradient_checkpointing and not MODEL_MAPPING[type(config)].supports_gradient_checkpointing:
         raise RecipeError(
             f"{config.model_type} cannot checkpoint activations. Lower per_device_train_batch_size instead."
         )
@@ -116,7 +113,7 @@ def check_computation(args: TrainingArguments, recipe: Recipe, config: Any) -> N
             f"torch_compile_backend '{args.torch_compile_backend}' is unknown. Leave it out to use inductor."
         )
     has_dropout = any(
-        getattr(config, key, 0) for key in ("attention_probs_dropout_prob", "attention_dropout")
+        getattr(config, key, 0) for key in ("attention_probs_dropout_prob", "attention_dropout", "attn_pdrop")
     )
     if recipe.attn_implementation == "flex_attention" and (args.device.type != "cuda" or has_dropout):
         raise RecipeError(

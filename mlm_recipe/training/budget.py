@@ -1,18 +1,22 @@
 """Which rows each step reads, and how much of the run's budget is spent."""
 
 import bisect
+import itertools
 import math
 import time
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-from mlm_recipe.collation.rows import Layout
+from mlm_recipe.collation.stream import Stream
 from mlm_recipe.config.recipe import Recipe
 
 ENDLESS = 10**9  # the step count of a run that the clock ends
 # Reading a broadcast clock makes the host wait for an accelerator, so it is not done at every step.
 ACCELERATOR_CLOCK_STEPS = 10
+ROUNDING = 1e-12  # shares such as 0.1 + 0.2 must not end a step late
 
 
 class BatchPlan:
@@ -22,11 +26,8 @@ class BatchPlan:
     """
 
     def __init__(self, size: int, initial_size: int, growth_steps: int, total_rows: int | None) -> None:
-        self.size, self.initial_size, self.total_rows = (
-            size,
-            initial_size,
-            total_rows,
-        )  # the last step stops there
+        self.size, self.initial_size = size, initial_size
+        self.total_rows = total_rows  # the last step stops there
         doublings = math.ceil(math.log2(size / initial_size)) if growth_steps else 0
         # The steps of each stage, and the rows that its batch lacks.
         self.stages = [
@@ -46,27 +47,70 @@ class BatchPlan:
         return range(self.first_row(step), self.first_row(step + 1))
 
 
+class Lesson(NamedTuple):
+    """All that a step's batch depends on, beside the corpus and the recipe."""
+
+    length: int
+    rows: range  # positions in the stream of that length
+    rate: float
+
+
 class Budget:
     """Progress in steps or in seconds. `seconds` is the same in every process."""
 
-    def __init__(self, recipe: Recipe, layout: Layout, started: float) -> None:
-        total_rows = None
-        if recipe.num_train_epochs:
-            total_rows = math.ceil(recipe.num_train_epochs * len(layout))
-        elif recipe.max_tokens:
-            total_rows = math.ceil(recipe.max_tokens * len(layout) / layout.tokens)
+    def __init__(self, recipe: Recipe, streams: Mapping[int, Stream], started: float) -> None:
+        self.recipe, self.streams, self.phases = recipe, streams, recipe.phases
         size = recipe.global_batch_size
         assert size is not None
         self.batches = BatchPlan(
-            size, min(size, recipe.initial_batch_size or size), recipe.batch_growth_steps or 0, total_rows
+            size, min(size, recipe.initial_batch_size or size), recipe.batch_growth_steps or 0, None
         )
-        self.max_steps = recipe.max_steps or ENDLESS
-        if total_rows is not None:
-            self.max_steps = bisect.bisect_left(range(total_rows), total_rows, key=self.batches.first_row)
-        self.max_seconds, self.rows_per_epoch = recipe.max_seconds, len(layout)
+        self.max_steps, self.max_seconds = recipe.max_steps or ENDLESS, recipe.max_seconds
+        if recipe.num_train_epochs or recipe.max_tokens:
+            self._count_steps()
+        # The step at which each row length began. The clock can decide them, so checkpoints keep them.
+        self.length_changes = [(0, self.phases[0][0])]
         self._started = started
         self.seconds = 0.0
         self.setup_seconds: float | None = None  # spent before the first step; the schedule spans the rest
+
+    def _count_steps(self) -> None:
+        def rows_needed(length: int) -> float:
+            stream = self.streams[length]
+            return len(stream) * (
+                self.recipe.num_train_epochs or (self.recipe.max_tokens or 0) / stream.tokens
+            )
+
+        def is_enough(steps: int) -> bool:
+            ends = [
+                self.batches.first_row(math.ceil(min(1, end - ROUNDING) * steps)) for _, end in self.phases
+            ]
+            spans = zip(self.phases, itertools.pairwise([0, *ends]), strict=True)
+            return (
+                sum((end - start) / rows_needed(length) for (length, _), (start, end) in spans) >= 1 - 1e-15
+            )
+
+        self.max_steps = bisect.bisect_left(range(2**50), True, key=is_enough)
+        if len(self.phases) == 1:
+            self.batches.total_rows = math.ceil(rows_needed(self.phases[0][0]) * (1 - 1e-15))
+
+    def lesson(self, step: int) -> Lesson:
+        """Steps are asked for in order."""
+        progress = self.progress(step)
+        length = next(length for length, end in self.phases if progress < end - ROUNDING)
+        if length != self.length_changes[-1][1]:
+            self.length_changes.append((step, length))
+        first = self._rows_read(step)[length]
+        return Lesson(
+            length, range(first, first + len(self.batches.rows(step))), self.recipe.masking_rate(progress)
+        )
+
+    def _rows_read(self, step: int) -> Counter[int]:
+        """Before the step, by length."""
+        rows: Counter[int] = Counter()
+        for (start, length), (end, _) in itertools.pairwise([*self.length_changes, (step, 0)]):
+            rows[length] += self.batches.first_row(min(end, step)) - self.batches.first_row(min(start, step))
+        return rows
 
     def resume(self, seconds: float, setup_seconds: float) -> None:
         self._started = time.monotonic() - seconds
@@ -94,4 +138,4 @@ class Budget:
         return (self.seconds - setup) / (self.max_seconds - setup)
 
     def epoch(self, step: int) -> float:
-        return self.batches.first_row(step) / self.rows_per_epoch
+        return sum(rows / len(self.streams[length]) for length, rows in self._rows_read(step).items())

@@ -14,6 +14,7 @@ from mlm_recipe.messages import log
 from mlm_recipe.training.budget import Budget
 
 SECONDS_BETWEEN_LINES = 15
+TASK_LABELS = {"mlm": "masked", "clm": "next-token", "rtd": "detection", "pair": "pair"}
 
 
 class Pacing(TrainerCallback):
@@ -131,9 +132,11 @@ class ProgressDisplay(TrainerCallback):
 
 
 def describe_scores(metrics: dict[str, float], prefix: str = "") -> str:
-    return ", ".join(
-        f"{label} loss {metrics[f'{prefix}{task}_loss']:.3f}, "
-        f"accuracy {metrics[f'{prefix}{task}_accuracy']:.1%}"
-        for task, label in (("mlm", "masked"), ("pair", "pair"))
-        if f"{prefix}{task}_loss" in metrics
+    def describe(task: str, label: str) -> str:
+        shares = ("precision", "recall") if task == "rtd" else ("accuracy",)
+        parts = [f"{share} {metrics[f'{prefix}{task}_{share}']:.1%}" for share in shares]
+        return ", ".join([f"{label} loss {metrics[f'{prefix}{task}_loss']:.3f}", *parts])
+
+    return "; ".join(
+        describe(task, label) for task, label in TASK_LABELS.items() if f"{prefix}{task}_loss" in metrics
     )

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlm_recipe.collation.collator import Batch
+from mlm_recipe.collation.masking import Batch
 from mlm_recipe.collation.randomness import Purpose, uniform
+from mlm_recipe.models.counts import smoothed_counts
 
 FLATTENING = 0.75  # the power of the counts that the chances follow
 
 
 class CandidateSampler:
     def __init__(self, token_counts: np.ndarray, vocab_size: int, drawn: int, seed: int) -> None:
-        weights = (np.pad(token_counts, (0, vocab_size - len(token_counts))) + 1.0) ** FLATTENING
+        weights = smoothed_counts(token_counts, vocab_size) ** FLATTENING
         # The commonest are certain, and the rest share what is left of `drawn` in proportion.
         descending = np.sort(weights)[::-1]
         scales = (drawn - np.arange(vocab_size)) / np.cumsum(descending[::-1])[::-1]

@@ -20,6 +20,7 @@ class Progress:
     setup_seconds: float
     tokens: int
     is_last: bool
+    length_changes: list[tuple[int, int]]
 
 
 def seal(folder: Path, progress: Progress) -> None:
@@ -60,7 +61,8 @@ def _step(folder: Path) -> int:
 
 
 def _sizes(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in sorted(folder.iterdir()) if path.is_file()}
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
 
 
 def _verified(folder: Path) -> Progress | None:

@@ -83,7 +83,7 @@ def fit_threads_to_quota() -> None:
 
 
 def matrix_speed(device: torch.device, precision: str) -> float:
-    """Floating-point operations a second in this device's square matrix products. Takes about 0.1 s."""
+    """Floating-point operations a second in this device's square matrix products. Takes about 0.2 s."""
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
     generator, best = torch.Generator(device), 0.0  # not the generator that dropout uses
     for size in (128 << doublings for doublings in range(7)):

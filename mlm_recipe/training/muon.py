@@ -29,7 +29,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
-    """Groups with `muon=True` hold matrices. `dtype` is what they are orthogonalised in."""
+    """Groups with `muon=True` hold matrices, (out, in) unless `transposed`, orthogonalised in `dtype`."""
 
     def __init__(
         self, groups: Any, lr: float, betas: tuple[float, float], eps: float, dtype: torch.dtype
@@ -60,7 +60,8 @@ class MuonWithAdamW(torch.optim.Optimizer):
             torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
             ahead = torch.stack(torch._foreach_lerp(grads, momenta, MOMENTUM))  # Nesterov
             updates = orthogonalise(ahead.to(self.dtype)).to(ahead.dtype)
-            torch._foreach_add_(alike, list(updates), alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
+            widening = columns / rows if group.get("transposed") else rows / columns
+            torch._foreach_add_(alike, list(updates), alpha=-group["lr"] * max(1, widening) ** 0.5)
 
     def _adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
         adamw(

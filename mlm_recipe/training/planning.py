@@ -10,9 +10,11 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from mlm_recipe.collation.rows import Layout
+from mlm_recipe.collation.stream import Stream
 from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
 from mlm_recipe.corpus.tokenizer import id_count
+from mlm_recipe.models.backbones import backbone_of
+from mlm_recipe.models.configuring import generator_fields
 from mlm_recipe.models.flops import flops_per_token, layer_weights
 from mlm_recipe.training.arguments import stated_batch_size
 from mlm_recipe.training.shapes import SHAPES, with_shape
@@ -35,7 +37,7 @@ EVALUATION_SHARE, MOST_EVALUATIONS = 0.015, 20
 @dataclass(frozen=True)
 class Workload:
     tokenizer: Any
-    layout: Layout
+    layout: Stream  # at the full row length
     held_out_rows: int
     device: str
     precision: str
@@ -60,7 +62,7 @@ def plan(recipe: Recipe, workload: Workload) -> Recipe:
     draft = _largest_affordable(recipe, workload)
     chosen = draft.recipe
     assert chosen.global_batch_size is not None
-    steps = draft.tokens / (chosen.global_batch_size * chosen.max_seq_length)
+    steps = draft.tokens / (chosen.global_batch_size * _mean_length(chosen))
 
     scale = (
         min(1, BASE_WIDTH / chosen.model_config["hidden_size"]) ** 0.5 * min(1, BASE_STEPS / steps) ** 0.25
@@ -100,9 +102,13 @@ def _largest_affordable(recipe: Recipe, workload: Workload) -> Draft:
 
 
 def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft:
-    recipe, length = with_shape(recipe, layers, width), recipe.max_seq_length
-    config = AutoConfig.for_model(recipe.model_type, **recipe.model_config)
+    recipe, length = with_shape(recipe, layers, width), _mean_length(recipe)
+    fields = backbone_of(str(recipe.model_type)).in_own_names(recipe.model_config)
+    config = AutoConfig.for_model(recipe.model_type, **fields)
     config.vocab_size = id_count(workload.tokenizer)
+    configs = [config]
+    if recipe.objective == "rtd":
+        configs.append(AutoConfig.for_model("electra", **generator_fields(config, recipe)))
     if recipe.softmax_candidates is None:
         drawn = CANDIDATES_PER_WIDTH * config.hidden_size
         # It learns a little less from each token, so it pays only where time is the limit.
@@ -110,7 +116,8 @@ def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft
         recipe = recipe.replace(softmax_candidates=drawn if pays else 0)
     # A step's targets add about as many candidates as are drawn.
     candidates = min(2 * (recipe.softmax_candidates or config.vocab_size), config.vocab_size)
-    flops = flops_per_token(config, length, recipe.mlm_probability, candidates)
+    density = 1.0 if recipe.objective == "clm" else recipe.masking_rate(0.5)
+    flops = flops_per_token(configs, length, density, candidates)
 
     rows = stated_batch_size(recipe)
     if recipe.max_steps:
@@ -142,9 +149,14 @@ def _batch_rows(tokens: float, recipe: Recipe, workload: Workload) -> int:
     wanted = min(
         BASE_BATCH_TOKENS * (tokens / BASE_TOKENS) ** 0.5, MOST_BATCH_TOKENS, workload.layout.tokens / 100
     )
-    rows = math.ceil(max(least, wanted) / recipe.max_seq_length)
+    rows = math.ceil(max(least, wanted) / _mean_length(recipe))
     rows = 8 * round(rows / 8) if rows > 8 else rows
     return max(min(rows, len(workload.layout)), recipe.initial_batch_size or 1)
+
+
+def _mean_length(recipe: Recipe) -> int:
+    shorter = sum((recipe.max_seq_length - int(n)) * share for n, share in recipe.seq_length_phases.items())
+    return round(recipe.max_seq_length - shorter)
 
 
 def _rounded(rate: float) -> float:

@@ -9,14 +9,15 @@ import torch
 from accelerate.utils import broadcast_object_list
 from transformers import set_seed
 
-from mlm_recipe.collation.collator import RunCollator
-from mlm_recipe.collation.stream import held_out_streams, training_stream
+from mlm_recipe.collation.stream import Stream, held_out_streams, training_stream
 from mlm_recipe.collation.template import Template
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.preparing import Corpus, CorpusRequest
+from mlm_recipe.corpus.tokenizer import maskable_table
+from mlm_recipe.corpus.units import MaskingUnits
 from mlm_recipe.files import write_json
 from mlm_recipe.messages import RecipeError, count, log
-from mlm_recipe.models.building import build_model
+from mlm_recipe.models.building import new_model
 from mlm_recipe.models.counts import start_from_counts
 from mlm_recipe.models.neighbours import look_at_neighbours
 from mlm_recipe.models.pretraining import PretrainingModel
@@ -43,8 +44,9 @@ class Run:
         stock_shape(recipe, steps=1000)
         config = checked_config(self.recipe, self.request.given_tokenizer)
         arguments.check_computation(self.args, recipe, config)
-        if self.request.given_tokenizer is not None:
-            Template.of(self.request.given_tokenizer, recipe.pair_task != "none").room(recipe.max_seq_length)
+        if (tokenizer := self.request.given_tokenizer) is not None:
+            Template.of(tokenizer, recipe.pair_task != "none").room(recipe.phases[0][0])
+            maskable_table(tokenizer, recipe.never_mask)
 
     def __enter__(self) -> Self:
         return self
@@ -75,17 +77,22 @@ class Run:
 
     def set_up(self, corpus: Corpus) -> RunTrainer:
         """Starts the clock, makes the open choices and claims the folder."""
+        units = MaskingUnits(corpus.train, corpus.tokenizer, self.recipe)
+        self.recipe = self.recipe.replace(word_splitter=units.splitter)
         started = time.monotonic()
         hardware.keep_freed_memory()
         hardware.fit_threads_to_quota()
-        stream = training_stream(corpus.train, corpus.tokenizer, self.recipe)
+        streams: dict[int, Stream] = {
+            length: training_stream(units.store, corpus.tokenizer, self.recipe, length)
+            for length, _ in self.recipe.phases
+        }
         held_out = held_out_streams(corpus.held_out, corpus.tokenizer, self.recipe)
         args = self.args
 
         top_speed = hardware.matrix_speed(args.device, self.precision)
         workload = planning.Workload(
             corpus.tokenizer,
-            stream.layout,
+            streams[self.recipe.max_seq_length],
             sum(map(len, held_out)),
             self.device,
             self.precision,
@@ -102,22 +109,17 @@ class Run:
 
         tokenizer = copy.deepcopy(corpus.tokenizer)
         tokenizer.model_max_length = recipe.max_seq_length  # the saved model has seen no longer row
-        data = RunData(stream, held_out, RunCollator.from_recipe(tokenizer, recipe), corpus.token_counts)
-        trainer = RunTrainer(model, args, recipe, Budget(recipe, stream.layout, started), data, top_speed)
+        data = RunData(streams, held_out, tokenizer, corpus.token_counts)
+        trainer = RunTrainer(model, args, recipe, Budget(recipe, streams, started), data, top_speed)
         self._announce(trainer)
         return trainer
 
     def _new_model(self, recipe: Recipe, corpus: Corpus, is_resumed: bool) -> PretrainingModel:
         set_seed(recipe.seed)
-        model = build_model(
-            str(recipe.model_type),
-            corpus.tokenizer,
-            model_config=recipe.model_config,
-            pair_task=recipe.pair_task,
-            max_seq_length=recipe.max_seq_length,
-        )
+        model = new_model(recipe, corpus.tokenizer, recipe.max_seq_length)
         if recipe.attn_implementation != "auto":
-            model.stock.set_attn_implementation(recipe.attn_implementation)
+            for network in model.networks:
+                network.stock.set_attn_implementation(recipe.attn_implementation)
         if recipe.embedding_init == "counts" and not is_resumed:
             start_from_counts(model, corpus.train.ids, corpus.token_counts)
         if recipe.attention_init == "neighbours" and not is_resumed:
@@ -130,6 +132,12 @@ class Run:
         parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
         shape = f"{count(config.num_hidden_layers, 'layer')} of {config.hidden_size}"
         log.info(f"Model: {config.model_type}, {shape}, {parameters:,} parameters.")
+        for generator in trainer.model.networks[1:]:
+            depth = count(generator.config.num_hidden_layers, "layer")
+            log.info(f"Those include a generator of {depth} of {generator.config.hidden_size}.")
+        if recipe.seq_length_phases:
+            short = ", ".join(f"{length} until {end:.0%}" for length, end in recipe.phases[:-1])
+            log.info(f"Row length: {short} of the budget, then {recipe.max_seq_length}.")
         growth = f", growing from {batches.initial_size} rows" if batches.stages else ""
         log.info(
             f"Batch: {batches.size} × {recipe.max_seq_length} tokens{growth} (processes {args.world_size}, "

@@ -7,6 +7,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mlm_recipe.config.loading import dump_recipe
+from mlm_recipe.config.own_scheme import absolute_scheme, scheme_identity
 from mlm_recipe.config.recipe import OPTIONS, Recipe
 from mlm_recipe.corpus.locating import absolute_patterns
 from mlm_recipe.files import read_json, write_json, write_text
@@ -18,12 +19,16 @@ METRICS_FILE, RESULTS_FILE = "metrics.jsonl", "all_results.json"
 ADVICE = "Choose another --output_dir, or delete the folder."
 
 
+def _experiment(recipe: Recipe) -> dict[str, Any]:
+    return recipe.experiment() | {"masking": scheme_identity(recipe.masking)}
+
+
 class RunFolder:
     """Reading it changes nothing. Only the main process claims and writes it."""
 
     def __init__(self, recipe: Recipe, corpus: dict[str, str]) -> None:
         self.path = Path(str(recipe.output_dir)).expanduser()
-        self.asked, self.corpus = recipe, corpus
+        self.asked, self.corpus = _experiment(recipe), corpus
         self.lock = FileLock(self.path / ".lock")
         self.stored = self._stored()
 
@@ -52,7 +57,7 @@ class RunFolder:
             f"the {part} differs" for part, digest in self.corpus.items() if stored["corpus"][part] != digest
         ]
         defaults = Recipe().experiment()  # for keys newer than the run
-        for key, value in self.asked.experiment().items():
+        for key, value in self.asked.items():
             # A key that was chosen for the run may be left unset again, or set to what was chosen.
             before = [stored[record].get(key, defaults[key]) for record in ("asked", "chosen")]
             if value not in before:
@@ -77,7 +82,9 @@ class RunFolder:
         """What was chosen for the keys that the recipe leaves open, if there is work to resume."""
         if self.stored is None or not checkpoints_in(self.path):
             return {}
-        return {key: value for key, value in self.stored["chosen"].items() if key in OPTIONS}
+        return {
+            key: value for key, value in self.stored["chosen"].items() if key in OPTIONS and key != "masking"
+        }
 
     def claim(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -92,17 +99,18 @@ class RunFolder:
             raise RecipeError(f"Another run has just used {self.path}. {ADVICE}")
 
     def record(self, chosen: Recipe) -> None:
-        asked = self.stored["asked"] if self.stored else self.asked.experiment()
+        asked = self.stored["asked"] if self.stored else self.asked
         record = {
             "format_version": RUN_VERSION,
             "corpus": self.corpus,
             "asked": asked,
-            "chosen": chosen.experiment(),
+            "chosen": _experiment(chosen),
         }
         write_json(self.path / "run.json", record)
         tokenizer = chosen.tokenizer_name and Path(chosen.tokenizer_name).expanduser()
         portable = chosen.replace(
             train_files=absolute_patterns(chosen.train_files),
+            masking=absolute_scheme(chosen.masking),
             eval_files=absolute_patterns(chosen.eval_files),
             tokenizer_name=str(tokenizer.absolute())
             if tokenizer and tokenizer.exists()

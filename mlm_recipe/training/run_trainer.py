@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from transformers import PrinterCallback, ProgressCallback, TrainerState, TrainingArguments
 
-from mlm_recipe.collation.collator import RunCollator
-from mlm_recipe.collation.stream import RowStream
+from mlm_recipe.collation.masking import Batch, Masker
+from mlm_recipe.collation.stream import RowStream, Stream
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.files import unfinished
 from mlm_recipe.messages import RecipeError
@@ -32,9 +32,9 @@ STATE_FILE = "trainer_state.json"
 
 @dataclass(frozen=True)
 class RunData:
-    train: RowStream
+    train: dict[int, Stream]  # by row length
     held_out: list[RowStream]
-    collator: RunCollator
+    tokenizer: Any
     token_counts: np.ndarray
 
 
@@ -53,7 +53,7 @@ class RunTrainer(PretrainingTrainer):
         self.folder = Path(args.output_dir)
         vocab_size, drawn = model.config.vocab_size, recipe.softmax_candidates
         self.sampler = (
-            CandidateSampler(data.token_counts, vocab_size, drawn, data.train.seed) if drawn else None
+            CandidateSampler(data.token_counts, vocab_size, drawn, recipe.order_seed) if drawn else None
         )
         self.candidates = vocab_size  # in the latest step
         args.max_steps, args.learning_rate = budget.max_steps, recipe.learning_rate
@@ -63,8 +63,11 @@ class RunTrainer(PretrainingTrainer):
             MetricsFile(self.folder / METRICS_FILE),
             ProgressDisplay(budget),
         ]
-        batches = MicroBatches(data.train, data.collator, budget, args)
-        super().__init__(model, args, data.collator.collator, batches, data.held_out, callbacks=callbacks)
+        masker = Masker.from_recipe(data.tokenizer, recipe)
+        self.held_out_masker = masker.held_out()
+        shares = args.gradient_accumulation_steps * args.world_size
+        batches = MicroBatches(data.train, masker, data.tokenizer.pad_token_id, shares)
+        super().__init__(model, args, None, batches, data.held_out, data.tokenizer, callbacks=callbacks)
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
 
@@ -74,6 +77,7 @@ class RunTrainer(PretrainingTrainer):
             return
         folder, progress = checkpoint
         self.budget.resume(progress.seconds, progress.setup_seconds)
+        self.budget.length_changes = progress.length_changes
         self._tokens_trained, self.args.eval_on_start = progress.tokens, False
         if progress.is_last:  # only the export is left
             self._load_from_checkpoint(str(folder))
@@ -98,7 +102,7 @@ class RunTrainer(PretrainingTrainer):
         }
 
     def get_train_dataloader(self) -> Any:
-        return RunLoader(self.train_dataset, self.args, lambda: self.state.global_step)
+        return RunLoader(self.train_dataset, self.budget, self.args, lambda: self.state.global_step)
 
     def create_optimizer(self, *args: Any) -> Any:
         if self.recipe.optim in OWN_OPTIMIZERS:
@@ -118,11 +122,15 @@ class RunTrainer(PretrainingTrainer):
         return counts
 
     def _speed_metrics(self, totals: dict[str, float], seconds: float) -> dict[str, float]:
-        density = totals["mlm_count"] / totals["positions"]
-        flops = flops_per_token(self.model.config, self.recipe.max_seq_length, density, self.candidates)
+        density = (totals["mlm_count"] + totals["clm_count"]) / totals["positions"]
+        configs = [network.config for network in self._pretraining_model.networks]
+        flops = flops_per_token(configs, self.budget.length_changes[-1][1], density, self.candidates)
         speed = flops * (totals["positions"] - totals["padding"]) / seconds
         utilisation = speed / (self.top_speed * self.args.world_size)
         return super()._speed_metrics(totals, seconds) | {"model_flop_utilisation": utilisation}
+
+    def _held_out_batch(self, data: RowStream, positions: range) -> Batch:
+        return self.held_out_masker.batch(data.read(positions))
 
     def _held_out_totals(self, data: list[RowStream]) -> dict[str, float]:
         totals = super()._held_out_totals(data[0])
@@ -164,7 +172,11 @@ class RunTrainer(PretrainingTrainer):
             checkpoints.seal(
                 draft,
                 checkpoints.Progress(
-                    budget.seconds, budget.setup_seconds or 0, self._tokens_trained, is_last
+                    budget.seconds,
+                    budget.setup_seconds or 0,
+                    self._tokens_trained,
+                    is_last,
+                    [change for change in budget.length_changes if change[0] < self.state.global_step],
                 ),
             )
             shutil.rmtree(folder, ignore_errors=True)  # a damaged one from before a resume

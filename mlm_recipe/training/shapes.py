@@ -4,8 +4,8 @@ from typing import Any
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.models.backbones import DEFAULT_MODEL_TYPE, backbone_of
-from mlm_recipe.models.configuring import build_config, check_pair_reach, check_sizes, named_config
+from mlm_recipe.models.backbones import DEFAULT_MODEL_TYPES, backbone_of
+from mlm_recipe.models.configuring import check_sizes, named_config, network_configs
 
 # Layers and width.
 SHAPES = [
@@ -25,8 +25,10 @@ def with_shape(recipe: Recipe, layers: int, width: int) -> Recipe:
             )
         return recipe.replace(model_type=model_type, config_name=None, model_config=named)
 
-    model_type, pinned = recipe.model_type or DEFAULT_MODEL_TYPE, recipe.model_config
+    is_demonstration = recipe.objective == "clm" and recipe.bidirectional_clm
+    model_type = recipe.model_type or ("bert" if is_demonstration else DEFAULT_MODEL_TYPES[recipe.objective])
     backbone = backbone_of(model_type)
+    pinned = backbone.in_common_names(recipe.model_config)
     check_sizes(pinned)
     if isinstance(pinned.get("layer_types"), list):
         layers = len(pinned["layer_types"])
@@ -43,11 +45,10 @@ def with_shape(recipe: Recipe, layers: int, width: int) -> Recipe:
         * (2 if is_small else 3 if backbone.gated else 4)
         // (2 if backbone.gated else 1),
         "initializer_range": 0.05 if is_small else 0.02,
+        **backbone.quick_fields,
     }
     if backbone.rotary:
         fields |= _rotary_fields(recipe, layers, is_small)
-    else:
-        fields |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     if backbone.embedding_projection:
         fields["embedding_size"] = min(width, 128)
     return recipe.replace(model_type=model_type, model_config=fields | pinned)
@@ -57,7 +58,6 @@ def _rotary_fields(recipe: Recipe, layers: int, is_small: bool) -> dict[str, Any
     fields: dict[str, Any] = {
         "attention_bias": recipe.attention_init == "neighbours",
         "local_attention": 32 if is_small else 128,
-        "classifier_pooling": "mean",  # masked LM alone gives the first position no summary
     }
     if "rope_parameters" not in recipe.model_config:
         fields |= dict.fromkeys(("global_rope_theta", "local_rope_theta"), 1000.0 if is_small else 10000.0)
@@ -71,8 +71,4 @@ def _rotary_fields(recipe: Recipe, layers: int, is_small: bool) -> dict[str, Any
 
 def checked_config(recipe: Recipe, tokenizer: Any) -> Any:
     """The config at the smallest shape, to refuse early what no shape could make work."""
-    shaped = with_shape(recipe, *SHAPES[0])
-    config = build_config(str(shaped.model_type), shaped.model_config, tokenizer, recipe.max_seq_length)
-    if recipe.pair_task != "none":
-        check_pair_reach(config, recipe.max_seq_length)
-    return config
+    return network_configs(with_shape(recipe, *SHAPES[0]), tokenizer, recipe.max_seq_length)[0]

@@ -1,37 +1,39 @@
 """Sums and counts that become metrics. Dividing only at the end makes every mean one over targets."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mlm_recipe.collation.collator import Batch
-from mlm_recipe.collation.masking import UNSCORED
+from mlm_recipe.collation.masking import UNSCORED, Batch
 from mlm_recipe.collation.plain import PAIR_LABEL_NAMES
+from mlm_recipe.models.language import KINDS
 
-TASKS = ("mlm", "pair")
+MEANS = ("mlm", "clm", "rtd", "pair", *(f"mlm_{kind}" for kind in KINDS))
 FIELDS = (
-    *(f"{task}_{part}" for task in TASKS for part in ("loss_sum", "correct", "count")),
-    "checked_loss_sum",
-    "checked_count",
-    "real_tokens",
-    "padding",
-    "positions",
+    *(f"{name}_{part}" for name in (*MEANS, "checked") for part in ("loss_sum", "correct", "count")),
+    *("rtd_replaced", "rtd_flagged", "rtd_caught"),
+    *("real_tokens", "padding", "positions"),
 )
 
 
-def count_batch(batch: Batch, is_ordinary: Tensor, pad_id: int) -> dict[str, Tensor | int]:
+def count_tokens(batch: Batch, is_ordinary: Tensor, pad_id: int) -> dict[str, Any]:
     labels = batch["labels"]
-    is_target = labels != UNSCORED
-    original = torch.where(is_target, labels, batch["input_ids"])
-    pair_labels = next((batch[name] for name in PAIR_LABEL_NAMES if name in batch), labels[:0])
+    original = torch.where(labels != UNSCORED, labels, batch["input_ids"])
     return {
-        "mlm_count": is_target.count_nonzero(),
-        "pair_count": (pair_labels != UNSCORED).count_nonzero(),
         "real_tokens": is_ordinary.to(labels.device).take(original).count_nonzero(),
         "padding": (original == pad_id).count_nonzero(),
         "positions": labels.numel(),
     }
+
+
+def count_scored(batch: Batch, task: str, real_tokens: Tensor) -> int:
+    """What the model will count for the task, known before it runs."""
+    if task == "pair":
+        labels = next((batch[name] for name in PAIR_LABEL_NAMES if name in batch), None)
+        return 0 if labels is None else int((labels != UNSCORED).count_nonzero())
+    return int(real_tokens) if task == "rtd" else len(batch["targets"])
 
 
 class Tally:
@@ -40,10 +42,9 @@ class Tally:
     def __init__(self) -> None:
         self.sums: dict[str, Any] = dict.fromkeys(FIELDS, 0)
 
-    def add(self, values: Any) -> None:
+    def add(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
-            if name in self.sums:
-                self.sums[name] = self.sums[name] + (value.detach() if isinstance(value, Tensor) else value)
+            self.sums[name] = self.sums[name] + (value.detach() if isinstance(value, Tensor) else value)
 
     def totals(self, accelerator: Any) -> dict[str, float]:
         """Over all processes, each of which must call this."""
@@ -54,16 +55,21 @@ class Tally:
         return dict(zip(FIELDS, values, strict=True))
 
 
-def to_metrics(totals: dict[str, float]) -> dict[str, float]:
+def to_metrics(totals: dict[str, float], loss_weights: dict[str, float]) -> dict[str, float]:
     metrics = {"loss": 0.0}
-    for task in TASKS:
-        if scored := totals[f"{task}_count"]:
-            metrics[f"{task}_loss"] = totals[f"{task}_loss_sum"] / scored
-            metrics[f"{task}_accuracy"] = totals[f"{task}_correct"] / scored
-            metrics["loss"] += metrics[f"{task}_loss"]
-    if checked := totals["checked_count"]:  # `loss` is a sampled softmax's, but these stay true
-        metrics["mlm_loss"] = totals["checked_loss_sum"] / checked
-        metrics["mlm_accuracy"] = totals["mlm_correct"] / checked
-    metrics["signal_density"] = totals["mlm_count"] / max(1, totals["real_tokens"])
+    for name in MEANS:
+        if scored := totals[f"{name}_count"]:
+            metrics["loss"] += loss_weights.get(name, 0) * totals[f"{name}_loss_sum"] / scored
+            # Under a sampled softmax `loss` is what is optimised, and the task's own metrics stay true.
+            source = "checked" if name in ("mlm", "clm") and totals["checked_count"] else name
+            metrics[f"{name}_loss"] = totals[f"{source}_loss_sum"] / totals[f"{source}_count"]
+            metrics[f"{name}_accuracy"] = totals[f"{source}_correct"] / totals[f"{source}_count"]
+    if totals["rtd_count"]:
+        metrics["replaced_share"] = share = totals["rtd_replaced"] / totals["rtd_count"]
+        metrics["rtd_baseline_loss"] = -sum(p * math.log(p) for p in (share, 1 - share) if p)
+        metrics["rtd_precision"] = totals["rtd_caught"] / max(1, totals["rtd_flagged"])
+        metrics["rtd_recall"] = totals["rtd_caught"] / max(1, totals["rtd_replaced"])
+    scored = max(totals[f"{task}_count"] for task in ("mlm", "clm", "rtd"))
+    metrics["signal_density"] = scored / max(1, totals["real_tokens"])
     metrics["padding_share"] = totals["padding"] / max(1, totals["positions"])
     return metrics

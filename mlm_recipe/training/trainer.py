@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainingArguments
 
-from mlm_recipe.collation.collator import Batch, PretrainingCollator, RunCollator
-from mlm_recipe.corpus.tokenizer import id_count, ordinary_ids
+from mlm_recipe.collation.collator import PretrainingCollator
+from mlm_recipe.collation.masking import Batch
+from mlm_recipe.corpus.tokenizer import ordinary_table
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.exporting import export
-from mlm_recipe.models.pretraining import PretrainingModel, find_targets
-from mlm_recipe.training.tally import TASKS, Tally, count_batch, to_metrics
+from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.training.tally import Tally, count_scored, count_tokens, to_metrics
 
 
 class PretrainingTrainer(Trainer):
@@ -46,7 +47,15 @@ class PretrainingTrainer(Trainer):
         if args.n_gpu > 1:
             log.warning(f"Using one of {args.n_gpu} GPUs. To use all, start with 'accelerate launch'.")
             args._n_gpu = 1
-        collator = data_collator or PretrainingCollator(tokenizer, seed=args.seed)
+        ours = data_collator
+        if not isinstance(ours, PretrainingCollator):
+            ours = PretrainingCollator(tokenizer, objective=model.objective, seed=args.seed)
+        if ours.objective != model.objective:
+            raise RecipeError(
+                f"The model's objective is {model.objective} and the collator's is {ours.objective}. "
+                "Give both the same one."
+            )
+        collator = data_collator or ours
         if args.torch_compile:  # here, since the Trainer would compile the head too, anew for each batch
             model.compile_backbone(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
             args = copy.copy(args)
@@ -55,10 +64,8 @@ class PretrainingTrainer(Trainer):
         # Together with a count of items, this tells older Trainers not to divide the loss again.
         self.model_accepts_loss_kwargs = True
         self._pretraining_model = model
-        ours = collator if isinstance(collator, PretrainingCollator) else PretrainingCollator(tokenizer)
-        self._held_out_collator = RunCollator(ours).held_out()
-        self._is_ordinary = torch.zeros(id_count(tokenizer), dtype=torch.bool)
-        self._is_ordinary[ordinary_ids(tokenizer)] = True
+        self._held_out_collator = ours._held_out()
+        self._is_ordinary = torch.from_numpy(ordinary_table(tokenizer))
         self._pad_id = tokenizer.pad_token_id
         self._tally, self._tally_start, self._tokens_trained = Tally(), time.monotonic(), 0
 
@@ -70,12 +77,12 @@ class PretrainingTrainer(Trainer):
         """What each task's summed loss is divided by: its count over the whole step, per process."""
         if not batch_samples:
             return None
-        step = Tally()
+        model, scored = self._pretraining_model, []
         for batch in batch_samples:
-            step.add(count_batch(batch, self._is_ordinary, self._pad_id))
-            batch["targets"] = find_targets(batch["labels"])
-        self._tally.add(step.sums)
-        counts = self._to_device(torch.stack([step.sums[f"{task}_count"] for task in TASKS]))
+            batch["targets"] = model.find_targets(batch["labels"])
+            self._tally.add(tokens := count_tokens(batch, self._is_ordinary, self._pad_id))
+            scored.append([count_scored(batch, task, tokens["real_tokens"]) for task in model.loss_weights])
+        counts = self._to_device(torch.tensor(scored).sum(0))
         processes = self.accelerator.num_processes
         if processes > 1:
             counts = self.accelerator.reduce(counts, "sum")
@@ -94,21 +101,16 @@ class PretrainingTrainer(Trainer):
         return_outputs: bool = False,
         num_items_in_batch: Tensor | None = None,
     ) -> Any:
-        output = model(**inputs)
-        loss = output["loss"]
+        output = model(**inputs, divisors=num_items_in_batch)
         if num_items_in_batch is not None:
-            self._tally.add(output)
-            sums = [output.get(f"{task}_loss_sum") for task in TASKS]
-            loss = sum(
-                total / n for total, n in zip(sums, num_items_in_batch, strict=True) if total is not None
-            )
-        return (loss, output) if return_outputs else loss
+            self._tally.add(output["sums"])
+        return (output["loss"], output) if return_outputs else output["loss"]
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:  # a training log, not an evaluation or the closing summary
             totals, now = self._tally.totals(self.accelerator), time.monotonic()
             self._tokens_trained += int(totals["real_tokens"])
-            logs.update(to_metrics(totals))
+            logs.update(to_metrics(totals, self._pretraining_model.loss_weights))
             logs.update(self._speed_metrics(totals, now - self._tally_start))
             self._tally, self._tally_start = Tally(), now
         super().log(logs, start_time)
@@ -131,12 +133,18 @@ class PretrainingTrainer(Trainer):
         if not hasattr(data, "__len__") or not len(data):
             raise RecipeError("Evaluation needs an eval_dataset that has a length and is not empty.")
         started = time.monotonic()
-        metrics = to_metrics(self._held_out_totals(data)) | {"runtime": time.monotonic() - started}
+        metrics = self._held_out_metrics(data) | {"runtime": time.monotonic() - started}
         self._tally_start += metrics["runtime"]  # not time spent training
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
+
+    def _held_out_metrics(self, data: Any) -> dict[str, float]:
+        return to_metrics(self._held_out_totals(data), self._pretraining_model.loss_weights)
+
+    def _held_out_batch(self, data: Any, positions: range) -> Batch:
+        return self._held_out_collator._batch_at(data, positions)
 
     @torch.no_grad()
     def _held_out_totals(self, data: Any) -> dict[str, float]:
@@ -144,10 +152,10 @@ class PretrainingTrainer(Trainer):
         was_training = model.training
         model.eval()
         for start in range(size * self.args.process_index, len(data), size * self.args.world_size):
-            batch = self._held_out_collator.batch(data, range(start, min(start + size, len(data))))
-            tally.add(count_batch(batch, self._is_ordinary, self._pad_id))
+            batch = self._held_out_batch(data, range(start, min(start + size, len(data))))
+            tally.add(count_tokens(batch, self._is_ordinary, self._pad_id))
             with self.accelerator.autocast():
-                tally.add(model(**self._prepare_inputs(batch)))
+                tally.add(model(**self._prepare_inputs(batch))["sums"])
         model.train(was_training)
         return tally.totals(self.accelerator)
 

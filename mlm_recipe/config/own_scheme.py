@@ -1,0 +1,62 @@
+"""Loads a user's own masking scheme, named as `file.py:function` or `module:function`."""
+
+import functools
+import hashlib
+import importlib
+import inspect
+import runpy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from mlm_recipe.config.recipe import SCHEMES
+from mlm_recipe.messages import RecipeError, suggestion, summary
+
+
+def checked_scheme(name: str) -> str:
+    """Runs no code."""
+    if name.lower() in SCHEMES:
+        return name.lower()
+    if not all(name.rpartition(":")):
+        raise RecipeError(
+            f"masking cannot be '{name}'.{suggestion(name, SCHEMES)} Choose from: {', '.join(SCHEMES)}, "
+            "or name your own function as file.py:function."
+        )
+    return name
+
+
+def load_scheme(name: str) -> Callable[..., Any]:
+    place, _, function = absolute_scheme(name).rpartition(":")
+    try:
+        if place.endswith(".py"):
+            names = _run_file(place, Path(place).stat().st_mtime_ns)
+        else:
+            names = vars(importlib.import_module(place))
+    except Exception as error:
+        raise RecipeError(f"Cannot load {place} for masking: {summary(error)}. Correct it.") from None
+    if not callable(names.get(function)):
+        raise RecipeError(
+            f"{place} has no function '{function}'.{suggestion(function, names)} Correct masking."
+        )
+    return names[function]
+
+
+@functools.cache
+def _run_file(path: str, _changed: int) -> dict[str, Any]:
+    return runpy.run_path(path)
+
+
+def absolute_scheme(name: str) -> str:
+    place, _, function = name.rpartition(":")
+    return f"{Path(place).expanduser().absolute()}:{function}" if place.endswith(".py") else name
+
+
+def scheme_identity(name: str) -> str:
+    """What must stay the same for a run to resume: a function's code, wherever its file has moved."""
+    if name in SCHEMES:
+        return name
+    try:
+        code = Path(inspect.getfile(load_scheme(name))).read_bytes()
+    except (OSError, TypeError):
+        return name
+    return f"{name.rpartition(':')[2]} (code {hashlib.sha256(code).hexdigest()[:12]})"
