@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks import quality, speed
+from benchmarks import quality, scale, speed
 from benchmarks.harness import Bench, describe_hardware, markdown_table
 from benchmarks.plot import plot_race
 from mlm_recipe.files import write_json, write_text
@@ -19,6 +19,8 @@ PARTS = {
     "same_model": speed.same_model,
     "collating": speed.collating,
     "overhead": speed.overhead,
+    "preparing": scale.preparing,
+    "uses": quality.uses,
 }
 USUAL_PARTS = ["race", "same_model", "collating", "overhead"]
 

@@ -6,9 +6,13 @@ import platform
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 
 @dataclass(frozen=True)
@@ -41,19 +45,39 @@ class Bench:
 
 
 def run_python(*words: Any) -> dict[str, Any]:
-    """The JSON on the program's last line of output, and its peak resident memory."""
+    """The JSON on the program's last line of output, with its peak resident and private memory."""
     environment = os.environ | {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(
             [sys.executable, *map(str, words)], stdout=output, stderr=errors, env=environment
         )
-        _, status, usage = os.wait4(process.pid, 0)
+        private = 0.0
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            private = max(private, _private_megabytes(process.pid))
+            time.sleep(0.2)
+        _, status, usage = ended
         output.seek(0)
         errors.seek(0)
         if status:
             raise SystemExit(f"{' '.join(map(str, words))} failed:\n{errors.read()}")
         megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-        return json.loads(output.read().splitlines()[-1]) | {"peak_megabytes": megabytes}
+        return json.loads(output.read().splitlines()[-1]) | {
+            "peak_megabytes": megabytes,
+            "private_megabytes": private,
+        }
+
+
+def _private_megabytes(pid: int) -> float:
+    """Of the process and its workers, without the files that they map."""
+    with suppress(psutil.Error):
+        parent = psutil.Process(pid)
+        usages = [each.memory_info() for each in (parent, *parent.children(recursive=True))]
+        return sum(usage.rss - getattr(usage, "shared", 0) for usage in usages) / 2**20
+    return 0.0
+
+
+def compared(measure: str, baseline: float, ours: float) -> dict[str, Any]:
+    return {"Measure": measure, "Baseline": baseline, "mlm-recipe": ours, "Ratio": ours / baseline}
 
 
 def describe_hardware() -> dict[str, Any]:

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from transformers import BertTokenizer, DataCollatorForLanguageModeling, TrainerCallback
 
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, compared
+from mlm_recipe.collation.feed import Feed
 from mlm_recipe.collation.masking import Masker
-from mlm_recipe.collation.stream import training_stream
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.config.recipe import SCHEMES
 from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.corpus.tokenizer import load_tokenizer
-from mlm_recipe.corpus.units import MaskingUnits
 from mlm_recipe.training.hardware import keep_freed_memory
 from mlm_recipe.training.run import Run
 
@@ -64,11 +63,7 @@ def same_model(bench: Bench) -> Iterator[Row]:
         )
         model = f"BERT {layers} × {width}, {rows} rows"
         for measure, key in (("tokens/s", "tokens_per_second"), ("peak host MB", "peak_megabytes")):
-            yield _compared(f"{model}: {measure}", stock[key], ours[key])
-
-
-def _compared(measure: str, baseline: float, ours: float) -> Row:
-    return {"Measure": measure, "Baseline": baseline, "mlm-recipe": ours, "Ratio": ours / baseline}
+            yield compared(f"{model}: {measure}", stock[key], ours[key])
 
 
 def _median_seconds(action: Callable[[int], Any], repeats: int) -> float:
@@ -91,7 +86,7 @@ def _collating(bench: Bench, scheme: str, rows: int, length: int) -> Row:
     recipe = load_recipe(**bench.wikipedia, max_seq_length=length, mlm_probability=0.15, masking=scheme)
     corpus = CorpusRequest(recipe).prepare()
     tokenizer, by_word = corpus.tokenizer, scheme != "token"
-    stream = training_stream(MaskingUnits(corpus.train, tokenizer, recipe).store, tokenizer, recipe)
+    stream = Feed(corpus, recipe).streams[length]
     masker = Masker.from_recipe(tokenizer, recipe)
     examples = [{"input_ids": ids} for ids in stream.read(range(rows)).input_ids.tolist()]
     if by_word:  # the nearest stock mode, which finds words by their offsets
@@ -107,7 +102,7 @@ def _collating(bench: Bench, scheme: str, rows: int, length: int) -> Row:
         lambda turn: masker.batch(stream.read(range(turn * rows, (turn + 1) * rows))), 300
     )
     measure = f"Collating {rows} × {length}, {scheme}: tokens/s"
-    return _compared(measure, rows * length / stock_seconds, rows * length / our_seconds)
+    return compared(measure, rows * length / stock_seconds, rows * length / our_seconds)
 
 
 class BareLoop(TrainerCallback):
@@ -168,4 +163,4 @@ def overhead(bench: Bench) -> Iterator[Row]:
         trainer.add_callback(loop := BareLoop(trainer))
         trainer.train()
     bare, real = (1000 * statistics.median(times) / loop.STRETCH for times in (loop.bare, loop.real))
-    yield _compared("A step of fast 2 × 128, against a bare loop: ms", bare, real)
+    yield compared("A step of fast 2 × 128, against a bare loop: ms", bare, real)

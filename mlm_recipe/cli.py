@@ -19,7 +19,8 @@ from mlm_recipe.messages import RecipeError, log
 
 COMMANDS = {
     "train": "Prepare the corpus, pretrain, evaluate and save. Run it again to resume.",
-    "prepare": "Only tokenise the corpus into the cache.",
+    "prepare": "Only tokenise the corpus into the cache, and say what it is like.",
+    "tokenizer": "Only train a tokenizer, and save it in output_dir.",
     "preview": "Show the first training rows, as the model will see them.",
 }
 
@@ -101,7 +102,7 @@ def run(words: list[str]) -> None:
     arguments = vars(parsed)
     command = arguments.pop("command")
     flags = {key: arguments.pop(key) for key in list(arguments) if key in KEY_TYPES}
-    recipe = load_recipe(arguments.pop("recipe"), **flags)
+    recipe = load_recipe(arguments.pop("recipe"), "tokenizer" if command == "tokenizer" else None, **flags)
     # Imported late, so that help and mistakes in the recipe do not wait for torch.
     module = importlib.import_module(f"mlm_recipe.commands.{command}")
     getattr(module, command)(recipe, **arguments)

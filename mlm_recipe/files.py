@@ -1,6 +1,7 @@
 """Writes that a crash cannot leave half done."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
     try:
         with draft.open("wb") as file:
             yield file
+        _sync(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -39,14 +41,49 @@ def read_json(path: Path) -> Any:
 
 
 @contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which becomes `path` only if the block succeeds. One writer at a time."""
-    draft = unfinished(path)
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """An empty folder beside `path`, which is gone afterwards. One writer at a time."""
+    draft = unfinished(path.resolve())
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
-        shutil.rmtree(path, ignore_errors=True)
-        draft.rename(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which becomes `path` only if the block succeeds."""
+    with scratch_folder(path) as draft:
+        yield draft
+        publish(draft, path)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Renames a finished folder into place, once a power cut can no longer empty its files."""
+    for entry in (*draft.rglob("*"), draft):
+        _sync(entry)
+    discard(path)
+    draft.rename(path)
+    _sync(path.parent)
+
+
+def discard(folder: Path) -> None:
+    """Renamed first, so that a crash leaves no half of it under its own name."""
+    if folder.exists():
+        aside = folder.with_name(f".{folder.name}.old.partial")
+        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(folder.rename(aside))
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError:
+            if not path.is_dir():  # some network file systems cannot sync a folder
+                raise
+        finally:
+            os.close(descriptor)

@@ -3,12 +3,9 @@
 #   mlm-recipe train fast --train_files TEXT --max_seconds 300
 #   mlm-recipe train fast --train_files TEXT --max_tokens 1e9
 #
-# The backbone is ModernBERT. Its shape, the batch and the rates are chosen from the budget, the
+# It is the defaults: ModernBERT with 30% targets, Muon, counted embeddings and heads that start by
+# looking at their neighbours. The shape, the batch and the rates are chosen from the budget, the
 # corpus and, for a time budget, a probe of the hardware. Set any key to pin it. With no budget a run
-# lasts ten minutes, or 40 epochs if those take less. The keys below are also the defaults.
+# lasts ten minutes, or 40 epochs if those take less.
 
-attention_init: neighbours
-embedding_init: counts
-mlm_probability: 0.3
-optim: muon
-lr_scheduler_type: warmup_stable_decay
+recipe_version: 1

@@ -127,7 +127,4 @@ def speeches():
 @pytest.fixture(scope="session")
 def trained_tokenizers(speeches):
     texts = [path.read_text(encoding="utf-8") for path in speeches[-12:]]
-    return {
-        kind: train_tokenizer(lambda: iter(texts), kind, 1200, False)
-        for kind in ("wordpiece", "bpe", "unigram")
-    }
+    return {kind: train_tokenizer(texts, kind, 1200, False) for kind in ("wordpiece", "bpe", "unigram")}

@@ -1,3 +1,4 @@
+import itertools
 import json
 from pathlib import Path
 
@@ -13,7 +14,7 @@ SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the folder ../shared is absent")
 
 PAD, UNK, CLS, SEP, MASK = range(5)
-MODEL_TYPES = ["bert", "roberta", "albert", "electra", "modernbert"]
+MODEL_TYPES = ["bert", "roberta", "albert", "electra", "modernbert", "distilbert"]
 TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
 
 
@@ -29,6 +30,8 @@ def tiny_config(model_type):
     """No dropout, and weights large enough that a wrong mask or position shows."""
     if model_type == "modernbert":
         return TINY | {"initializer_range": 0.3, "local_attention": 8}
+    if model_type == "distilbert":
+        return TINY | {"initializer_range": 0.3, "dropout": 0.0, "attention_dropout": 0.0}
     if model_type == "gpt2":
         return TINY | {"initializer_range": 0.3, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     factorised = {"embedding_size": 16} if model_type in ("albert", "electra") else {}
@@ -50,6 +53,17 @@ def numbered_store(documents, wrap=None):
         built.append(Document((ids % wrap if wrap else ids) + 5, np.ones(len(ids), dtype=bool), starts))
         first += len(ids)
     return TokenStore.in_memory(built)
+
+
+def documents_of(store):
+    return [
+        Document(
+            store.ids[a:b],
+            store.opens_word[a:b],
+            store.sentence_starts[(store.sentence_starts >= a) & (store.sentence_starts < b)] - a,
+        )
+        for a, b in itertools.pairwise(store.document_starts)
+    ]
 
 
 def within_chance(hits, trials, chance):

@@ -73,7 +73,7 @@ def test_an_rtd_run_logs_and_saves_what_it_should(command, small_run, model_type
         )
         assert results[f"{prefix}signal_density"] == 1
         assert all(0 <= results[prefix + name] <= 1 for name in ("rtd_precision", "rtd_recall"))
-    assert results["replaced_share"] == pytest.approx(0.3, abs=0.04)
+    assert results["replaced_share"] == pytest.approx(0.15, abs=0.04)
     kind, loaded = ElectraForPreTraining if model_type == "electra" else AutoModel, []
     for stock, folder in ((kind, "run"), (AutoModelForMaskedLM, "run/generator")):
         model, report = stock.from_pretrained(folder, output_loading_info=True)

@@ -9,6 +9,7 @@ from tests.helpers import ROOT
 STAGES = [
     "messages",
     "files",
+    "machine",
     "config",
     "corpus",
     "collation",

@@ -1,15 +1,24 @@
+import bz2
+import csv
 import gzip
+import io
 import json
+import lzma
 import unicodedata
 from pathlib import Path
 
+import pyarrow
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyarrow import parquet
 
 from mlm_recipe.config.loading import load_recipe
-from mlm_recipe.corpus.sources import open_sources
+from mlm_recipe.corpus.reading import decoding, json_files, tables
+from mlm_recipe.corpus.reading.sources import open_sources
 from tests.helpers import SHARED, needs_shared
 
-DOCUMENTS = ["A café opens.\nIt sells tea.", "NA", "Rain falls.\nRoads shine; € signs glow."]
+DOCUMENTS = ["A café opens.\nIt sells tea.", "NA", 'Rain falls, "softly".\nRoads shine; € signs glow.']
 PLAIN = "\n\n".join(DOCUMENTS) + "\n"
 RECORDS = "".join(json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(DOCUMENTS))
 
@@ -18,7 +27,62 @@ def read(*paths, **keys):
     return list(open_sources(load_recipe(train_files=list(paths), **keys))[0])
 
 
+def table(rows, delimiter=",", **settings):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, **settings).writerows(rows)
+    return text.getvalue()
+
+
+def in_parquet(**columns):
+    data = io.BytesIO()
+    parquet.write_table(pyarrow.table(columns), data, row_group_size=2)
+    return data.getvalue()
+
+
+def as_json(value, **settings):
+    return json.dumps(value, **settings).encode()
+
+
+ROWS = [[n, text] for n, text in enumerate(DOCUMENTS)]
+OBJECTS = [{"id": n, "text": text} for n, text in ROWS]
+ZSTD = pyarrow.compress(RECORDS.encode(), "zstd", asbytes=True)
+WIKI = "".join(f'<doc id="{n}" url="u" title="t">\n{text}\n\n</doc>\n' for n, text in ROWS)
 SAME = {
+    "a.txt.bz2": bz2.compress(PLAIN.encode("utf-16")),
+    "a.csv.xz": lzma.compress(table([["id", "text"], *ROWS]).encode()),
+    "a.jsonl.zst": ZSTD,
+    "records.jsonl.txt": RECORDS.encode(),
+    "lines.json": RECORDS.encode(),
+    "commas.jsonl": RECORDS.replace("}\n", "},\n").encode(),
+    "array.json": as_json(OBJECTS),
+    "array.jsonl": as_json(OBJECTS, indent=2),
+    "strings.json": as_json(DOCUMENTS),
+    "spread.jsonl": b"\n".join(as_json(record, indent=1) for record in OBJECTS),
+    "wrapped.json": as_json({"version": "1", "tags": ["x"], "data": OBJECTS}, indent=2),
+    "columns.json": as_json({"id": {"0": 0}, "text": dict(ROWS)}),
+    "lists.json": as_json({"id": [0, 1, 2], "text": DOCUMENTS}),
+    "split.json": as_json({"columns": ["id", "text"], "index": [0, 1, 2], "data": ROWS}),
+    "by-id.json": as_json({f"k{n}": record for n, record in enumerate(OBJECTS)}),
+    "nested.json": as_json([{"title": "A title", "parts": [{"words": text}]} for text in DOCUMENTS]),
+    "sentences.jsonl": b"\n".join(as_json({"text": text.split("\n")}) for text in DOCUMENTS),
+    "excel.csv": table([["ID", " Text "], *ROWS, ["", ""]], ";").encode("utf-8-sig"),
+    "stated.csv": ("sep=|\n" + table([["id", "text"], *ROWS], "|")).encode(),
+    "titled.csv": table([["Notes"], ["Document", "Harbour"], [], ["id", "text"], *ROWS]).encode(),
+    "titled-unusual.csv": table([["Notes", ""], ["", ""], ["no", "review"], *ROWS]).encode(),
+    "indexed.csv": table([["", "Review"], *ROWS], quoting=csv.QUOTE_ALL).encode(),
+    "labelled.csv": table(
+        [["kind", "url", "note"], *(["good", "http://a.b/c", t] for t in DOCUMENTS)]
+    ).encode(),
+    "numbered.csv": table([["document", "article"], *ROWS]).encode(),
+    "joined.csv": table([["id", "text"], ROWS[0], ["id", "text"], *ROWS[1:]]).encode(),
+    "headless.tsv": table(ROWS, "\t").encode(),
+    "one-column.csv": table([["text"], *([text] for text in DOCUMENTS)], ";").encode(),
+    "one-bare-column.csv": table([text] for text in DOCUMENTS).encode(),
+    "unicode-text.txt": table([["id", "text"], *ROWS], "\t").encode("utf-16"),
+    "a.parquet": in_parquet(id=[1, 2, 3, 4], Text=[*DOCUMENTS, None]),
+    "part-0000": in_parquet(article=DOCUMENTS),
+    "wiki_00": WIKI.encode(),
+    "wiki_01.bz2": bz2.compress(RECORDS.encode()),
     "clean.txt": PLAIN.encode(),
     "windows.TXT": PLAIN.replace("\n", "\r\n").encode("utf-8-sig") + b"\x1a",
     "old-mac.txt": PLAIN.replace("\n", "\r").encode(),
@@ -72,14 +136,33 @@ def test_in_a_folder_of_small_files_each_is_a_document(command):
         ("a.txt.gz", gzip.compress(PLAIN.encode())[:-12], ["a.txt.gz", "incomplete"]),
         ("a.txt", b"\n \n", ["No text was found", "a.txt"]),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b\n', ["a.jsonl, line 2", "--skip_bad_records"]),
-        ("a.jsonl", b'{"text": "a"}\n{"text": ["b"]}', ["line 2", "--text_column"]),
+        ("a.jsonl", b'{"text": "a"}\n{"text": {"b": 1}}', ["line 2", "--text_column"]),
         ("a.jsonl", b'{"text": "a"}\n{"other": "b"}', ["line 2", "other"]),
         ("a.jsonl", b"[" * 100_000, ["line 1"]),
         ("a.jsonl", b'{"question": "a", "answer": "b"}', ["question, answer", "--text_column"]),
         ("a.jsonl", b'{"title": "a"}\n{"title": "b", "text": "c"}', ["line 1", "no field 'text'"]),
-        ("a.csv", b"id,text\n1,a", ["a.csv", "JSON Lines"]),
+        (
+            "a.jsonl",
+            b'{"text": "a"}\n{"text": "b", "c": ' + b"[" * 201 + b"]" * 201 + b"}",
+            ["line 2", "200 levels"],
+        ),
+        ("a.json", as_json(OBJECTS, indent=1)[:-9], ["a.json, line", "incomplete"]),
+        ("a.json", as_json(OBJECTS, indent=1)[:-1], ["a.json, line", "incomplete"]),
+        ("a.json", b'[\n{"text": "a"},\n{"text" "b"},\n{"text": "and on and on"}]', ["a.json, line 3"]),
+        ("a.jsonl.zst", ZSTD[:-9], ["a.jsonl.zst", "incomplete"]),
+        ("a.bz2", bz2.compress(PLAIN.encode())[:-9], ["incomplete"]),
+        ("a.xz", lzma.compress(PLAIN.encode())[:-9], ["incomplete"]),
+        ("a.parquet", in_parquet(text=DOCUMENTS)[:-9], ["a.parquet", "incomplete"]),
+        ("a.csv", b"id,text\n1,a\n2,b, and c\n", ["a.csv, line 3", "3 cells", "--skip_bad_records"]),
+        ("a.csv", b'id,text\n1,"a\nb"\n2,"c\n3,d\n', ["a.csv, line 4", "quote"]),
+        ("a.csv", b"q,a\nWho is it then?,It is only me.\n", ["q, a", "--text_column"]),
+        ("a.csv", b"text,Text\na,b\n", ["2 columns"]),
+        ("a.csv", b"id,text\n", ["No text was found"]),
+        ("wiki_00", WIKI[:-8].encode(), ["wiki_00, line", "incomplete"]),
+        ("a.fa", b">one\nACGT\nnot DNA!\n", ["a.fa, line 3", "--file_format"]),
+        ("a.txt", b"%PDF-1.4\n", ["a.txt is a PDF"]),
     ],
-    ids=range(11),
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_gets_one_message_and_leaves_no_cache(command, name, content, words):
     Path(name).write_bytes(content)
@@ -120,8 +203,102 @@ def test_a_data_set_gives_the_same_tokens_as_files(command, monkeypatch, tmp_pat
     command("prepare", dataset_name="nobody/nothing").refuses("nobody/nothing")
 
 
+def test_raw_tabs_keep_their_quotes():
+    Path("a.tsv").write_text('sentence\tlabel\n"Well, he said\t1\n"No" was all\t0\n')
+    assert read("a.tsv") == ['"Well, he said', '"No" was all']
+
+
+def test_prose_is_not_taken_for_another_format():
+    for text in (
+        "> A quotation\nand its answer",
+        "text, he said, is all",
+        '{"a": 1} is JSON, and this is not',
+    ):
+        Path("a.txt").write_text(text)
+        assert read("a.txt", document_separator="file") == [text]
+
+
+@pytest.mark.parametrize("name", ["genes.fasta", "genes.txt"])
+def test_fasta_gives_one_bare_sequence_a_record(name):
+    Path(name).write_bytes(b">one gene\r\nACGTacgtAC\r\nGG \r\n\r\n>none\r\n>two\r\n;note\r\nNNTT")
+    assert read(name) == ["ACGTACGTACGG", "NNTT"]
+
+
+@given(
+    st.lists(st.text(st.characters(codec="utf-8")), min_size=2),
+    st.sampled_from([None, 2]),
+    st.integers(1, 40),
+)
+def test_an_array_is_read_alike_wherever_it_is_cut(tmp_path, texts, indent, piece):
+    records = [{"n": 1.5e3, "ok": True, "text": text} for text in texts]
+    (tmp_path / "a.json").write_bytes(as_json(records, indent=indent))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_files, "PIECE", piece)
+        assert [
+            record for _, record in json_files.json_records(tmp_path / "a.json", None, ["text"])
+        ] == records
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "a" * 200_000),
+        ("a.txt", "b\n\n" + "a\n" * 100_000),
+        ("a.fa", ">a\n" + "ACGT\n" * 50_000),
+        ("a.json", json.dumps(["a" * 900_000])),
+        ("a.csv", 'text,id\n"' + "a\n" * 900_000),
+    ],
+    ids=range(5),
+)
+def test_a_record_past_the_limit_is_refused(command, monkeypatch, name, text):
+    monkeypatch.setattr(decoding, "LONGEST_RECORD", 100_000)
+    monkeypatch.setattr(tables, "SAMPLED_CHARACTERS", 1000)
+    Path(name).write_text(text)
+    command("prepare", train_files=name).refuses(name, "line", "100,000 characters")
+
+
+def test_a_saved_data_set_keeps_its_splits_apart(command):
+    datasets = pytest.importorskip("datasets")
+    splits = {"train": DOCUMENTS, "validation": ["Held out."], "test": ["Never seen."]}
+    saved = {name: datasets.Dataset.from_dict({"text": texts}) for name, texts in splits.items()}
+    datasets.DatasetDict(saved).save_to_disk("sets/saved")
+    assert read("sets/saved") == read("sets/saved/train") == read("sets") == DOCUMENTS
+    for key in ("train_files", "dataset_name"):
+        facts = command("prepare", "--json", **{key: "sets/saved"}).json
+        assert (facts["documents"], facts["held_out_documents"]) == (4, 1)
+
+
+def test_litter_and_readmes_beside_data_are_skipped():
+    Path("set/__MACOSX").mkdir(parents=True)
+    Path("set/a.jsonl").write_text(RECORDS)
+    for name in (
+        "README.md",
+        "LICENSE",
+        "desktop.ini",
+        "a.jsonl~",
+        "~$a.csv",
+        "_SUCCESS",
+        "__MACOSX/a.jsonl",
+    ):
+        Path("set", name).write_text("litter")
+    assert read("set") == read("set/**/*a.*") == DOCUMENTS
+
+
 @needs_shared
-def test_the_shared_text_and_json_lines_files_agree(command):
-    files = [path for path in (SHARED / "inputs/same").iterdir() if path.suffix not in (".csv", ".json")]
-    digests = {command("prepare", "--json", train_files=path).json["token_digest"] for path in files}
-    assert len(files) > 5 and len(digests) == 1
+def test_the_shared_files_give_their_right_results(command):
+    files, refused = list((SHARED / "inputs/same").iterdir()), SHARED / "inputs/refused"
+    for name, words in {
+        "windows-1252.txt": ["line 3", "--encoding"],
+        "broken-line.jsonl": ["line 2", "--skip_bad_records"],
+        "two-text-columns.csv": ["question, answer", "--text_column"],
+        "cut-short.txt.gz": ["incomplete"],
+        "empty.txt": ["No text was found"],
+    }.items():
+        command("prepare", train_files=refused / name).refuses(name, *words)
+    assert not Path("cache").exists()
+    results = [command("prepare", "--json", train_files=path).json for path in files]
+    results.append(
+        command("prepare", "--json", train_files=refused / "windows-1252.txt", encoding="cp1252").json
+    )
+    assert len(files) > 5 and len({(r["documents"], r["tokens"], r["token_digest"]) for r in results}) == 1
+    assert len(read(str(SHARED / "data/other/wikiextractor"))) == 8

@@ -21,8 +21,18 @@ from mlm_recipe.corpus.encoding import DocumentEncoder
 from mlm_recipe.corpus.spelling import Spelling
 from mlm_recipe.corpus.store import Document, TokenStore
 from mlm_recipe.corpus.tokenizer import load_tokenizer
-from mlm_recipe.corpus.units import MaskingUnits
-from tests.helpers import CLS, MASK, ROOT, SEP, logged, numbered_store, within_chance, word_tokenizer
+from mlm_recipe.corpus.units import corpus_units
+from tests.helpers import (
+    CLS,
+    MASK,
+    ROOT,
+    SEP,
+    documents_of,
+    logged,
+    numbered_store,
+    within_chance,
+    word_tokenizer,
+)
 
 KINDS = ["wordpiece", "bpe", "unigram"]
 WORD_SCHEMES = SCHEMES[1:]
@@ -49,8 +59,8 @@ def real_store(trained_tokenizers, paragraphs):
     @functools.cache
     def build(kind, masking):
         tokenizer = trained_tokenizers[kind]
-        store = TokenStore.in_memory(list(DocumentEncoder(tokenizer).encode(paragraphs)))
-        return MaskingUnits(store, tokenizer, load_recipe(masking=masking)).store
+        store = DocumentEncoder(tokenizer).encode(paragraphs)
+        return corpus_units([store], tokenizer, load_recipe(masking=masking))[0].store
 
     return build
 
@@ -85,7 +95,7 @@ def test_words_are_never_torn(
     trained_tokenizers, paragraphs, large_tokenizer, kind, masking, length, rate, task, first
 ):
     texts = [" ".join(paragraphs[first + 2 * n : first + 2 * n + 2])[:600] for n in range(5)]
-    documents = list(DocumentEncoder(trained_tokenizers[kind]).encode(texts))
+    documents = documents_of(DocumentEncoder(trained_tokenizers[kind]).encode(texts))
     encodings = trained_tokenizers[kind].backend_tokenizer.encode_batch(texts, add_special_tokens=False)
     word_of = [(n, word) for n, encoding in enumerate(encodings) for word in encoding.word_ids]
     # Each token's id becomes its place, so that a target tells which word it is from.
@@ -151,9 +161,9 @@ def test_no_span_crosses_a_document(large_tokenizer, masking, sizes, rate):
     assert rows.input_ids.take(at).min() > MASK
 
 
-def test_a_word_as_long_as_a_genome_is_masked_in_pieces(tokenizer, caplog):
+def test_a_word_as_long_as_a_genome_is_masked_in_pieces(tokenizer):
     store = TokenStore.in_memory([Document(np.arange(9000) % 4 + 6, np.arange(9000) == 0, np.zeros(1, int))])
-    MaskingUnits(store, tokenizer, load_recipe(masking="whole_word"))
+    corpus_units([store], tokenizer, load_recipe(masking="whole_word"))
     labels = batch_of(store, tokenizer, 70, masking="whole_word", mlm_probability=0.2)["labels"]
     assert (labels >= 0).float().mean() == pytest.approx(0.2, abs=0.01)
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mlm_recipe import PretrainingCollator, build_model
+from mlm_recipe import PretrainingCollator, build_model, machine
 from mlm_recipe.models import attention
 from mlm_recipe.models.dropout import dropout
 from mlm_recipe.models.flops import flops_per_token
@@ -221,7 +221,7 @@ def test_threads_fit_a_containers_quota(monkeypatch, tmp_path, limit, expected):
     chosen = []
     (tmp_path / "cpu.max").write_text(limit)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(hardware, "CPU_QUOTA_FILE", tmp_path / "cpu.max")
+    monkeypatch.setattr(machine, "CPU_QUOTA_FILE", tmp_path / "cpu.max")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(torch, "set_num_threads", chosen.append)
     hardware.fit_threads_to_quota()

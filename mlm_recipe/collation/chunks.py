@@ -8,10 +8,19 @@ import numpy as np
 
 from mlm_recipe.corpus.store import TokenStore
 
+DOCUMENTS_AT_ONCE = 1024
 
-def sentence_chunks(store: TokenStore, documents: np.ndarray, room: int) -> np.ndarray:
-    """One (start, end, document) a chunk, in corpus order. The chunks cover the given documents."""
+
+def sentence_chunks(store: TokenStore, room: int) -> Iterator[np.ndarray]:
+    """Blocks of (start, end, document), in corpus order, for the chunks that can be cut into a pair."""
     sentence_of = np.searchsorted(store.sentence_starts, store.document_starts)
+    documents = np.flatnonzero(np.diff(sentence_of) >= 2)
+    for first in range(0, max(1, len(documents)), DOCUMENTS_AT_ONCE):
+        chunks = _chunks(store, sentence_of, documents[first : first + DOCUMENTS_AT_ONCE], room)
+        yield chunks[chunks[:, 1] - chunks[:, 0] >= 2]
+
+
+def _chunks(store: TokenStore, sentence_of: np.ndarray, documents: np.ndarray, room: int) -> np.ndarray:
     found = array("q")
     for turn, document in enumerate(documents.tolist()):
         edges = store.sentence_starts[sentence_of[document] : sentence_of[document + 1] + 1].tolist()

@@ -10,6 +10,7 @@ from mlm_recipe.collation.chunks import sentence_chunks
 from mlm_recipe.collation.randomness import Purpose, below, hashed, uniform
 from mlm_recipe.collation.rows import Rows, word_starts, write_tokens
 from mlm_recipe.collation.template import Template
+from mlm_recipe.corpus.derived import derived_table
 from mlm_recipe.corpus.store import TokenStore
 from mlm_recipe.messages import RecipeError, count
 
@@ -23,11 +24,9 @@ class NoPairs(RecipeError):
 class PairRows:
     def __init__(self, store: TokenStore, template: Template, length: int, task: str) -> None:
         self.store, self.template, self.length, self.task = store, template, length, task
-        sentences = np.diff(np.searchsorted(store.sentence_starts, store.document_starts))
-        self.one_sentence_documents = int((sentences < 2).sum())
-        chunks = sentence_chunks(store, np.flatnonzero(sentences >= 2), template.room(length))
-        self.starts, self.ends, self.documents = chunks[chunks[:, 1] - chunks[:, 0] >= 2].T
-        self.tokens = int((self.ends - self.starts).sum())
+        room = template.room(length)
+        self.chunks = derived_table(store, f"pair_chunks_{room}", 3, lambda: sentence_chunks(store, room))
+        self.tokens = int(self.ends.sum() - self.starts.sum())
         self._donors: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         if not len(self):
             raise NoPairs(
@@ -41,6 +40,24 @@ class PairRows:
                 "document of two or more sentences. Add documents, split it with document_separator, "
                 "or use pair_task sop."
             )
+
+    @property
+    def starts(self) -> np.ndarray:
+        return self.chunks.values[:, 0]
+
+    @property
+    def ends(self) -> np.ndarray:
+        return self.chunks.values[:, 1]
+
+    @property
+    def documents(self) -> np.ndarray:
+        return self.chunks.values[:, 2]
+
+    @property
+    def one_sentence_documents(self) -> int:
+        return int(
+            (np.diff(np.searchsorted(self.store.sentence_starts, self.store.document_starts)) < 2).sum()
+        )
 
     def __len__(self) -> int:
         return len(self.starts)

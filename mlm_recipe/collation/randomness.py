@@ -29,6 +29,7 @@ class Purpose(enum.IntEnum):
     SPAN_LENGTH = 11
     SPAN_TURN = 12
     SAMPLE = 13
+    BLOCK = 14
 
 
 def hashed(*address: Integers) -> np.ndarray:

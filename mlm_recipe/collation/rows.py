@@ -1,12 +1,16 @@
 """Rows of intact tokens, and the two ways to fill them with single documents."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from mlm_recipe.collation.template import Template
+from mlm_recipe.corpus.derived import derived_table
 from mlm_recipe.corpus.store import TokenStore
+
+DOCUMENTS_AT_ONCE = 2**18
 
 
 @dataclass
@@ -22,6 +26,13 @@ class Rows:
     # False on an end token if the row's edge cut the word before it.
     opens_word: np.ndarray | None = None
     is_allowed: np.ndarray | None = None  # where an example limits its own targets
+
+
+def joined_rows(parts: Sequence[Rows], order: np.ndarray | slice = slice(None)) -> Rows:
+    if len(parts) == 1:
+        return parts[0]
+    names = [name for name, array in vars(parts[0]).items() if array is not None]
+    return Rows(**{name: np.concatenate([getattr(part, name) for part in parts])[order] for name in names})
 
 
 class Layout(Protocol):
@@ -46,10 +57,9 @@ class DocumentRows:
         self.store, self.template, self.length = store, template, length
         self.room = template.room(length)
         self.tokens = len(store.ids)
-        sizes = np.diff(store.document_starts)
-        taken = sizes + template.overhead if packing else -(-sizes // self.room) * self.room
-        self.tape_starts = np.cumsum(taken) - taken
-        self.tape_ends = self.tape_starts + sizes
+        name = f"tape_packed_{template.overhead}" if packing else f"tape_padded_{self.room}"
+        self._starts = derived_table(store, f"{name}_starts", 1, lambda: (s for s, _ in self._tape(packing)))
+        self._ends = derived_table(store, f"{name}_ends", 1, lambda: (e for _, e in self._tape(packing)))
         self.stretches: np.ndarray | None = None
         self.size = -(-int(self.tape_ends[-1]) // self.room)
         if packing and self.room <= template.overhead:  # so short that a stretch can hold just a gap
@@ -59,6 +69,22 @@ class DocumentRows:
 
     def __len__(self) -> int:
         return self.size
+
+    def _tape(self, packing: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        used = 0
+        for first in range(0, self.store.documents, DOCUMENTS_AT_ONCE):
+            sizes = np.diff(self.store.document_starts[first : first + DOCUMENTS_AT_ONCE + 1])
+            taken = sizes + self.template.overhead if packing else -(-sizes // self.room) * self.room
+            starts, used = used + np.cumsum(taken) - taken, used + int(taken.sum())
+            yield starts, starts + sizes
+
+    @property
+    def tape_starts(self) -> np.ndarray:
+        return self._starts.values[:, 0]
+
+    @property
+    def tape_ends(self) -> np.ndarray:
+        return self._ends.values[:, 0]
 
     def _documents_in(self, stretches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The first document on each stretch of the tape, and how many there are."""

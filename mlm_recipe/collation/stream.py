@@ -1,13 +1,12 @@
 """The endless, shuffled sequence of rows that a run reads."""
 
-import dataclasses
 from typing import Any, Protocol
 
 import numpy as np
 
 from mlm_recipe.collation.pairs import NoPairs, PairRows
 from mlm_recipe.collation.randomness import Purpose, hashed, shuffled
-from mlm_recipe.collation.rows import DocumentRows, Layout, Rows
+from mlm_recipe.collation.rows import DocumentRows, Layout, Rows, joined_rows
 from mlm_recipe.collation.template import Template
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.store import TokenStore
@@ -22,6 +21,9 @@ class Stream(Protocol):
 
     def __len__(self) -> int:
         """The rows in an epoch."""
+
+    def reach(self, positions: range) -> None:
+        """Announces a step's rows, before any of them is read. Steps come in order."""
 
     def read(self, positions: range) -> Rows: ...
 
@@ -45,6 +47,9 @@ class RowStream:
     def __len__(self) -> int:
         return self.size
 
+    def reach(self, positions: range) -> None:
+        """Any row is as near as any other."""
+
     def read(self, positions: range) -> Rows:
         size = len(self.layout)
         index = self._row_numbers(positions)
@@ -54,14 +59,7 @@ class RowStream:
             )
             for epoch in range(positions[0] // size, positions[-1] // size + 1)
         ]
-        if len(parts) == 1:
-            return parts[0]
-        fields = {
-            field.name: [getattr(part, field.name) for part in parts] for field in dataclasses.fields(Rows)
-        }
-        return Rows(
-            **{name: np.concatenate(arrays) for name, arrays in fields.items() if arrays[0] is not None}
-        )
+        return joined_rows(parts)
 
     def _row_numbers(self, positions: range) -> np.ndarray:
         # Shuffling costs about as much for thousands of rows as for one, so it is done ahead.
@@ -80,32 +78,36 @@ class RowStream:
         return rows
 
 
+def training_layout(store: TokenStore, tokenizer: Any, recipe: Recipe, length: int) -> Layout:
+    template = Template.of(tokenizer, pair=recipe.pair_task != "none")
+    if recipe.pair_task == "none":
+        return DocumentRows(store, template, length, recipe.packing)
+    return PairRows(store, template, length, recipe.pair_task)
+
+
 def training_stream(
     store: TokenStore, tokenizer: Any, recipe: Recipe, length: int | None = None
 ) -> RowStream:
-    length = length or recipe.max_seq_length
-    template = Template.of(tokenizer, pair=recipe.pair_task != "none")
-    layout: Layout
-    if recipe.pair_task == "none":
-        layout = DocumentRows(store, template, length, recipe.packing)
-    else:
-        layout = PairRows(store, template, length, recipe.pair_task)
-        if (left_out := len(store.ids) - layout.tokens) and length == recipe.max_seq_length:
-            log.warning(
-                f"{count(left_out, 'token')} cannot form a pair and will not be trained on, among them "
-                f"{count(layout.one_sentence_documents, 'document')} of one sentence."
-            )
+    layout = training_layout(store, tokenizer, recipe, length or recipe.max_seq_length)
+    left_out = len(store.ids) - layout.tokens
+    if isinstance(layout, PairRows) and left_out and layout.length == recipe.max_seq_length:
+        log.warning(
+            f"{count(left_out, 'token')} cannot form a pair and will not be trained on, among them "
+            f"{count(layout.one_sentence_documents, 'document')} of one sentence."
+        )
     return RowStream(
         layout, recipe.order_seed, recipe.static_mask_copies, with_words=recipe.masking != "token"
     )
 
 
-def held_out_streams(store: TokenStore, tokenizer: Any, recipe: Recipe) -> list[RowStream]:
+def held_out_streams(
+    store: TokenStore, tokenizer: Any, recipe: Recipe, can_pack: bool = True
+) -> list[RowStream]:
     """Rows for the masked loss, which are the same whatever the task, then any pairs."""
     if not store.documents:
         return []
     layouts: list[Layout] = [
-        DocumentRows(store, Template.of(tokenizer, pair=False), recipe.max_seq_length, True)
+        DocumentRows(store, Template.of(tokenizer, pair=False), recipe.max_seq_length, can_pack)
     ]
     if recipe.pair_task != "none":
         try:

@@ -7,14 +7,14 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from mlm_recipe.collation.feed import Feed
 from mlm_recipe.collation.masking import UNSCORED, Masker
-from mlm_recipe.collation.stream import training_stream
 from mlm_recipe.commands.terminal import printable
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.corpus.tokenizer import special_ids
-from mlm_recipe.corpus.units import MaskingUnits
 from mlm_recipe.messages import RecipeError
+from mlm_recipe.training.shapes import with_rows_that_fit
 
 ROWS_AT_ONCE = 256
 STYLES = {
@@ -31,13 +31,13 @@ def preview(recipe: Recipe, as_json: bool, rows: int) -> None:
     if rows < 1:
         raise RecipeError(f"--rows must be at least 1, not {rows}.")
     corpus = CorpusRequest(recipe).prepare()
-    store = MaskingUnits(corpus.train, corpus.tokenizer, recipe).store
-    stream = training_stream(store, corpus.tokenizer, recipe, recipe.phases[0][0])
+    stream = Feed(corpus, with_rows_that_fit(recipe)).streams[recipe.phases[0][0]]
     masker = Masker.from_recipe(corpus.tokenizer, recipe)
 
     def first_rows() -> Iterator[dict[str, Any]]:
         for start in range(0, rows, ROWS_AT_ONCE):
-            batch = masker.batch(stream.read(range(start, min(rows, start + ROWS_AT_ONCE))))
+            stream.reach(positions := range(start, min(rows, start + ROWS_AT_ONCE)))
+            batch = masker.batch(stream.read(positions))
             batch.pop("sample_draws", None)
             names = ["pair_label" if name == "next_sentence_label" else name for name in batch]
             for values in zip(*(tensor.tolist() for tensor in batch.values()), strict=True):

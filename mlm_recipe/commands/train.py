@@ -4,12 +4,12 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Any
 
 from transformers.utils import logging as transformers_logging
 
 from mlm_recipe.commands.terminal import printable
+from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.evaluation.baselines import word_frequency_loss
 from mlm_recipe.evaluation.examples import FilledMask, filled_masks
@@ -31,23 +31,36 @@ def train(recipe: Recipe, as_json: bool) -> None:
             corpus = run.request.prepare()
             trainer = run.train(corpus)
             results = trainer.results()
-            if corpus.held_out.documents:
-                results["word_frequency_loss"] = word_frequency_loss(
-                    corpus, None if recipe.objective == "clm" else recipe.never_mask
-                )
+            baseline = word_frequency_loss(corpus, None if recipe.objective == "clm" else recipe.never_mask)
+            results |= {} if baseline is None else {"word_frequency_loss": baseline}
             run.finish(results)
             if recipe.objective != "clm":
                 filler = trainer.model.networks[-1].stock.eval()
-                examples += filled_masks(filler, trainer.processing_class, corpus.held_out, EXAMPLES)
+                examples += filled_masks(
+                    filler, trainer.processing_class, corpus.trained[0].held_out, EXAMPLES
+                )
     if run.is_main:
-        print(json.dumps(results) if as_json else "\n".join(_summary(run.folder.path, results, examples)))
+        print(json.dumps(results) if as_json else "\n".join(_summary(recipe, results, examples)))
 
 
-def _summary(folder: Path, results: dict[str, Any], examples: list[FilledMask]) -> Iterator[str]:
-    yield f"\nThe model is in {folder}: {results['step']:,} steps on {results['train_tokens']:,} tokens."
+def _changes(results: dict[str, Any], recipe: Recipe) -> Iterator[str]:
+    """The loss on each corpus, with what it was before the first step if that was measured."""
+    for name in dict.fromkeys(["", *(entry.name for entry in corpus_recipes(recipe))]):
+        key = "_".join(filter(None, ("eval", name, recipe.objective, "loss")))
+        before = results.get(f"initial_{key}")
+        if key in results and (name or before is not None):
+            after = f"{results[key]:.3f}"
+            loss = after if before is None else f"{before:.3f} before, {after} after"
+            yield f"Loss on the {name or 'held-out'} text: {loss}."
+
+
+def _summary(recipe: Recipe, results: dict[str, Any], examples: list[FilledMask]) -> Iterator[str]:
+    work = f"{results['step']:,} steps on {results['train_tokens']:,} tokens"
+    yield f"\nThe model is in {recipe.output_dir}: {work}."
     if "eval_loss" in results:
         yield f"Held-out {describe_scores(results, 'eval_')}."
         yield f"Guessing by word frequencies alone has a loss of {results['word_frequency_loss']:.3f}."
+    yield from _changes(results, recipe)
     if "eval_rtd_loss" in results:
         yield (
             f"Knowing only that {results['eval_replaced_share']:.1%} of the tokens are replaced has a "

@@ -27,6 +27,8 @@ def check_recipe(recipe: Recipe) -> None:
     _check_objective(recipe)
     _check_phases(recipe)
     _check_sources(recipe)
+    _check_streaming(recipe)
+    _check_starting_point(recipe)
     _check_schedule(recipe)
     corruption_shares(recipe.mask_replace_prob, recipe.random_replace_prob)
     corruption_shares(recipe.eval_mask_replace_prob, recipe.eval_random_replace_prob, "eval_")
@@ -106,10 +108,13 @@ def _check_phases(recipe: Recipe) -> None:
 
 
 def _check_sources(recipe: Recipe) -> None:
-    rivals = [("train_files", "dataset_name"), BUDGET_KEYS]
-    rivals += [("tokenizer_name", key) for key in TOKENIZER_TRAINING_KEYS]
+    rivals = [("train_files", "dataset_name", "corpora"), ("eval_files", "corpora"), BUDGET_KEYS]
+    rivals += [
+        (name, key) for name in ("tokenizer_name", "model_name_or_path") for key in TOKENIZER_TRAINING_KEYS
+    ]
+    rivals.append(("model_name_or_path", "config_name"))
     for keys in rivals:
-        given = [key for key in keys if getattr(recipe, key) is not None]
+        given = [key for key in keys if getattr(recipe, key) not in (None, {})]
         if len(given) > 1:
             raise RecipeError(f"{' and '.join(given)} cannot be set together. Keep one of them.")
     if recipe.dataset_config_name and not recipe.dataset_name:
@@ -120,6 +125,27 @@ def _check_sources(recipe: Recipe) -> None:
         raise RecipeError(
             f"encoding '{recipe.encoding}' is unknown. Try cp1252, latin-1 or utf-16."
         ) from None
+
+
+def _check_streaming(recipe: Recipe) -> None:
+    reasons = {
+        "num_train_epochs": "a stream's length is not known. Give max_steps, max_tokens or max_seconds",
+        "deduplicate": "that needs all the text at once. Remove it",
+        "static_mask_copies": "a stream's rows do not recur. Set it to 0",
+        "dataloader_num_workers": "a stream is read in order, by a thread of its own. Remove it",
+    }
+    values = recipe.to_dict()
+    for key, reason in reasons.items():
+        if recipe.streaming and values.get(key):
+            raise RecipeError(f"streaming cannot go with {key}: {reason}.")
+
+
+def _check_starting_point(recipe: Recipe) -> None:
+    if recipe.generator_name_or_path and not recipe.model_name_or_path:
+        raise RecipeError("generator_name_or_path needs its model in model_name_or_path. Add that.")
+    for key in ("attention_init", "embedding_init"):
+        if recipe.model_name_or_path and getattr(recipe, key) != "stock":
+            raise RecipeError(f"{key} would overwrite the weights of model_name_or_path. Remove one of them.")
 
 
 def _check_schedule(recipe: Recipe) -> None:

@@ -15,18 +15,35 @@ KEY_TYPES: dict[str, Any] = {key: spec.type for key, spec in OPTIONS.items()} | 
 
 # An override that changes the key on the left drops the file's keys on the right.
 REPLACES: dict[str, tuple[str, ...]] = {
-    "train_files": ("dataset_name", "dataset_config_name"),
-    "dataset_name": ("train_files", "dataset_config_name"),
+    "train_files": ("dataset_name", "dataset_config_name", "corpora"),
+    "dataset_name": ("train_files", "dataset_config_name", "corpora"),
+    "corpora": ("train_files", "eval_files", "dataset_name", "dataset_config_name"),
+    "streaming": ("static_mask_copies",),
     "tokenizer_name": TOKENIZER_TRAINING_KEYS,
     **dict.fromkeys(TOKENIZER_TRAINING_KEYS, ("tokenizer_name",)),
-    "model_type": ("config_name", "model_config"),
-    "config_name": ("model_type", "model_config"),
+    "model_type": ("config_name", "model_config", "model_name_or_path"),
+    "config_name": ("model_type", "model_config", "model_name_or_path"),
+    "model_name_or_path": (
+        *("model_type", "config_name", "model_config", "attention_init", "embedding_init"),
+        *("tokenizer_name", *TOKENIZER_TRAINING_KEYS, "generator_name_or_path"),
+    ),
     **dict.fromkeys(BUDGET_KEYS, BUDGET_KEYS),
     "global_batch_size": ("initial_batch_size", "batch_growth_steps"),
     "max_seq_length": ("seq_length_phases",),
     "objective": (*RTD_KEYS, "bidirectional_clm"),
     "optim": ("muon_learning_rate", "optim_args"),
     "lr_scheduler_type": ("decay_steps", "lr_scheduler_kwargs"),
+}
+# Defaults that differ for a trained model, whose weights large or orthogonalised steps would undo.
+ADAPTING: dict[str, Any] = {
+    "attention_init": "stock",
+    "embedding_init": "stock",
+    "optim": "adamw_torch_fused",
+    "lr_scheduler_type": "linear",
+    "warmup_steps": 0.06,
+    "weight_decay": 0.01,
+    "softmax_candidates": 0,
+    "eval_on_start": True,
 }
 
 
@@ -37,13 +54,17 @@ def bundled_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_recipe(recipe: str | Path | None = None, /, **overrides: Any) -> Recipe:
+def load_recipe(recipe: str | Path | None = None, run_name: str | None = None, /, **overrides: Any) -> Recipe:
     """A checked recipe from a path or a bundled name. Overrides beat the file, as flags do."""
     path = None if recipe is None else _find(str(recipe))
     from_file = {} if path is None else _read(path)
     values = _merge(from_file, _typed(overrides, ""))
+    is_adapting, objective = bool(values.get("model_name_or_path")), values.get("objective", "mlm")
+    if objective == "rtd" or (is_adapting and objective == "mlm"):
+        values.setdefault("mlm_probability", 0.15)
+    values = (ADAPTING if is_adapting else {}) | values
     if not values.get("output_dir"):
-        values["output_dir"] = str(Path("runs", path.stem if path else "default"))
+        values["output_dir"] = str(Path("runs", run_name or (path.stem if path else "default")))
     trainer_options = {key: values.pop(key) for key in list(values) if key in PASSED_ON}
     result = Recipe(**values, trainer_options=trainer_options)
     check_recipe(result)

@@ -11,7 +11,8 @@ from mlm_recipe.messages import RecipeError
 RECIPE_VERSION = 1
 BUDGET_KEYS = ("max_steps", "num_train_epochs", "max_tokens", "max_seconds")
 SCHEMES = ("token", "whole_word", "ngram", "span", "pmi")
-RTD_KEYS = ("generator_size", "generator_config", "rtd_loss_weight")
+READING_KEYS = ("file_format", "text_column", "document_separator", "encoding", "skip_bad_records")
+RTD_KEYS = ("generator_name_or_path", "generator_size", "generator_config", "rtd_loss_weight")
 MASKING_KEYS = (
     "mlm_probability", "final_mlm_probability", "mask_replace_prob", "random_replace_prob", "never_mask",
     "static_mask_copies", "eval_mlm_probability", "eval_mask_replace_prob", "eval_random_replace_prob",
@@ -49,19 +50,36 @@ class Recipe:
 
     # A run is compared with its corpus by content, so the keys that only locate text are not `experiment`.
     train_files: list[str] | None = option(
-        None, "Text or JSON Lines, also gzipped: files, folders or globs.", section="Text", experiment=False
+        None, "Files, folders or globs, in any of the known formats.", section="Text", experiment=False
     )
     eval_files: list[str] | None = option(
         None, "Held-out text. Without it, some training documents are held out.", experiment=False
     )
     dataset_name: str | None = option(None, "A Hub data set, in place of train_files.")
     dataset_config_name: str | None = option(None, "The data set's configuration.")
+    corpora: dict[str, Any] = option(
+        {},
+        "Several corpora to mix, such as '{law: {train_files: law/, weight: 3}, web: ...}'.",
+        experiment=False,
+    )
+    general_files: list[str] | None = option(
+        None, "Other text that is only scored, to show what the model forgets.", experiment=False
+    )
+    file_format: Literal["auto", "text", "json", "csv", "parquet", "arrow", "fasta", "wikiextractor"] = (
+        option("auto", "How files are read.")
+    )
     text_column: str | None = option(None, "The field that holds the text. Found for you where it is clear.")
     document_separator: Literal["auto", "blank_line", "line", "file"] = option(
         "auto", "What ends a document in a text file."
     )
     encoding: str | None = option(None, "Encoding of files with no byte-order mark. UTF-8 if unset.")
-    skip_bad_records: bool = option(False, "Skip and count JSON lines that cannot be read.")
+    skip_bad_records: bool = option(False, "Skip and count records that cannot be read.", experiment=False)
+    language: str | None = option(None, "A code such as de, for finding sentences. By script if unset.")
+    deduplicate: bool = option(False, "Keep only the first of equal documents.")
+    streaming: bool = option(False, "Tokenise while training, for text that is too large to prepare.")
+    preprocessing_num_workers: int | None = option(
+        None, "Processes that tokenise. One for each core if unset.", least=1, experiment=False
+    )
     validation_split_percentage: float = option(
         5.0, "Percentage of documents to hold out.", least=0, below=100
     )
@@ -81,11 +99,14 @@ class Recipe:
         section="Tokenizer",
         experiment=False,
     )
-    tokenizer_type: Literal["wordpiece", "bpe", "unigram"] | None = option(
+    tokenizer_type: Literal["wordpiece", "bpe", "unigram", "character"] | None = option(
         None, "The kind to train. bpe if unset."
     )
     vocab_size: int | None = option(None, "Most tokens of the trained tokenizer. 8192 if unset.", least=6)
     lowercase: bool | None = option(None, "Make the trained tokenizer ignore case.")
+    new_words: list[str] | None = option(None, "Words to give tokens of their own.")
+    new_words_file: str | None = option(None, "A file of such words, one a line.", experiment=False)
+    mined_words: int = option(0, "Add this many of the words that the tokenizer cuts up most.", least=0)
 
     model_type: str | None = option(
         None,
@@ -96,6 +117,9 @@ class Recipe:
         {}, "Config fields, such as '{hidden_size: 256}'. Sizes left out are chosen from the budget."
     )
     config_name: str | None = option(None, "A Hub name, folder or file whose config to start from.")
+    model_name_or_path: str | None = option(
+        None, "A Hub name or folder of a trained model to continue from.", experiment=False
+    )
     attention_init: Literal["neighbours", "stock"] = option(
         "neighbours", "Whether heads start by looking at nearby tokens."
     )
@@ -117,7 +141,9 @@ class Recipe:
         None, "Finds the words of Chinese, Japanese and Thai for masking. If unset, icu where it is needed."
     )
     never_mask: list[str] | None = option(None, "Tokens that are never targets or random replacements.")
-    mlm_probability: float = option(0.3, "Share of real tokens that become targets.", above=0, most=1)
+    mlm_probability: float = option(
+        0.3, "Share of real tokens that become targets; 0.15 for rtd or a trained model.", above=0, most=1
+    )
     final_mlm_probability: float | None = option(
         None, "The share at the end of the budget, if it should move there in a line.", above=0, most=1
     )
@@ -140,6 +166,9 @@ class Recipe:
         None,
         "Train against a step's targets and this many drawn tokens, or with 0 all tokens. Chosen if unset.",
         least=0,
+    )
+    generator_name_or_path: str | None = option(
+        None, "For rtd from a trained model, its trained generator.", experiment=False
     )
     generator_size: float = option(0.25, "For rtd, the generator's width beside the model's.", above=0)
     generator_config: dict[str, Any] = option({}, "For rtd, fields of the generator's ELECTRA config.")

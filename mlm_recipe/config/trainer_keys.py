@@ -91,9 +91,5 @@ _REASONS = {
     "Set eval_files instead.": "validation_file",
     "Set document_separator to line instead.": "line_by_line",
     "Set model_config instead.": "config_overrides",
-    "This version trains from scratch. config_name and tokenizer_name take a model's shape and tokenizer.": (
-        "model_name_or_path"
-    ),
-    "This version always prepares the corpus on disk.": "streaming",
 }
 REFUSED = {key: reason for reason, keys in _REASONS.items() for key in keys.split()}

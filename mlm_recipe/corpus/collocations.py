@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from mlm_recipe.corpus.store import Stretch, TokenStore
+from mlm_recipe.corpus.store import Stretch, TokenStore, run_hashes
 
 LONGEST, LEAST_COUNT, LEAST_SCORE = 5, 5, 1.0
 BLOCK, MOST_TOKENS = 1_000_000, 500_000_000
 MOST_COUNTERS = 2_000_000  # for each length; with BLOCK, this bounds the memory
-WEIGHTS = np.random.PCG64(0).random_raw(64).view(np.int64) | 1  # hash a word by its pieces' places
 
 
 class Collocations:
@@ -40,9 +39,8 @@ class Collocations:
     def _walk(self, stretch: Stretch) -> tuple[list[np.ndarray], np.ndarray]:
         """For the run that starts at each word: its place in each table, and its key for the next one."""
         starts = _word_starts(stretch)
-        piece = np.arange(len(stretch.ids)) - np.repeat(starts, np.diff(starts, append=len(stretch.ids)))
-        hashes = np.add.reduceat((stretch.ids.astype(np.int64) + 1) * WEIGHTS[piece % len(WEIGHTS)], starts)
-        keys = np.where(np.logical_or.reduceat(self.is_wordlike[stretch.ids], starts), hashes & 2**63 - 1, -1)
+        is_word = np.logical_or.reduceat(self.is_wordlike[stretch.ids], starts)
+        keys = np.where(is_word, run_hashes(stretch.ids, starts), -1)
         places: list[np.ndarray] = []
         for size, table in enumerate(self.tables, start=1):
             places.append(place := _find(table, keys))

@@ -1,9 +1,9 @@
-"""Tokenises a corpus once, into a cache that is keyed on its content."""
+"""Tokenises a recipe's text once, into a cache that is keyed on its content."""
 
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,72 +11,193 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from tqdm.auto import tqdm
 
+from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus import facts as text_facts
 from mlm_recipe.corpus.encoding import DocumentEncoder
-from mlm_recipe.corpus.holdout import Split, split_documents, text_hash
-from mlm_recipe.corpus.sources import open_sources
-from mlm_recipe.corpus.store import StoreWriter, TokenStore
+from mlm_recipe.corpus.new_words import given_words, mine_words, with_words
+from mlm_recipe.corpus.reading.digests import FileDigests
+from mlm_recipe.corpus.reading.sources import SampledSource, Source, open_sources
+from mlm_recipe.corpus.store import TokenStore
+from mlm_recipe.corpus.survey import TextSurvey, held_out_hashes, survey_texts
 from mlm_recipe.corpus.tokenizer import id_count, load_tokenizer, tokenizer_fingerprint
 from mlm_recipe.corpus.tokenizer_training import train_tokenizer
-from mlm_recipe.files import atomic_folder, read_json, write_json
+from mlm_recipe.corpus.writing import JOURNAL_FILE, SIDES, CorpusWriter, store_folder
+from mlm_recipe.files import atomic_folder, publish, read_json, unfinished, write_json
+from mlm_recipe.machine import usable_cores
 from mlm_recipe.messages import RecipeError, count, log
 
 CORPUS_VERSION = 1
-BATCH_CHARACTERS = 1_000_000
-TOKENIZER_SAMPLE_CHARACTERS = 200_000_000
-WORRYING_UNKNOWN_SHARE = 0.02
+SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN = 50_000_000, 2000  # to train a tokenizer on
 
 
 @dataclass(frozen=True)
-class Corpus:
-    folder: Path
-    tokenizer: Any
+class Text:
+    """One of a recipe's corpora. A lone one has no name. When streaming, `train` is a sample of `source`."""
+
+    name: str
+    weight: float  # its share of the rows
+    source: Source | None
     train: TokenStore
     held_out: TokenStore
     token_counts: np.ndarray  # over the training text
     facts: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Corpus:
+    folder: Path
+    tokenizer: Any
+    texts: list[Text]
+    facts: dict[str, Any]
+
+    @property
+    def trained(self) -> list[Text]:
+        return [text for text in self.texts if text.weight]
+
+    @property
+    def token_counts(self) -> np.ndarray:
+        """As the weights mix them."""
+        total = sum(len(text.train.ids) for text in self.trained)
+        return np.sum([t.token_counts * (t.weight * total / len(t.train.ids)) for t in self.trained], axis=0)
+
+    def held_out_hashes(self) -> np.ndarray:
+        return np.load(self.folder / "held_out_hashes.npy")
+
+
 class CorpusRequest:
     """A recipe's text and tokenizer. Making one is quick; `prepare` does the long work."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.train, self.held_out = open_sources(recipe)
-        name = recipe.tokenizer_name
+        self.recipe, self.entries = recipe, corpus_recipes(recipe)
+        self.whole = [open_sources(entry.recipe) for entry in self.entries]
+        self.sources = [
+            (SampledSource(train) if train and recipe.streaming else train, apart)
+            for train, apart in self.whole
+        ]
+        name = recipe.tokenizer_name or recipe.model_name_or_path
         self.given_tokenizer = load_tokenizer(name, recipe.objective) if name else None
         self.training = (recipe.tokenizer_type or "bpe", recipe.vocab_size or 8192, bool(recipe.lowercase))
+        self.new_words = given_words(recipe)
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mlm-recipe")
+        self.cache = Path(recipe.cache_dir or default).expanduser().absolute()
+        self.digests = FileDigests(self.cache / ".digests")
 
     @cached_property
     def fingerprint(self) -> dict[str, str]:
-        given, held_out = self.given_tokenizer, self.held_out
+        given, pairs = self.given_tokenizer, list(zip(self.entries, self.sources, strict=True))
+        training = [
+            [train and train.fingerprint(self.digests), entry.recipe.deduplicate, entry.recipe.language]
+            for entry, (train, _) in pairs
+        ]
+        held_out = [
+            apart.fingerprint(self.digests) if apart else entry.recipe.validation_split_percentage
+            for entry, (_, apart) in pairs
+        ]
+        tokenizer = self.training if given is None else tokenizer_fingerprint(given)
         return {
-            "training text": _digest(self.train.fingerprint()),
-            "held-out text": _digest(
-                held_out.fingerprint() if held_out else self.recipe.validation_split_percentage
-            ),
-            "tokenizer": _digest(self.training if given is None else tokenizer_fingerprint(given)),
+            "training text": _digest(training),
+            "held-out text": _digest(held_out),
+            "tokenizer": _digest([tokenizer, self.new_words, self.recipe.mined_words]),
         }
 
+    @cached_property
+    def surveys(self) -> list[TextSurvey]:
+        return survey_texts(self.sources)
+
     def prepare(self) -> Corpus:
-        cache = _cache_root(self.recipe)
-        folder = cache / f"corpus-v{CORPUS_VERSION}-{_digest(self.fingerprint)}"
+        folder = self.cache / f"corpus-v{CORPUS_VERSION}-{_digest(self.fingerprint)}"
+        lock = FileLock(self.cache / f".{folder.name}.lock")
         corpus = self._open(folder)
         if corpus is not None:
             log.info(f"Reusing the prepared corpus in {folder}.")
         else:
-            split = split_documents(self.train, self.held_out, self.recipe.validation_split_percentage)
-            cache.mkdir(parents=True, exist_ok=True)
-            # Other ranks and other runs wait here, then find the work done.
-            with FileLock(cache / f".{folder.name}.lock"):
+            if not self.cache.exists():
+                _ = self.surveys  # so that bad input leaves not even the folder
+            self.cache.mkdir(parents=True, exist_ok=True)
+            with lock:  # other runs wait here, then find the work done
                 if self._open(folder) is None:
-                    with atomic_folder(folder) as draft:
-                        _write_corpus(draft, split, self._tokenizer(split))
+                    self._build(folder)
             corpus = self._read(folder)
-        _describe(corpus, self.recipe)
+        self.digests.remember()
+        self._describe(corpus)
         return corpus
+
+    def tokenizer(self) -> Any:
+        """Trained or extended on training text alone."""
+        tokenizer, mined = self.given_tokenizer, []
+        if tokenizer is None or self.recipe.mined_words:
+            budget = max(SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN * self.training[1])
+            trained = [survey for survey in self.surveys if survey.train]
+            sample = [text for survey in trained for text in survey.sample(budget // len(trained))]
+            if tokenizer is None:
+                log.info(f"Training a {self.training[0]} tokenizer of up to {self.training[1]:,} tokens.")
+                tokenizer = train_tokenizer(sample, *self.training)
+            if self.recipe.mined_words:
+                mined = mine_words(sample, tokenizer, self.recipe.mined_words)
+        return with_words(tokenizer, self.new_words + mined) if self.adds_words else tokenizer
+
+    @property
+    def adds_words(self) -> bool:
+        return bool(self.new_words or self.recipe.mined_words)
+
+    def _saved_tokenizer(self, folder: Path) -> Any:
+        is_as_given = self.given_tokenizer is not None and not self.adds_words
+        return (
+            self.given_tokenizer
+            if is_as_given
+            else load_tokenizer(folder / "tokenizer", self.recipe.objective)
+        )
+
+    def _build(self, folder: Path) -> None:
+        draft, surveys = unfinished(folder), self.surveys
+        try:
+            if not (draft / "tokenizer").exists():
+                shutil.rmtree(draft, ignore_errors=True)
+                with atomic_folder(draft / "tokenizer") as place:
+                    self.tokenizer().save_pretrained(place)
+            tokenizer = self._saved_tokenizer(draft)
+        except RecipeError:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+        id_type = "<u2" if id_count(tokenizer) <= 2**16 else "<u4"
+        with CorpusWriter(draft, surveys, id_type) as writer:
+            workers = self.recipe.preprocessing_num_workers or usable_cores()
+            token_digest = writer.write(DocumentEncoder(tokenizer), workers)
+        texts = [self._measure(draft, number, id_type, tokenizer) for number in range(len(surveys))]
+        np.save(draft / "held_out_hashes.npy", held_out_hashes(surveys))
+        facts = {"format_version": CORPUS_VERSION, "id_type": id_type, "token_digest": token_digest}
+        write_json(draft / "corpus.json", facts | {"texts": texts})
+        (draft / JOURNAL_FILE).unlink(missing_ok=True)
+        publish(draft, folder)
+
+    def _measure(self, draft: Path, number: int, id_type: str, tokenizer: Any) -> dict[str, Any]:
+        survey, unknown = self.surveys[number], tokenizer.unk_token_id
+        train, held_out = (TokenStore.open(store_folder(draft, number, side), id_type) for side in SIDES)
+        counts = text_facts.count_tokens(train, id_count(tokenizer))
+        if survey.train and counts.sum() == (0 if unknown is None else counts[unknown]):
+            shutil.rmtree(draft, ignore_errors=True)
+            raise RecipeError(
+                f"No text was found in {survey.train.source.name} that the tokenizer knows. Use another "
+                "tokenizer, or train one with --tokenizer_type bpe."
+            )
+        np.save(draft / str(number) / "token_counts.npy", counts)
+        facts = text_facts.measure(train, held_out, unknown)
+        is_deduplicated = self.entries[number].recipe.deduplicate
+        left_out = {
+            "Duplicate documents left out": survey.duplicates * is_deduplicated,
+            "Training documents left out because they are also held out": survey.leaked,
+            "Documents skipped because they gave no token": survey.kept - facts["documents"],
+        }
+        notes = [note for source in survey.sources for note in source.notes]
+        return facts | {
+            "duplicate_documents": survey.duplicates,
+            "is_deduplicated": is_deduplicated,
+            "documents_also_held_out": survey.leaked,
+            "is_sample": survey.train is not None and survey.train.source.is_sample,
+            "notes": notes + [f"{reason}: {times:,}." for reason, times in left_out.items() if times],
+        }
 
     def _open(self, folder: Path) -> Corpus | None:
         """The cached corpus, unless it is absent or damaged."""
@@ -87,103 +208,47 @@ class CorpusRequest:
 
     def _read(self, folder: Path) -> Corpus:
         facts = read_json(folder / "corpus.json")
-        return Corpus(
-            folder,
-            load_tokenizer(folder / "tokenizer") if self.given_tokenizer is None else self.given_tokenizer,
-            TokenStore.open(folder / "train", facts["id_type"]),
-            TokenStore.open(folder / "held_out", facts["id_type"]),
-            np.load(folder / "token_counts.npy"),
-            facts,
-        )
+        stores = [
+            [TokenStore.open(store_folder(folder, number, side), facts["id_type"]) for side in SIDES]
+            for number in range(len(self.entries))
+        ]
+        weights = [
+            len(s[0].ids) if e.weight is None else e.weight for e, s in zip(self.entries, stores, strict=True)
+        ]
+        texts = [
+            Text(
+                entry.name,
+                weights[number] / sum(weights),
+                self.whole[number][0],
+                stores[number][0],
+                stores[number][1],
+                np.load(folder / str(number) / "token_counts.npy"),
+                facts["texts"][number],
+            )
+            for number, entry in enumerate(self.entries)
+        ]
+        totals = {key: sum(text.facts[key] for text in texts) for key in ("documents", "tokens")}
+        return Corpus(folder, self._saved_tokenizer(folder), texts, facts | totals)
 
-    def _tokenizer(self, split: Split) -> Any:
-        if self.given_tokenizer is not None:
-            return self.given_tokenizer
-        one_in = 1 + split.characters // TOKENIZER_SAMPLE_CHARACTERS
-
-        def sample() -> Iterator[str]:
-            training_texts = (text for text, is_held_out in split if not is_held_out)
-            return (text for n, text in enumerate(training_texts) if n == 0 or text_hash(text) % one_in == 0)
-
-        log.info(f"Training a {self.training[0]} tokenizer of up to {self.training[1]:,} tokens.")
-        return train_tokenizer(sample, *self.training)
-
-
-def _cache_root(recipe: Recipe) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mlm-recipe")
-    return Path(recipe.cache_dir or default).expanduser().absolute()
+    def _describe(self, corpus: Corpus) -> None:
+        for text, entry in zip(corpus.texts, self.entries, strict=True):
+            name, percentage = f"{text.name}: " if text.name else "", entry.recipe.validation_split_percentage
+            for note in text.facts["notes"]:
+                log.info(name + note)
+            training = "A sample of the training text" if text.facts["is_sample"] else "Training text"
+            for side, store in ((training, text.train), ("Held-out text", text.held_out)):
+                if store.documents:
+                    sizes = f"{count(store.documents, 'document')}, {count(len(store.ids), 'token')}"
+                    log.info(f"{name}{side}: {sizes}.")
+            if not text.held_out.documents and percentage:
+                log.warning(
+                    f"{name}The corpus is too small to hold out {percentage:g}% of its documents, so all "
+                    "of it is trained on and there are no held-out scores. For scores, give --eval_files, a "
+                    "larger --validation_split_percentage or a finer --document_separator."
+                )
+            for trouble in text_facts.troubles(text.facts, self.given_tokenizer is not None):
+                log.warning(name + trouble)
 
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
-
-
-def _batches(split: Split) -> Iterator[list[tuple[str, bool]]]:
-    batch, size = [], 0
-    for document in tqdm(split, "Tokenising", total=split.documents, unit=" documents", disable=None):
-        batch.append(document)
-        size += len(document[0]) + 100  # each document also has a fixed cost
-        if size >= BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    yield batch
-
-
-def _write_corpus(folder: Path, split: Split, tokenizer: Any) -> None:
-    encoder, digest, notes = DocumentEncoder(tokenizer), hashlib.sha256(), list(split.notes)
-    token_counts = np.zeros(id_count(tokenizer), dtype=np.int64)
-    id_type = "<u2" if len(token_counts) <= 2**16 else "<u4"
-    documents = 0
-    with (
-        StoreWriter(folder / "train", id_type) as train,
-        StoreWriter(folder / "held_out", id_type) as held_out,
-    ):
-        for batch in _batches(split):
-            encoded = encoder.encode([text for text, _ in batch])
-            for (_, is_held_out), document in zip(batch, encoded, strict=True):
-                if not len(document.ids):
-                    continue
-                documents += 1
-                digest.update(np.append(len(document.ids), document.ids).astype("<u4").tobytes())
-                (held_out if is_held_out else train).add(document)
-                if not is_held_out:
-                    np.add.at(token_counts, document.ids, 1)
-    unknown = 0 if tokenizer.unk_token_id is None else int(token_counts[tokenizer.unk_token_id])
-    if unknown == train.tokens:
-        raise RecipeError(
-            f"No text was found in {split.train.name} that the tokenizer knows. Use another tokenizer, "
-            "or train one with --tokenizer_type bpe."
-        )
-    if documents < split.documents:
-        notes.append(f"Documents skipped because they gave no token: {split.documents - documents:,}.")
-    tokenizer.save_pretrained(folder / "tokenizer")
-    np.save(folder / "token_counts.npy", token_counts)
-    facts = {
-        "format_version": CORPUS_VERSION,
-        "id_type": id_type,
-        "documents": documents,
-        "tokens": train.tokens + held_out.tokens,
-        "token_digest": digest.hexdigest(),
-        "unknown_share": unknown / train.tokens,
-        "notes": notes,
-    }
-    write_json(folder / "corpus.json", facts)
-
-
-def _describe(corpus: Corpus, recipe: Recipe) -> None:
-    for note in corpus.facts["notes"]:
-        log.info(note)
-    for name, store in (("Training text", corpus.train), ("Held-out text", corpus.held_out)):
-        if store.documents:
-            log.info(f"{name}: {count(store.documents, 'document')}, {count(len(store.ids), 'token')}.")
-    if not corpus.held_out.documents and recipe.validation_split_percentage:
-        log.warning(
-            f"The corpus is too small to hold out {recipe.validation_split_percentage:g}% of its documents, "
-            "so all of it is trained on and there are no held-out scores. For scores, give --eval_files, "
-            "a larger --validation_split_percentage or a finer --document_separator."
-        )
-    if corpus.facts["unknown_share"] > WORRYING_UNKNOWN_SHARE:
-        log.warning(
-            f"{corpus.facts['unknown_share']:.0%} of the tokens are unknown to the tokenizer and cannot be "
-            "learned. --tokenizer_type bpe trains one that knows every character."
-        )

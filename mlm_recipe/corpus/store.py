@@ -1,12 +1,13 @@
 """Tokenised documents as four flat arrays, on disk and memory-mapped."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+
+PLACE_WEIGHTS = np.random.PCG64(0).random_raw(4096).view(np.int64) | 1
 
 
 class Document(NamedTuple):
@@ -41,8 +42,8 @@ class TokenStore:
     @classmethod
     def open(cls, folder: Path, id_type: str, words_name: str = "opens_word") -> Self:
         arrays = {
-            name: _map(folder / f"{words_name if name == 'opens_word' else name}.bin", kind)
-            for name, kind in _array_types(id_type).items()
+            name: map_array(folder / f"{words_name if name == 'opens_word' else name}.bin", kind)
+            for name, kind in array_types(id_type).items()
         }
         store = cls(**arrays, folder=folder, words_name=words_name)
         ends = [len(store.opens_word), *store.sentence_starts[-1:], *store.document_starts[-1:]]
@@ -59,6 +60,22 @@ class TokenStore:
             np.concatenate([document.opens_word for document in documents]),
             np.concatenate([*sentences, starts[-1:]]),
             starts,
+        )
+
+    @classmethod
+    def joined(cls, stores: Sequence["TokenStore"]) -> Self:
+        """In memory, and without documents that have no tokens."""
+        firsts = np.cumsum([0, *(len(store.ids) for store in stores)])
+
+        def starts(name: str) -> np.ndarray:
+            moved = (getattr(store, name) + first for store, first in zip(stores, firsts, strict=False))
+            return np.unique(np.concatenate([[0], *moved]))
+
+        return cls(
+            np.concatenate([np.zeros(0, np.int32), *(store.ids for store in stores)]),
+            np.concatenate([np.zeros(0, bool), *(store.opens_word for store in stores)]),
+            starts("sentence_starts"),
+            starts("document_starts"),
         )
 
     def stretches(self, size: int, most_tokens: int | None = None) -> Iterator[Stretch]:
@@ -80,37 +97,18 @@ class TokenStore:
         return type(self).open, (self.folder, self.ids.dtype.str, self.words_name)
 
 
-class StoreWriter(ExitStack):
-    """Appends documents to a store on disk, in constant memory."""
-
-    def __init__(self, folder: Path, id_type: str) -> None:
-        super().__init__()
-        folder.mkdir()
-        self.types = _array_types(id_type)
-        self.files = {name: self.enter_context((folder / f"{name}.bin").open("wb")) for name in self.types}
-        self.tokens = 0
-        self._append(sentence_starts=[0], document_starts=[0])
-
-    def add(self, document: Document) -> None:
-        end = self.tokens + len(document.ids)
-        self._append(
-            ids=document.ids,
-            opens_word=document.opens_word,
-            sentence_starts=np.append(document.sentence_starts[1:] + self.tokens, end),
-            document_starts=[end],
-        )
-        self.tokens = end
-
-    def _append(self, **arrays: Any) -> None:
-        for name, values in arrays.items():
-            self.files[name].write(np.asarray(values, dtype=self.types[name]).tobytes())
+def run_hashes(ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """63 bits for each run of tokens between `starts`, the first of which is 0."""
+    places = np.arange(len(ids)) - np.repeat(starts, np.diff(starts, append=len(ids)))
+    weights = PLACE_WEIGHTS.take(places & len(PLACE_WEIGHTS) - 1)
+    return np.add.reduceat((ids.astype(np.int64) + 1) * weights, starts) & 2**63 - 1
 
 
-def _array_types(id_type: str) -> dict[str, str]:
+def array_types(id_type: str) -> dict[str, str]:
     return {"ids": id_type, "opens_word": "?", "sentence_starts": "<i8", "document_starts": "<i8"}
 
 
-def _map(path: Path, kind: str) -> np.ndarray:
+def map_array(path: Path, kind: str) -> np.ndarray:
     if path.stat().st_size == 0:
         return np.zeros(0, dtype=kind)
     return np.asarray(np.memmap(path, dtype=kind, mode="r"))

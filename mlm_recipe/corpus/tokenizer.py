@@ -14,15 +14,15 @@ from mlm_recipe.messages import RecipeError, summary
 def load_tokenizer(name: str | Path, objective: str = "mlm") -> Any:
     path = Path(name).expanduser()
     if path.is_file():
-        raise RecipeError(f"tokenizer_name must be a folder or a Hub name. Try '{path.parent}'.")
+        raise RecipeError(f"'{name}' is a file, where a folder or a Hub name is needed. Try '{path.parent}'.")
     if not path.exists() and str(name).startswith((".", "/", "~")):
-        raise RecipeError(f"The tokenizer folder '{name}' does not exist. Check tokenizer_name.")
+        raise RecipeError(f"The folder '{name}' does not exist. Check tokenizer_name or model_name_or_path.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(path if path.exists() else name, trust_remote_code=False)
     except Exception as error:
         raise RecipeError(
-            f"Cannot load the tokenizer '{name}': {summary(error)}. Check tokenizer_name, or leave it out "
-            "to train a tokenizer."
+            f"Cannot load the tokenizer '{name}': {summary(error)}. Check tokenizer_name or "
+            "model_name_or_path, or leave them out to train a tokenizer."
         ) from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise RecipeError(f"The tokenizer '{name}' has no tokenizer.json. Choose one that has, or train one.")

@@ -1,11 +1,13 @@
-"""Trains a WordPiece, byte-level BPE or Unigram tokenizer that keeps every accent and mark."""
+"""Trains a WordPiece, byte-level BPE, Unigram or character tokenizer that keeps every accent and mark."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from tokenizers import (
     AddedToken,
+    Regex,
     Tokenizer,
     decoders,
     models,
@@ -14,24 +16,28 @@ from tokenizers import (
     processors,
     trainers,
 )
-from transformers import BertTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
-from mlm_recipe.messages import RecipeError
-
-Texts = Callable[[], Iterator[str]]
+from mlm_recipe.messages import RecipeError, log
 
 SPECIAL_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 SPECIALS = list(SPECIAL_TOKENS.values())
+# Every kind cuts a longer word, such as a genome: trainers are quadratic in it, and WordPiece gives up.
+RUN = "{1,64}"
+# As GPT-2 splits, except that marks and joiners stay in their word, as Hindi, Thai and Persian need.
+LETTERS = r"\p{L}\p{M}\x{200c}\x{200d}"
+WORDS = rf"'(?:[stmd]|re|ve|ll)| ?[{LETTERS}]{RUN}| ?\p{{N}}{RUN}| ?[^\s\p{{N}}{LETTERS}]{RUN}"
+WORDS += rf"|\s{RUN}(?!\S)|\s{RUN}"
 
 
-def train_tokenizer(texts: Texts, kind: str, vocab_size: int, lowercase: bool) -> Any:
-    """`texts` gives a fresh iterator at each call. Small corpora yield fewer than `vocab_size` tokens."""
-    tokenizer = {"wordpiece": _wordpiece, "bpe": _bpe, "unigram": _unigram}[kind](
-        texts, vocab_size, lowercase
-    )
-    if len(tokenizer) > vocab_size:
-        raise _too_small(vocab_size, len(tokenizer))
-    return tokenizer
+def train_tokenizer(texts: Sequence[str], kind: str, vocab_size: int, lowercase: bool) -> Any:
+    """Small corpora yield fewer than `vocab_size` tokens."""
+    normalizer = normalizers.Sequence([normalizers.NFC(), *([normalizers.Lowercase()] if lowercase else [])])
+    train = {"wordpiece": _wordpiece, "bpe": _bpe, "unigram": _unigram, "character": _character}[kind]
+    backend = train(texts, vocab_size, normalizer)
+    if backend.get_vocab_size() > vocab_size:
+        raise _too_small(vocab_size, backend.get_vocab_size())
+    return _wrap(backend)
 
 
 def _too_small(vocab_size: int, needed: int) -> RecipeError:
@@ -41,52 +47,64 @@ def _too_small(vocab_size: int, needed: int) -> RecipeError:
     )
 
 
-def _wordpiece(texts: Texts, vocab_size: int, lowercase: bool) -> Any:
-    settings = {"do_lower_case": lowercase, "strip_accents": False}
-    blank = BertTokenizer(**settings).backend_tokenizer
+def _backend(model: Any, normalizer: Any, splits: list[Any], decoder: Any) -> Any:
+    backend = Tokenizer(model)
+    backend.normalizer, backend.pre_tokenizer = normalizer, pre_tokenizers.Sequence(splits)
+    backend.decoder = decoder
+    return backend
+
+
+def _split_at(pattern: str) -> Any:
+    return pre_tokenizers.Split(Regex(pattern), "isolated")
+
+
+def _wordpiece(texts: Sequence[str], vocab_size: int, normalizer: Any) -> Any:
+    # BERT's, without the steps that drop accents and joiners.
+    spacing = normalizers.BertNormalizer(clean_text=False, strip_accents=False, lowercase=False)
+
+    def blank(vocabulary: dict[str, int]) -> Any:
+        return _backend(
+            models.WordPiece(vocabulary, unk_token="[UNK]"),
+            normalizers.Sequence([*(normalizer[n] for n in range(len(normalizer))), spacing]),
+            [pre_tokenizers.BertPreTokenizer(), _split_at(f".{RUN}")],
+            decoders.WordPiece(),
+        )
 
     def vocabulary(size: int, reserved: list[str]) -> dict[str, int]:
-        backend = Tokenizer(models.WordPiece(unk_token="[UNK]"))
-        backend.normalizer, backend.pre_tokenizer = blank.normalizer, blank.pre_tokenizer
+        backend = blank({})
         trainer = trainers.WordPieceTrainer(vocab_size=size, special_tokens=reserved, show_progress=False)
-        backend.train_from_iterator(texts(), trainer)
+        backend.train_from_iterator(texts, trainer)
         return dict(backend.get_vocab())
 
     # The trainer numbers '##x' pieces in hash order and breaks ties by number, so its result varies
     # between runs. Reserving those pieces in sorted order fixes it.
     continuations = sorted(token for token in vocabulary(0, []) if token.startswith("##"))
-    return BertTokenizer(vocab=vocabulary(vocab_size, SPECIALS + continuations), **settings)
+    return blank(vocabulary(vocab_size, SPECIALS + continuations))
 
 
-def _bpe(texts: Texts, vocab_size: int, lowercase: bool) -> Any:
-    backend = Tokenizer(models.BPE())
-    backend.normalizer = _normalizer(lowercase)
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
+def _bpe(texts: Sequence[str], vocab_size: int, normalizer: Any) -> Any:
+    splits = [_split_at(WORDS), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    backend = _backend(models.BPE(), normalizer, splits, decoders.ByteLevel())
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         special_tokens=SPECIALS,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator(texts(), trainer)
-    return _wrap(backend)
+    backend.train_from_iterator(texts, trainer)
+    return backend
 
 
-def _unigram(texts: Texts, vocab_size: int, lowercase: bool) -> Any:
-    backend = Tokenizer(models.Unigram())
-    backend.normalizer = _normalizer(lowercase)
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
-    )
-    backend.decoder = decoders.Metaspace()
-    characters = {c for text in texts() for c in set(text.lower() if lowercase else text) if not c.isspace()}
+def _unigram(texts: Sequence[str], vocab_size: int, normalizer: Any) -> Any:
+    splits = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(), _split_at(f".{RUN}")]
+    backend = _backend(models.Unigram(), normalizer, splits, decoders.Metaspace())
+    characters = {c for c in _characters(texts, normalizer) if not c.isspace()}
     if (needed := len(characters | {"▁"}) + len(SPECIALS)) > vocab_size:
         raise _too_small(vocab_size, needed)
     trainer = trainers.UnigramTrainer(
         vocab_size=vocab_size, special_tokens=SPECIALS, unk_token="[UNK]", show_progress=False
     )
-    backend.train_from_iterator(texts(), trainer)
+    backend.train_from_iterator(texts, trainer)
     # The trainer's sums and its scores for the rarest characters depend on hash order. Coarser scores
     # and a sorted vocabulary take that out.
     learned = json.loads(backend.to_str())["model"]["vocab"][len(SPECIALS) :]
@@ -94,21 +112,38 @@ def _unigram(texts: Texts, vocab_size: int, lowercase: bool) -> Any:
     rare = floor + 1e-4 * len(characters)
     pieces = sorted((piece, round(floor if score <= rare else score, 3)) for piece, score in learned)
     backend.model = models.Unigram([(token, 0.0) for token in SPECIALS] + pieces, SPECIALS.index("[UNK]"))
-    return _wrap(backend)
+    return backend
 
 
-def _normalizer(lowercase: bool) -> Any:
-    return normalizers.Sequence([normalizers.NFC(), *([normalizers.Lowercase()] if lowercase else [])])
+def _character(texts: Sequence[str], vocab_size: int, normalizer: Any) -> Any:
+    seen = _characters(texts, normalizer)
+    common = sorted(seen, key=lambda character: (-seen[character], character))
+    if (rare := len(common) + len(SPECIALS) - vocab_size) > 0:
+        log.warning(f"vocab_size {vocab_size:,} leaves the {rare:,} rarest characters unknown.")
+    vocabulary = {token: index for index, token in enumerate((SPECIALS + common)[:vocab_size])}
+    model = models.BPE(vocabulary, [], unk_token="[UNK]")  # with no merges
+    return _backend(model, normalizer, [_split_at(WORDS)], decoders.Fuse())
+
+
+def _characters(texts: Sequence[str], normalizer: Any) -> Counter[str]:
+    raw: Counter[str] = Counter()
+    seen: Counter[str] = Counter()
+    for text in texts:
+        raw.update(text)
+    for character, times in raw.items():
+        seen.update(dict.fromkeys(normalizer.normalize_str(character), times))
+    return seen
 
 
 def _wrap(backend: Any) -> Any:
+    roles: dict[str, Any] = {f"{role}_token": token for role, token in SPECIAL_TOKENS.items()}
+    # A masked word takes its leading space with it, so the mask must take it when typed too.
+    takes_space = not isinstance(backend.decoder, decoders.Fuse)
+    roles["mask_token"] = AddedToken("[MASK]", lstrip=takes_space, special=True, normalized=False)
+    backend.add_special_tokens(list(roles.values()))
     backend.post_processor = processors.TemplateProcessing(
         single="[CLS] $A [SEP]",
         pair="[CLS] $A [SEP] $B:1 [SEP]:1",
         special_tokens=[(token, backend.token_to_id(token)) for token in ("[CLS]", "[SEP]")],
     )
-    roles: dict[str, Any] = {f"{role}_token": token for role, token in SPECIAL_TOKENS.items()}
-    # A masked word takes its leading space with it, so the mask must take it when typed too.
-    roles["mask_token"] = AddedToken("[MASK]", lstrip=True, special=True, normalized=False)
-    backend.add_special_tokens([roles["mask_token"]])
     return PreTrainedTokenizerFast(tokenizer_object=backend, **roles)

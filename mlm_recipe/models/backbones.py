@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn.functional import gelu
 
 from mlm_recipe.messages import RecipeError, suggestion
-from mlm_recipe.models.last_layer import Narrowed, post_norm_layer, pre_norm_layer
+from mlm_recipe.models.last_layer import Narrowed, distilbert_layer, post_norm_layer, pre_norm_layer
 
 DEFAULT_MODEL_TYPES = {"mlm": "modernbert", "rtd": "electra", "clm": "gpt2"}
 
@@ -28,6 +28,7 @@ class Backbone:
     # The list of layers, and how to run the last at some positions only. ALBERT's is also its first.
     layers: str = "encoder.layer"
     narrowed_layer: Narrowed | None = post_norm_layer
+    is_general: bool = False  # only its own forward pass is known
     causal: bool = False
     rotary: bool = False
     # Without rotary attention: the table of positions, and each attention's two matrices as (out, in).
@@ -57,10 +58,14 @@ class Backbone:
 
     def intermediate_size(self, config: Any) -> int:
         stated = getattr(config, self.renamed.get("intermediate_size", "intermediate_size"), None)
-        return stated or 4 * config.hidden_size
+        return stated if type(stated) is int else 4 * shape_of(config).width
 
     def first_position(self, pad_token_id: int) -> int:
         return pad_token_id + 1 if self.positions_follow_padding_id else 0
+
+    def most_positions(self, config: Any) -> int:
+        stated = getattr(config, "max_position_embeddings", None) or 2**31
+        return int(stated) - self.first_position(getattr(config, "pad_token_id", 0))
 
 
 BACKBONES = {
@@ -68,9 +73,29 @@ BACKBONES = {
         transform=lambda model, hidden: model.cls.predictions.transform(hidden),
         pair_head=lambda model, first: model.cls.seq_relationship(model.bert.pooler(first[:, None])),
     ),
-    "roberta": Backbone(
-        transform=lambda model, hidden: model.lm_head.layer_norm(gelu(model.lm_head.dense(hidden))),
-        positions_follow_padding_id=True,
+    **dict.fromkeys(
+        ("roberta", "xlm-roberta"),
+        Backbone(
+            transform=lambda model, hidden: model.lm_head.layer_norm(gelu(model.lm_head.dense(hidden))),
+            positions_follow_padding_id=True,
+        ),
+    ),
+    "distilbert": Backbone(
+        transform=lambda model, hidden: model.vocab_layer_norm(
+            model.activation(model.vocab_transform(hidden))
+        ),
+        layers="transformer.layer",
+        narrowed_layer=distilbert_layer,
+        query_and_key=lambda base: [
+            (a.attention.q_lin.weight, a.attention.k_lin.weight) for a in base.transformer.layer
+        ],
+        renamed={
+            "hidden_size": "dim",
+            "num_hidden_layers": "n_layers",
+            "num_attention_heads": "n_heads",
+            "intermediate_size": "hidden_dim",
+        },
+        quick_fields={"dropout": 0.0, "attention_dropout": 0.0},
     ),
     "albert": Backbone(
         transform=lambda model, hidden: model.predictions.LayerNorm(
@@ -118,7 +143,29 @@ BACKBONES = {
 }
 
 
+GENERAL = Backbone(transform=lambda model, hidden: hidden, narrowed_layer=None, is_general=True)
+
+
+class Shape(NamedTuple):
+    layers: int
+    width: int
+    heads: int
+
+
+def shape_of(config: Any) -> Shape:
+    """For estimates. An unusual config that does not say is taken for BERT-base."""
+    usual = {"num_hidden_layers": 12, "hidden_size": 768, "num_attention_heads": 12}
+    return Shape(
+        *(found if type(found := getattr(config, key, None)) is int else n for key, n in usual.items())
+    )
+
+
 def backbone_of(model_type: str) -> Backbone:
+    return BACKBONES.get(model_type, GENERAL)
+
+
+def known_backbone(model_type: str) -> Backbone:
+    """One that can be trained from scratch."""
     if model_type not in BACKBONES:
         raise RecipeError(
             f"model_type '{model_type}' is not supported.{suggestion(model_type, BACKBONES)} "

@@ -63,7 +63,7 @@ def new_model(recipe: Recipe, tokenizer: Any, max_seq_length: int | None) -> Pre
     """The recipe has a `model_type`."""
     config, *generator_config = network_configs(recipe, tokenizer, max_seq_length)
     has_pair_task = recipe.pair_task != "none"
-    mask_id = None if recipe.objective == "clm" else tokenizer.mask_token_id
+    mask_id = tokenizer.mask_token_id
     if recipe.objective != "rtd":
         stock = language_class(config, has_pair_task).from_config(config)
         return LanguageModel(stock, recipe.objective, has_pair_task, mask_id)

@@ -9,7 +9,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenizer import id_count
 from mlm_recipe.messages import RecipeError, log, suggestion, summary
-from mlm_recipe.models.backbones import backbone_of, is_causal
+from mlm_recipe.models.backbones import backbone_of, is_causal, known_backbone
 from mlm_recipe.models.language import language_class
 
 USUAL_POSITIONS = 512
@@ -37,7 +37,7 @@ def named_config(name: str, overrides: Mapping[str, Any]) -> tuple[str, dict[str
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise RecipeError(f"Cannot load the config '{name}': {summary(error)}. Check config_name.") from None
-    backbone = backbone_of(config.model_type)
+    backbone = known_backbone(config.model_type)
     known = AutoConfig.for_model(config.model_type).to_dict()
     # These describe the trained model and its tokenizer, not its shape.
     dropped = {"model_type", "architectures", "dtype", "id2label", "label2id", "_name_or_path", "vocab_size"}
@@ -53,18 +53,23 @@ def named_config(name: str, overrides: Mapping[str, Any]) -> tuple[str, dict[str
 def network_configs(recipe: Recipe, tokenizer: Any, max_seq_length: int | None) -> list[Any]:
     """The model's config, then any generator's. The recipe has a `model_type`."""
     config = build_config(str(recipe.model_type), recipe.model_config, tokenizer, max_seq_length)
+    check_use(config, recipe, max_seq_length or config.max_position_embeddings)
+    return [config, generator_config(config, recipe, tokenizer)] if recipe.objective == "rtd" else [config]
+
+
+def check_use(config: Any, recipe: Recipe, max_seq_length: int) -> None:
     _check_direction(config, recipe)
     if recipe.pair_task != "none":
-        _check_pair_reach(config, max_seq_length or config.max_position_embeddings)
-    if recipe.objective != "rtd":
-        return [config]
+        _check_pair_reach(config, max_seq_length)
+
+
+def generator_config(config: Any, recipe: Recipe, tokenizer: Any) -> Any:
     if shared := [key for key in SHARED_FIELDS if key in recipe.generator_config]:
         raise RecipeError(
             f"generator_config cannot set {shared[0]}, since the generator shares the model's embeddings. "
             "Set it in model_config."
         )
-    fields = generator_fields(config, recipe)
-    return [config, build_config("electra", fields, tokenizer, None, "generator_config")]
+    return build_config("electra", generator_fields(config, recipe), tokenizer, None, "generator_config")
 
 
 def generator_fields(config: Any, recipe: Recipe) -> dict[str, Any]:
@@ -112,7 +117,7 @@ def build_config(
     key: str = "model_config",
 ) -> Any:
     """With no tokenizer yet, the result is good only for checking the fields."""
-    backbone, stock = backbone_of(model_type), AutoConfig.for_model(model_type).to_dict()
+    backbone, stock = known_backbone(model_type), AutoConfig.for_model(model_type).to_dict()
     values = backbone.in_common_names(fields)
     _check_fields(model_type, values, [*backbone.in_common_names(stock), *backbone.other_config_fields], key)
     if tokenizer is not None:

@@ -4,7 +4,7 @@ Counting reads millions of tokens a second, so rare words begin near their like,
 gradient descent would have met them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -20,13 +20,16 @@ TRUSTED_COUNT = 3  # a token seen this often is half counts and half noise
 
 
 @torch.no_grad()
-def start_from_counts(model: PretrainingModel, ids: np.ndarray, token_counts: np.ndarray) -> None:
+def start_from_counts(
+    model: PretrainingModel, texts: Sequence[tuple[np.ndarray, float]], token_counts: np.ndarray
+) -> None:
+    """`texts` holds each corpus's ids and weight."""
     model = model.networks[-1]
     embeddings, decoder = model.stock.get_input_embeddings().weight, model.stock.get_output_embeddings()
     size, width = embeddings.shape
     counts = smoothed_counts(token_counts, size)
-    seen = (counts - 1) * min(1, MOST_TOKENS / len(ids))
-    vectors = _compress(_context_profiles(ids, seen), width) * EMBEDDING_LENGTH
+    seen = sum((np.bincount(block, minlength=size) for block in _spread_blocks(texts)), np.zeros(size))
+    vectors = _compress(_context_profiles(_spread_blocks(texts), seen), width) * EMBEDDING_LENGTH
     trust = torch.from_numpy(seen / (seen + TRUSTED_COUNT)).float()[:, None]
     embeddings.lerp_(vectors, trust)
     log_chances = torch.from_numpy(np.log(counts / counts.sum()))
@@ -46,19 +49,20 @@ def smoothed_counts(token_counts: np.ndarray, vocab_size: int) -> np.ndarray:
     return np.pad(token_counts, (0, vocab_size - len(token_counts))) + 1
 
 
-def _spread_blocks(ids: np.ndarray) -> Iterator[np.ndarray]:
-    stride = max(BLOCK, BLOCK * len(ids) // MOST_TOKENS)
-    return (ids[start : start + BLOCK].astype(np.int64) for start in range(0, len(ids), stride))
+def _spread_blocks(texts: Sequence[tuple[np.ndarray, float]]) -> Iterator[np.ndarray]:
+    for ids, weight in texts:
+        stride = max(BLOCK, int(BLOCK * len(ids) / (MOST_TOKENS * weight)))
+        yield from (ids[start : start + BLOCK].astype(np.int64) for start in range(0, len(ids), stride))
 
 
-def _context_profiles(ids: np.ndarray, seen: np.ndarray) -> Tensor:
+def _context_profiles(blocks: Iterator[np.ndarray], seen: np.ndarray) -> Tensor:
     """For each token, how much more often than by chance each common token stands left and right of it."""
     size = len(seen)
     common = np.argsort(-seen, kind="stable")[: min(MOST_CONTEXTS, MOST_CELLS // size)]
     column = np.full(size, len(common))  # all other tokens share one, which is dropped
     column[common] = np.arange(len(common))
     together = np.zeros((size, 2, len(common) + 1), dtype=np.float32)
-    for block in _spread_blocks(ids):
+    for block in blocks:
         rows, columns = block * together[0].size, column[block]
         for cells in (rows[1:] + columns[:-1], rows[:-1] + columns[1:] + len(common) + 1):
             np.add.at(together.reshape(-1), cells, np.float32(1))

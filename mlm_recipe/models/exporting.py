@@ -16,10 +16,7 @@ def export(model: PretrainingModel, tokenizer: Any, folder: Path) -> None:
 
 def _save_fitted(tokenizer: Any, model: PretrainingModel, folder: Path) -> None:
     fitted = copy.deepcopy(tokenizer)
-    positions = model.config.max_position_embeddings - model.backbone.first_position(
-        model.config.pad_token_id
-    )
-    fitted.model_max_length = min(fitted.model_max_length, positions)
+    fitted.model_max_length = min(fitted.model_max_length, model.backbone.most_positions(model.config))
     segments = ["token_type_ids"] if model.has_segment_embeddings else []
     fitted.model_input_names = fitted.init_kwargs["model_input_names"] = [
         "input_ids",

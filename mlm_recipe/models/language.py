@@ -23,7 +23,7 @@ def language_class(config: Any, has_pair_task: bool = False) -> Any:
 
 
 class LanguageModel(PretrainingModel):
-    def __init__(self, stock: Any, objective: str, has_pair_task: bool, mask_id: int | None) -> None:
+    def __init__(self, stock: Any, objective: str, has_pair_task: bool, mask_id: int) -> None:
         weights = {objective: 1.0} | ({"pair": 1.0} if has_pair_task else {})
         lacks_head = backbone_of(stock.config.model_type).pair_head is None
         super().__init__(stock, objective, weights, side_pair_head=has_pair_task and lacks_head)
@@ -58,19 +58,20 @@ class LanguageModel(PretrainingModel):
         )
         if candidates is None or boosts is None:
             scores = linear_cross_entropy(hidden, decoder.weight, decoder.bias, labels, sampling)
-            sums, samples = {f"{task}_correct": scores.is_correct.sum()}, scores.samples
-            if task == "mlm" and not self.training:
-                sums |= self._by_kind(inputs.input_ids.take(inputs.targets), labels, scores)
-        else:
-            bias = boosts if decoder.bias is None else boosts + decoder.bias.index_select(0, candidates)
-            weight, places = (
-                decoder.weight.index_select(0, candidates),
-                torch.searchsorted(candidates, labels),
-            )
-            sampling = sampling and Sampling(sampling.draws, sampling.is_allowed[candidates])
-            scores = linear_cross_entropy(hidden, weight, bias, places, sampling)
-            sums, samples = self._checked(hidden, labels), candidates[scores.samples]
-        return sums | {f"{task}_loss_sum": scores.loss_sum, f"{task}_count": len(labels)}, samples
+            return self._exact_sums(inputs, labels, scores), scores.samples
+        bias = boosts if decoder.bias is None else boosts + decoder.bias.index_select(0, candidates)
+        weight, places = decoder.weight.index_select(0, candidates), torch.searchsorted(candidates, labels)
+        sampling = sampling and Sampling(sampling.draws, sampling.is_allowed[candidates])
+        scores = linear_cross_entropy(hidden, weight, bias, places, sampling)
+        sums = {f"{task}_loss_sum": scores.loss_sum, f"{task}_count": len(labels)}
+        return sums | self._checked(hidden, labels), candidates[scores.samples]
+
+    def _exact_sums(self, inputs: Inputs, labels: Tensor, scores: Scores) -> Sums:
+        parts = {"loss_sum": scores.loss_sum, "correct": scores.is_correct.sum(), "count": len(labels)}
+        sums = {f"{self.objective}_{part}": value for part, value in parts.items()}
+        if self.objective == "mlm" and not self.training:
+            sums |= self._by_kind(inputs.input_ids.take(inputs.targets), labels, scores)
+        return sums
 
     @torch.no_grad()
     def _checked(self, hidden: Tensor, labels: Tensor) -> Sums:
@@ -88,7 +89,7 @@ class LanguageModel(PretrainingModel):
         """A random token that happens to be the original counts as kept, which is what the model sees."""
         is_masked, is_kept = seen == self.mask_id, seen == labels
         parts = {"loss_sum": scores.losses, "correct": scores.is_correct, "count": torch.ones_like(labels)}
-        kinds: dict[str, Tensor] = dict(zip(KINDS, (is_masked, ~is_masked & ~is_kept, is_kept), strict=True))
+        kinds = dict(zip(KINDS, (is_masked, ~is_masked & ~is_kept, is_kept), strict=True))
         return {
             f"mlm_{kind}_{part}": (values * is_kind).sum()
             for kind, is_kind in kinds.items()

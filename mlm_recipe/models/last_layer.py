@@ -35,6 +35,15 @@ def post_norm_layer(
     return layer.feed_forward_chunk(layer.attention.output(pick(mixed, scored), pick(hidden, scored)))
 
 
+def distilbert_layer(
+    layer: Any, scored: Tensor, hidden: Tensor, attention_mask: Any = None, **_: Any
+) -> Tensor:
+    hidden = layer.sa_layer_norm(
+        pick(hidden + layer.attention(hidden, attention_mask=attention_mask)[0], scored)
+    )
+    return layer.output_layer_norm(hidden + layer.ffn(hidden))
+
+
 def pre_norm_layer(layer: Any, scored: Tensor, hidden: Tensor, **attention_inputs: Any) -> Tensor:
     hidden = pick(hidden + layer.attn(layer.attn_norm(hidden), **attention_inputs)[0], scored)
     return hidden + layer.mlp(layer.mlp_norm(hidden))

@@ -73,7 +73,8 @@ class PretrainingModel(nn.Module):
         self._compiled: Any = None
         self.pair_head = SideHead(self.config, 2, nn.Tanh()) if side_pair_head else None
         # These change how the stock model computes, not what it computes or saves.
-        self.stock.set_attn_implementation(TUNED)
+        if not self.backbone.is_general:
+            self.stock.set_attn_implementation(TUNED)
         use_quick_dropout(self.stock)
 
     @property
@@ -207,7 +208,8 @@ class PretrainingModel(nn.Module):
             raise RecipeError(
                 f"{folder} lacks the weights {sorted(report['missing_keys'])}. Use another checkpoint."
             )
-        self.stock.load_state_dict(saved.state_dict())
+        # A pooler that is only carried along is not part of the stock class, and has not changed.
+        self.stock.load_state_dict(self.stock.state_dict() | saved.state_dict())
         for path, head in self._side_heads(folder).items():
             head.load_state_dict(load_file(path))
 

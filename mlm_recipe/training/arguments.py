@@ -10,6 +10,7 @@ from transformers.training_args import OptimizerNames
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import RecipeError, log, suggestion, summary
+from mlm_recipe.models.backbones import backbone_of
 from mlm_recipe.training import hardware
 from mlm_recipe.training.optimizers import OWN_OPTIMIZERS
 
@@ -98,8 +99,9 @@ def lay_out_batches(args: TrainingArguments, recipe: Recipe, config: Any) -> Non
     args.gradient_accumulation_steps = recipe.gradient_accumulation_steps or math.ceil(share / fitting)
     args.per_device_train_batch_size = math.ceil(share / args.gradient_accumulation_steps)
     args.per_device_eval_batch_size = recipe.per_device_eval_batch_size or min(fitting, max(32, share))
-    if torch.distributed.is_initialized() and not config.tie_word_embeddings:
-        args.ddp_find_unused_parameters = True  # untied, BERT's head keeps a bias that it never uses
+    # Untied, BERT's head keeps a bias that it never uses; and a model that we do not know may have any such.
+    if backbone_of(config.model_type).is_general or not config.tie_word_embeddings:
+        args.ddp_find_unused_parameters = True
 
 
 def check_computation(args: TrainingArguments, recipe: Recipe, config: Any) -> None:

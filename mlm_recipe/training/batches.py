@@ -47,6 +47,7 @@ class RunLoader:
         args = self.args
         for step in range(self.current_step(), args.max_steps):
             lesson = self.budget.lesson(step)
+            self.batches.streams[lesson.length].reach(lesson.rows)
             for share in range(args.process_index, self.batches.shares, args.world_size):
                 yield lesson, share
 

@@ -116,6 +116,9 @@ class Budget:
         self._started = time.monotonic() - seconds
         self.seconds, self.setup_seconds = seconds, setup_seconds
 
+    def leave_out(self, seconds: float) -> None:
+        self._started += seconds
+
     def read_clock(self, step: int, device: Any) -> None:
         seconds = time.monotonic() - self._started
         if torch.distributed.is_initialized():

@@ -26,6 +26,10 @@ class Pacing(TrainerCallback):
         self.budget.read_clock(0, args.device)
         self.progress, self.saved_at = self.budget.progress(state.global_step), self.budget.seconds
 
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any) -> None:
+        if not state.global_step:  # a large model's could use up the warm-up, or the whole budget
+            self.budget.leave_out(metrics["eval_runtime"])
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         recipe, budget, step = self.recipe, self.budget, state.global_step
         budget.read_clock(step, args.device)

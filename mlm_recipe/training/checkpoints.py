@@ -4,6 +4,7 @@ import re
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from mlm_recipe.files import read_json, write_json
 from mlm_recipe.messages import RecipeError, log
@@ -21,6 +22,7 @@ class Progress:
     tokens: int
     is_last: bool
     length_changes: list[tuple[int, int]]
+    streams: list[Any]
 
 
 def seal(folder: Path, progress: Progress) -> None:

@@ -4,15 +4,15 @@ import ctypes
 import os
 import platform
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.machine import core_quota
 from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.models.backbones import backbone_of, shape_of
 
-CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 CPU_TOKENS_PER_PASS = 4096
 PROBE_SECONDS = 0.004  # a product that takes this long is large enough to show the top speed
 # A generous estimate of the bytes that the backward pass keeps, per token and layer.
@@ -55,12 +55,12 @@ def choose_precision(asked: str, device: str) -> str:
 
 def rows_per_pass(config: Any, length: int, device: str) -> int:
     """How many rows should fit in one forward pass."""
-    per_layer = (
-        BYTES_PER_HIDDEN_UNIT * config.hidden_size
-        + BYTES_PER_ATTENTION_SCORE * config.num_attention_heads * length
-    )
+    layers, width, heads = shape_of(config)
+    per_token = layers * (BYTES_PER_HIDDEN_UNIT * width + BYTES_PER_ATTENTION_SCORE * heads * length)
+    if backbone_of(config.model_type).is_general:
+        per_token += 8 * config.vocab_size  # the logits and their gradient
     memory = torch.cuda.get_device_properties().total_memory / 2 if device == "cuda" else ACTIVATION_BYTES
-    tokens = int(memory / (per_layer * config.num_hidden_layers))
+    tokens = int(memory / per_token)
     return max(1, (min(tokens, CPU_TOKENS_PER_PASS) if device == "cpu" else tokens) // length)
 
 
@@ -73,13 +73,8 @@ def keep_freed_memory() -> None:
 
 
 def fit_threads_to_quota() -> None:
-    """A container sees all of its host's cores, and threads beyond its quota only wait for each other."""
-    try:
-        quota, period = map(int, CPU_QUOTA_FILE.read_text().split())
-    except (OSError, ValueError):  # no such file, or "max"
-        return
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), max(1, quota // period)))
+    if (quota := core_quota()) and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), quota))
 
 
 def matrix_speed(device: torch.device, precision: str) -> float:

@@ -13,13 +13,14 @@ from transformers import AutoConfig
 from mlm_recipe.collation.stream import Stream
 from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
 from mlm_recipe.corpus.tokenizer import id_count
-from mlm_recipe.models.backbones import backbone_of
+from mlm_recipe.models.backbones import backbone_of, shape_of
 from mlm_recipe.models.configuring import generator_fields
 from mlm_recipe.models.flops import flops_per_token, layer_weights
 from mlm_recipe.training.arguments import stated_batch_size
 from mlm_recipe.training.shapes import SHAPES, with_shape
 
 DEFAULT_SECONDS, MOST_DEFAULT_EPOCHS = 600.0, 40.0
+MOST_ADAPTING_EPOCHS, ADAPTING_RATE, ADAPTING_WIDTH = 5.0, 1e-4, 768
 TOKENS_PER_WEIGHT = 24  # a shape is affordable if the budget trains it on this many
 CORPUS_TOKENS_PER_WEIGHT = 2
 # Measured at this scale, and moved from it by power laws.
@@ -43,6 +44,7 @@ class Workload:
     precision: str
     processes: int
     flops_per_second: float  # of one process's matrix products
+    trained_configs: list[Any] | None = None  # of a model that is continued, whose shape is settled
 
 
 @dataclass(frozen=True)
@@ -52,21 +54,23 @@ class Draft:
     recipe: Recipe
     tokens: float
     weights: int
+    width: int
 
 
 def plan(recipe: Recipe, workload: Workload) -> Recipe:
     if all(getattr(recipe, key) is None for key in BUDGET_KEYS):
         timed = recipe.replace(max_seconds=DEFAULT_SECONDS)
-        is_small = _largest_affordable(timed, workload).tokens > MOST_DEFAULT_EPOCHS * workload.layout.tokens
-        recipe = recipe.replace(num_train_epochs=MOST_DEFAULT_EPOCHS) if is_small else timed
+        epochs = MOST_ADAPTING_EPOCHS if workload.trained_configs else MOST_DEFAULT_EPOCHS
+        is_small = _largest_affordable(timed, workload).tokens > epochs * workload.layout.tokens
+        recipe = recipe.replace(num_train_epochs=epochs) if is_small and not recipe.streaming else timed
     draft = _largest_affordable(recipe, workload)
     chosen = draft.recipe
     assert chosen.global_batch_size is not None
     steps = draft.tokens / (chosen.global_batch_size * _mean_length(chosen))
 
-    scale = (
-        min(1, BASE_WIDTH / chosen.model_config["hidden_size"]) ** 0.5 * min(1, BASE_STEPS / steps) ** 0.25
-    )
+    scale = min(1, BASE_WIDTH / draft.width) ** 0.5 * min(1, BASE_STEPS / steps) ** 0.25
+    if workload.trained_configs:
+        scale = ADAPTING_RATE / BASE_ADAM_ONLY_RATE * ADAPTING_WIDTH / draft.width
     is_muon = recipe.optim == "muon"
     # Scoring a token costs about a third of training on it, and more if training samples the softmax.
     evaluation_tokens = (
@@ -89,7 +93,7 @@ def plan(recipe: Recipe, workload: Workload) -> Recipe:
 
 def _largest_affordable(recipe: Recipe, workload: Workload) -> Draft:
     best = _draft(recipe, workload, *SHAPES[0])
-    for layers, width in SHAPES[1:]:
+    for layers, width in () if workload.trained_configs else SHAPES[1:]:
         if recipe.model_config.get("hidden_size", width) < width // 2:
             break  # a pinned width should not get the depth of a far wider model
         draft = _draft(recipe, workload, layers, width)
@@ -101,16 +105,24 @@ def _largest_affordable(recipe: Recipe, workload: Workload) -> Draft:
     return best
 
 
-def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft:
-    recipe, length = with_shape(recipe, layers, width), _mean_length(recipe)
+def _configs(recipe: Recipe, workload: Workload) -> list[Any]:
     fields = backbone_of(str(recipe.model_type)).in_own_names(recipe.model_config)
     config = AutoConfig.for_model(recipe.model_type, **fields)
     config.vocab_size = id_count(workload.tokenizer)
-    configs = [config]
-    if recipe.objective == "rtd":
-        configs.append(AutoConfig.for_model("electra", **generator_fields(config, recipe)))
+    if recipe.objective != "rtd":
+        return [config]
+    return [config, AutoConfig.for_model("electra", **generator_fields(config, recipe))]
+
+
+def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft:
+    recipe, length = (
+        recipe if workload.trained_configs else with_shape(recipe, layers, width),
+        _mean_length(recipe),
+    )
+    configs = workload.trained_configs or _configs(recipe, workload)
+    config, (layers, width, _) = configs[0], shape_of(configs[0])
     if recipe.softmax_candidates is None:
-        drawn = CANDIDATES_PER_WIDTH * config.hidden_size
+        drawn = CANDIDATES_PER_WIDTH * width
         # It learns a little less from each token, so it pays only where time is the limit.
         pays = recipe.max_seconds and workload.device == "cpu" and 4 * drawn <= config.vocab_size
         recipe = recipe.replace(softmax_candidates=drawn if pays else 0)
@@ -128,15 +140,12 @@ def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft
         speed = workload.flops_per_second * EFFICIENCY[workload.precision] * workload.processes / flops
         rows = rows or _batch_rows(speed * recipe.max_seconds, recipe, workload)
         if workload.device != "cpu":
-            speed = min(
-                speed, rows * length / (ACCELERATOR_SECONDS_PER_LAYER * (config.num_hidden_layers + 2))
-            )
+            speed = min(speed, rows * length / (ACCELERATOR_SECONDS_PER_LAYER * (layers + 2)))
         tokens = speed * recipe.max_seconds
     else:
         tokens = recipe.max_tokens or (recipe.num_train_epochs or 0) * workload.layout.tokens
         rows = rows or _batch_rows(tokens, recipe, workload)
-    weights = config.num_hidden_layers * sum(layer_weights(config))
-    return Draft(recipe.replace(global_batch_size=rows), tokens, weights)
+    return Draft(recipe.replace(global_batch_size=rows), tokens, layers * sum(layer_weights(config)), width)
 
 
 def _batch_rows(tokens: float, recipe: Recipe, workload: Workload) -> int:

@@ -9,24 +9,26 @@ import torch
 from accelerate.utils import broadcast_object_list
 from transformers import set_seed
 
-from mlm_recipe.collation.stream import Stream, held_out_streams, training_stream
+from mlm_recipe.collation.feed import Feed, held_out_sets
 from mlm_recipe.collation.template import Template
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.preparing import Corpus, CorpusRequest
 from mlm_recipe.corpus.tokenizer import maskable_table
-from mlm_recipe.corpus.units import MaskingUnits
 from mlm_recipe.files import write_json
 from mlm_recipe.messages import RecipeError, count, log
+from mlm_recipe.models.backbones import backbone_of, shape_of
 from mlm_recipe.models.building import new_model
 from mlm_recipe.models.counts import start_from_counts
 from mlm_recipe.models.neighbours import look_at_neighbours
+from mlm_recipe.models.pretrained import model_identity, pretrained_model
 from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.models.vocabulary import own_tokenizer
 from mlm_recipe.training import arguments, checkpoints, hardware, planning
 from mlm_recipe.training.budget import Budget
 from mlm_recipe.training.run_folder import RESULTS_FILE, RunFolder
 from mlm_recipe.training.run_trainer import RunData, RunTrainer
 from mlm_recipe.training.schedules import stock_shape
-from mlm_recipe.training.shapes import checked_config
+from mlm_recipe.training.shapes import checked_configs, with_rows_that_fit
 
 
 class Run:
@@ -36,17 +38,23 @@ class Run:
         self.is_main = os.environ.get("RANK", "0") == "0"
         self.device = hardware.device_type(recipe)
         self.precision = hardware.choose_precision(recipe.precision, self.device)
+        recipe = with_rows_that_fit(recipe)
         self.request = CorpusRequest(recipe)
-        self.folder = RunFolder(recipe, self.request.fingerprint)
+        origins = filter(None, (recipe.model_name_or_path, recipe.generator_name_or_path))
+        starting_point = {"starting model": " ".join(map(model_identity, origins))}
+        self.folder = RunFolder(recipe, self.request.fingerprint | starting_point)
         self.recipe = recipe.replace(**self.folder.earlier_choices())
         self.args = arguments.training_arguments(recipe, self.device, self.precision)
         arguments.stated_batch_size(self.recipe)
         stock_shape(recipe, steps=1000)
-        config = checked_config(self.recipe, self.request.given_tokenizer)
-        arguments.check_computation(self.args, recipe, config)
+        self.configs = checked_configs(self.recipe, self.request.given_tokenizer)
+        arguments.check_computation(self.args, recipe, self.configs[0])
+        if name := recipe.model_name_or_path:
+            given = self.request.given_tokenizer
+            self.own_tokenizer = own_tokenizer(name, given, recipe.objective, self.configs[0].vocab_size)
         if (tokenizer := self.request.given_tokenizer) is not None:
             Template.of(tokenizer, recipe.pair_task != "none").room(recipe.phases[0][0])
-            maskable_table(tokenizer, recipe.never_mask)
+            maskable_table(tokenizer, None if self.request.adds_words else recipe.never_mask)
 
     def __enter__(self) -> Self:
         return self
@@ -64,10 +72,9 @@ class Run:
 
     def train(self, corpus: Corpus) -> RunTrainer:
         trainer = self.set_up(corpus)
-        checkpoint = checkpoints.newest_whole(self.folder.path)
-        if checkpoint is not None:
-            log.info(f"Resuming from {checkpoint[0]}.")
-        trainer.run(checkpoint)
+        if self.checkpoint is not None:
+            log.info(f"Resuming from {self.checkpoint[0]}.")
+        trainer.run(self.checkpoint)
         trainer.save_model()
         return trainer
 
@@ -77,51 +84,58 @@ class Run:
 
     def set_up(self, corpus: Corpus) -> RunTrainer:
         """Starts the clock, makes the open choices and claims the folder."""
-        units = MaskingUnits(corpus.train, corpus.tokenizer, self.recipe)
-        self.recipe = self.recipe.replace(word_splitter=units.splitter)
+        feed = Feed(corpus, self.recipe)
+        self.recipe = self.recipe.replace(word_splitter=feed.word_splitter)
+        self.checkpoint = checkpoints.newest_whole(self.folder.path)
         started = time.monotonic()
         hardware.keep_freed_memory()
         hardware.fit_threads_to_quota()
-        streams: dict[int, Stream] = {
-            length: training_stream(units.store, corpus.tokenizer, self.recipe, length)
-            for length, _ in self.recipe.phases
-        }
-        held_out = held_out_streams(corpus.held_out, corpus.tokenizer, self.recipe)
+        held_out = held_out_sets(corpus, self.recipe, not backbone_of(self.configs[0].model_type).is_general)
         args = self.args
 
         top_speed = hardware.matrix_speed(args.device, self.precision)
         workload = planning.Workload(
             corpus.tokenizer,
-            streams[self.recipe.max_seq_length],
-            sum(map(len, held_out)),
+            feed.streams[self.recipe.max_seq_length],
+            sum(len(stream) for each in held_out for stream in each.streams),
             self.device,
             self.precision,
             args.world_size,
             top_speed,
+            self.configs if self.recipe.model_name_or_path else None,
         )
         # Timing the hardware gives each process its own answer, so the first one's counts.
         [recipe] = broadcast_object_list([planning.plan(self.recipe, workload)])
-        model = self._new_model(recipe, corpus, is_resumed=bool(checkpoints.checkpoints_in(self.folder.path)))
+        model = self._new_model(recipe, corpus)
         arguments.lay_out_batches(args, recipe, model.config)
         if self.is_main:
             self.folder.claim()
             self.folder.record(recipe)
 
         tokenizer = copy.deepcopy(corpus.tokenizer)
-        tokenizer.model_max_length = recipe.max_seq_length  # the saved model has seen no longer row
-        data = RunData(streams, held_out, tokenizer, corpus.token_counts)
-        trainer = RunTrainer(model, args, recipe, Budget(recipe, streams, started), data, top_speed)
+        if not recipe.model_name_or_path:
+            tokenizer.model_max_length = recipe.max_seq_length  # the saved model has seen no longer row
+        data = RunData(feed, held_out, tokenizer, corpus.token_counts)
+        trainer = RunTrainer(model, args, recipe, Budget(recipe, feed.streams, started), data, top_speed)
         self._announce(trainer)
         return trainer
 
-    def _new_model(self, recipe: Recipe, corpus: Corpus, is_resumed: bool) -> PretrainingModel:
+    def _new_model(self, recipe: Recipe, corpus: Corpus) -> PretrainingModel:
         set_seed(recipe.seed)
-        model = new_model(recipe, corpus.tokenizer, recipe.max_seq_length)
+        is_resumed, tokenizer = self.checkpoint is not None, corpus.tokenizer
+        if not recipe.model_name_or_path:
+            model = new_model(recipe, tokenizer, recipe.max_seq_length)
+        elif self.checkpoint is not None:
+            model = pretrained_model(recipe, str(self.checkpoint[0]), tokenizer, tokenizer)
+        else:
+            model = pretrained_model(recipe, recipe.model_name_or_path, tokenizer, self.own_tokenizer)
         if recipe.attn_implementation != "auto":
             for network in model.networks:
                 network.stock.set_attn_implementation(recipe.attn_implementation)
         if recipe.embedding_init == "counts" and not is_resumed:
-            start_from_counts(model, corpus.train.ids, corpus.token_counts)
+            start_from_counts(
+                model, [(text.train.ids, text.weight) for text in corpus.trained], corpus.token_counts
+            )
         if recipe.attention_init == "neighbours" and not is_resumed:
             look_at_neighbours(model)
         return model
@@ -130,7 +144,7 @@ class Run:
         recipe, args, batches = trainer.recipe, trainer.args, trainer.budget.batches
         config = trainer.model.config
         parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
-        shape = f"{count(config.num_hidden_layers, 'layer')} of {config.hidden_size}"
+        shape = f"{count(shape_of(config).layers, 'layer')} of {shape_of(config).width}"
         log.info(f"Model: {config.model_type}, {shape}, {parameters:,} parameters.")
         for generator in trainer.model.networks[1:]:
             depth = count(generator.config.num_hidden_layers, "layer")

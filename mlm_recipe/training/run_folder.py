@@ -7,20 +7,36 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mlm_recipe.config.loading import dump_recipe
+from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.own_scheme import absolute_scheme, scheme_identity
 from mlm_recipe.config.recipe import OPTIONS, Recipe
-from mlm_recipe.corpus.locating import absolute_patterns
+from mlm_recipe.config.values import coerce
+from mlm_recipe.corpus.reading.locating import absolute_patterns
 from mlm_recipe.files import read_json, write_json, write_text
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.training.checkpoints import checkpoints_in
 
 RUN_VERSION = 1
 METRICS_FILE, RESULTS_FILE = "metrics.jsonl", "all_results.json"
+FILE_KEYS = ("train_files", "eval_files", "general_files")
+FOLDER_KEYS = ("tokenizer_name", "model_name_or_path", "generator_name_or_path", "new_words_file")
 ADVICE = "Choose another --output_dir, or delete the folder."
 
 
 def _experiment(recipe: Recipe) -> dict[str, Any]:
-    return recipe.experiment() | {"masking": scheme_identity(recipe.masking)}
+    """With what the keys point at, in place of paths that may move."""
+    weights = {entry.name: entry.weight for entry in corpus_recipes(recipe)} if recipe.corpora else None
+    return recipe.experiment() | {
+        "masking": scheme_identity(recipe.masking),
+        "the corpora's weights": weights,
+    }
+
+
+def _portable(keys: dict[str, Any]) -> dict[str, Any]:
+    """The keys that hold paths, usable from any working directory."""
+    files = {key: absolute_patterns(coerce(key, keys[key], list[str])) for key in FILE_KEYS if keys.get(key)}
+    paths = {key: Path(str(keys[key])).expanduser() for key in FOLDER_KEYS if keys.get(key)}
+    return files | {key: str(path.absolute()) for key, path in paths.items() if path.exists()}
 
 
 class RunFolder:
@@ -54,12 +70,14 @@ class RunFolder:
 
     def _differences(self, stored: dict[str, Any]) -> list[str]:
         found = [
-            f"the {part} differs" for part, digest in self.corpus.items() if stored["corpus"][part] != digest
+            f"the {part} differs"
+            for part, digest in self.corpus.items()
+            if stored["corpus"].get(part, "") != digest
         ]
         defaults = Recipe().experiment()  # for keys newer than the run
         for key, value in self.asked.items():
             # A key that was chosen for the run may be left unset again, or set to what was chosen.
-            before = [stored[record].get(key, defaults[key]) for record in ("asked", "chosen")]
+            before = [stored[record].get(key, defaults.get(key)) for record in ("asked", "chosen")]
             if value not in before:
                 found.append(f"{key} was {json.dumps(before[1])} and is now {json.dumps(value)}")
         return found
@@ -107,13 +125,9 @@ class RunFolder:
             "chosen": _experiment(chosen),
         }
         write_json(self.path / "run.json", record)
-        tokenizer = chosen.tokenizer_name and Path(chosen.tokenizer_name).expanduser()
         portable = chosen.replace(
-            train_files=absolute_patterns(chosen.train_files),
+            **_portable(chosen.to_dict()),
             masking=absolute_scheme(chosen.masking),
-            eval_files=absolute_patterns(chosen.eval_files),
-            tokenizer_name=str(tokenizer.absolute())
-            if tokenizer and tokenizer.exists()
-            else chosen.tokenizer_name,
+            corpora={name: keys | _portable(keys) for name, keys in chosen.corpora.items()},
         )
         write_text(self.path / "recipe.yaml", dump_recipe(portable))

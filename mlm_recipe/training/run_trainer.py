@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from transformers import PrinterCallback, ProgressCallback, TrainerState, TrainingArguments
 
+from mlm_recipe.collation.feed import Feed, HeldOut
 from mlm_recipe.collation.masking import Batch, Masker
-from mlm_recipe.collation.stream import RowStream, Stream
+from mlm_recipe.collation.stream import RowStream
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.files import unfinished
 from mlm_recipe.messages import RecipeError
@@ -25,6 +26,7 @@ from mlm_recipe.training.candidates import CandidateSampler
 from mlm_recipe.training.optimizers import OWN_OPTIMIZERS, own_optimizer
 from mlm_recipe.training.run_folder import METRICS_FILE
 from mlm_recipe.training.schedules import rate_factor
+from mlm_recipe.training.tally import FIELDS, to_metrics
 from mlm_recipe.training.trainer import PretrainingTrainer
 
 STATE_FILE = "trainer_state.json"
@@ -32,8 +34,8 @@ STATE_FILE = "trainer_state.json"
 
 @dataclass(frozen=True)
 class RunData:
-    train: dict[int, Stream]  # by row length
-    held_out: list[RowStream]
+    feed: Feed
+    held_out: list[HeldOut]
     tokenizer: Any
     token_counts: np.ndarray
 
@@ -50,6 +52,7 @@ class RunTrainer(PretrainingTrainer):
     ) -> None:
         """`top_speed` is one process's best rate of floating-point operations."""
         self.recipe, self.budget, self.top_speed = recipe, budget, top_speed
+        self.feed = data.feed
         self.folder = Path(args.output_dir)
         vocab_size, drawn = model.config.vocab_size, recipe.softmax_candidates
         self.sampler = (
@@ -66,7 +69,7 @@ class RunTrainer(PretrainingTrainer):
         masker = Masker.from_recipe(data.tokenizer, recipe)
         self.held_out_masker = masker.held_out()
         shares = args.gradient_accumulation_steps * args.world_size
-        batches = MicroBatches(data.train, masker, data.tokenizer.pad_token_id, shares)
+        batches = MicroBatches(data.feed.streams, masker, data.tokenizer.pad_token_id, shares)
         super().__init__(model, args, None, batches, data.held_out, data.tokenizer, callbacks=callbacks)
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
@@ -78,6 +81,7 @@ class RunTrainer(PretrainingTrainer):
         folder, progress = checkpoint
         self.budget.resume(progress.seconds, progress.setup_seconds)
         self.budget.length_changes = progress.length_changes
+        self.feed.restore(progress.streams)
         self._tokens_trained, self.args.eval_on_start = progress.tokens, False
         if progress.is_last:  # only the export is left
             self._load_from_checkpoint(str(folder))
@@ -91,6 +95,8 @@ class RunTrainer(PretrainingTrainer):
         for entry in self.state.log_history:
             if "train_runtime" not in entry:
                 latest |= entry
+            if not entry["step"]:
+                latest |= {f"initial_{key}": value for key, value in entry.items() if key.startswith("eval_")}
         training_seconds = self.budget.seconds - (self.budget.setup_seconds or 0)
         return latest | {
             "train_loss": latest["loss"],
@@ -128,6 +134,23 @@ class RunTrainer(PretrainingTrainer):
         speed = flops * (totals["positions"] - totals["padding"]) / seconds
         utilisation = speed / (self.top_speed * self.args.world_size)
         return super()._speed_metrics(totals, seconds) | {"model_flop_utilisation": utilisation}
+
+    def _held_out_metrics(self, data: list[HeldOut]) -> dict[str, float]:
+        """Of each named corpus, and of all together as their weights mix them."""
+        weights, metrics = self._pretraining_model.loss_weights, dict[str, float]()
+        parts = [(each, self._held_out_totals(each.streams)) for each in data]
+        mixed, tokens = (
+            dict.fromkeys(FIELDS, 0.0),
+            sum(totals["real_tokens"] for each, totals in parts if each.weight),
+        )
+        for each, totals in parts:
+            for name, value in totals.items():
+                mixed[name] += value * (each.weight * tokens / max(1, totals["real_tokens"]))
+            if each.name:
+                metrics |= {
+                    f"{each.name}_{name}": value for name, value in to_metrics(totals, weights).items()
+                }
+        return (to_metrics(mixed, weights) if tokens else {}) | metrics
 
     def _held_out_batch(self, data: RowStream, positions: range) -> Batch:
         return self.held_out_masker.batch(data.read(positions))
@@ -177,6 +200,7 @@ class RunTrainer(PretrainingTrainer):
                     self._tokens_trained,
                     is_last,
                     [change for change in budget.length_changes if change[0] < self.state.global_step],
+                    self.feed.state(),
                 ),
             )
             shutil.rmtree(folder, ignore_errors=True)  # a damaged one from before a resume

@@ -3,9 +3,10 @@
 from typing import Any
 
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.messages import RecipeError
-from mlm_recipe.models.backbones import DEFAULT_MODEL_TYPES, backbone_of
+from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.models.backbones import DEFAULT_MODEL_TYPES, backbone_of, known_backbone
 from mlm_recipe.models.configuring import check_sizes, named_config, network_configs
+from mlm_recipe.models.pretrained import pretrained_configs, stored_config
 
 # Layers and width.
 SHAPES = [
@@ -27,7 +28,7 @@ def with_shape(recipe: Recipe, layers: int, width: int) -> Recipe:
 
     is_demonstration = recipe.objective == "clm" and recipe.bidirectional_clm
     model_type = recipe.model_type or ("bert" if is_demonstration else DEFAULT_MODEL_TYPES[recipe.objective])
-    backbone = backbone_of(model_type)
+    backbone = known_backbone(model_type)
     pinned = backbone.in_common_names(recipe.model_config)
     check_sizes(pinned)
     if isinstance(pinned.get("layer_types"), list):
@@ -69,6 +70,16 @@ def _rotary_fields(recipe: Recipe, layers: int, is_small: bool) -> dict[str, Any
     return fields
 
 
-def checked_config(recipe: Recipe, tokenizer: Any) -> Any:
-    """The config at the smallest shape, to refuse early what no shape could make work."""
-    return network_configs(with_shape(recipe, *SHAPES[0]), tokenizer, recipe.max_seq_length)[0]
+def checked_configs(recipe: Recipe, tokenizer: Any) -> list[Any]:
+    """A trained model's own, or the smallest shape's, to refuse early what no shape could make work."""
+    if recipe.model_name_or_path:
+        return pretrained_configs(recipe, recipe.model_name_or_path)
+    return network_configs(with_shape(recipe, *SHAPES[0]), tokenizer, recipe.max_seq_length)
+
+
+def with_rows_that_fit(recipe: Recipe) -> Recipe:
+    name = recipe.model_name_or_path
+    if not (name and recipe.packing and backbone_of(kind := stored_config(name).model_type).is_general):
+        return recipe
+    log.info(f"A {kind} takes the slower general path: one document a row, and logits at every position.")
+    return recipe.replace(packing=False)

@@ -1,0 +1,97 @@
+"""Rows from a source that is too large to prepare."""
+
+import bisect
+from typing import Any, NamedTuple
+
+from mlm_recipe.collation.pairs import NoPairs
+from mlm_recipe.collation.randomness import Purpose, hashed
+from mlm_recipe.collation.rows import Rows, joined_rows
+from mlm_recipe.collation.stream import RowStream, Stream, training_layout
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.streaming import BlockReader, Cursor
+from mlm_recipe.corpus.units import MaskingUnits
+
+UNKNOWN_SIZE = 10**13  # tokens
+
+
+class Block(NamedTuple):
+    first: int  # its first row's position in the stream
+    cursor: Cursor
+    rows: RowStream
+
+
+class StreamedText:
+    """The blocks that the current step reads. Rows are shuffled within a block.
+
+    Every process opens the same blocks at the same step, so one small state resumes them all.
+    """
+
+    def __init__(self, reader: BlockReader, units: MaskingUnits, tokenizer: Any, recipe: Recipe) -> None:
+        self.reader, self.units, self.tokenizer, self.recipe = reader, units, tokenizer, recipe
+        self.blocks: list[Block] = []
+        self.length, self.cursor = 0, Cursor()
+
+    def reach(self, length: int, positions: range) -> None:
+        if length != self.length:  # a new phase goes on with the next block
+            self.blocks, self.length = [], length
+        while positions and (end := self._end(positions.start)) < positions.stop:
+            self._open_next(end)
+        while len(self.blocks) > 1 and self.blocks[1].first <= positions.start:
+            del self.blocks[0]
+
+    def _end(self, otherwise: int) -> int:
+        return self.blocks[-1].first + len(self.blocks[-1].rows) if self.blocks else otherwise
+
+    def _open_next(self, first: int) -> None:
+        cursor = self.cursor
+        store, self.cursor = self.reader.read(cursor)
+        if not store.documents:
+            return
+        try:
+            layout = training_layout(self.units.mark(store), self.tokenizer, self.recipe, self.length)
+        except NoPairs:  # an epoch's last few documents; the sample has shown that the source has pairs
+            return
+        seed = int(hashed(Purpose.BLOCK, self.reader.seed, cursor.block)[0] >> 1)
+        self.blocks.append(
+            Block(first, cursor, RowStream(layout, seed, with_words=self.recipe.masking != "token"))
+        )
+
+    def read(self, positions: range) -> Rows:
+        start = bisect.bisect_right(self.blocks, positions.start, key=lambda block: block.first) - 1
+        return joined_rows(
+            [
+                rows.read(range(max(0, positions.start - first), min(len(rows), positions.stop - first)))
+                for first, _, rows in self.blocks[start:]
+                if first < positions.stop
+            ]
+        )
+
+    def state(self) -> list[Any]:
+        return (
+            [self.length, self.blocks[-1].first, self.blocks[-1].cursor]
+            if self.blocks
+            else [0, 0, self.cursor]
+        )
+
+    def restore(self, state: list[Any]) -> None:
+        self.length, first, self.cursor, self.blocks = state[0], state[1], Cursor(*state[2]), []
+        if self.length:
+            self._open_next(first)
+
+
+class StreamedRows:
+    """A `Stream` of one row length. Unless the sample was all of the source, an epoch's size is not known."""
+
+    def __init__(self, text: StreamedText, length: int, sample: Stream, is_sample: bool) -> None:
+        self.text, self.length = text, length
+        scale = UNKNOWN_SIZE // sample.tokens if is_sample else 1
+        self.tokens, self.size = scale * sample.tokens, scale * len(sample)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def reach(self, positions: range) -> None:
+        self.text.reach(self.length, positions)
+
+    def read(self, positions: range) -> Rows:
+        return self.text.read(positions)

@@ -1,0 +1,42 @@
+"""`mlm-recipe tokenizer`."""
+
+import json
+from pathlib import Path
+
+from mlm_recipe.commands.terminal import printable
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.preparing import CorpusRequest
+from mlm_recipe.files import publish, scratch_folder
+from mlm_recipe.messages import RecipeError
+
+SAMPLE_CHARACTERS, SHOWN_TOKENS = 100_000, 30
+
+
+def tokenizer(recipe: Recipe, as_json: bool) -> None:
+    folder, request = Path(str(recipe.output_dir)).expanduser(), CorpusRequest(recipe)
+    if request.given_tokenizer is not None and not request.adds_words:
+        raise RecipeError(
+            "The recipe names a tokenizer, so there is none to train. Add --tokenizer_type for a new one, or "
+            "--new_words or --mined_words to extend it."
+        )
+    present = {path.name for path in folder.iterdir()} if folder.exists() else set()
+    is_taken = RecipeError(f"{folder} holds other files or another tokenizer. Choose another --output_dir.")
+    if present and ("tokenizer.json" not in present or "config.json" in present):
+        raise is_taken
+    trained = request.tokenizer()
+    with scratch_folder(folder) as draft:
+        trained.save_pretrained(draft)
+        if not present:
+            publish(draft, folder)
+        elif (draft / "tokenizer.json").read_bytes() != (folder / "tokenizer.json").read_bytes():
+            raise is_taken
+
+    sample = [text for survey in request.surveys for text in survey.sample(SAMPLE_CHARACTERS)]
+    encoded = trained(sample, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
+    ratio = sum(map(len, sample)) / max(1, sum(map(len, encoded)))
+    if as_json:
+        print(json.dumps({"folder": str(folder), "vocab_size": len(trained), "characters_per_token": ratio}))
+        return
+    print(f"The tokenizer is in {folder}: {len(trained):,} tokens, of {ratio:.2f} characters on average.")
+    print(printable("|".join(trained.decode([index]) for index in encoded[0][:SHOWN_TOKENS])))
+    print(f"Train with it by adding --tokenizer_name {folder}")

@@ -1,0 +1,143 @@
+"""Reads a file's text, however it was compressed, encoded and ended."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import sys
+import unicodedata
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+from mlm_recipe.messages import RecipeError
+
+LONGEST_RECORD = 2**28  # characters; the longest human chromosome fits
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bgz", ".bz2", ".xz", ".zst", ".zstd")
+# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# Bytes that do not decode become a lone surrogate, so that the line they are on can be named.
+codecs.register_error("mlm_recipe.mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def _opener(magic: bytes) -> tuple[Any, tuple[type[Exception], ...]]:
+    """By content, since names mislead; and the errors that mean damage."""
+    if magic.startswith(b"\x1f\x8b"):
+        return gzip.open, (zlib.error, gzip.BadGzipFile)
+    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", magic):
+        return bz2.open, (OSError,)
+    if magic.startswith(b"\xfd7zXZ\0"):
+        return lzma.open, (lzma.LZMAError,)
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
+        long_windows: Any = {zstd.DecompressionParameter.window_log_max: 31}  # as large dumps have
+        return lambda path, mode: zstd.open(path, mode, options=long_windows), (zstd.ZstdError,)
+    return open, ()
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    with path.open("rb") as stream:
+        opener, damage = _opener(stream.read(10))
+    damage = (EOFError, *damage)
+    try:
+        with opener(path, "rb") as stream:
+            yield stream
+    except damage:
+        raise RecipeError(f"{path} is incomplete or damaged. Download or compress it again.") from None
+
+
+def _codec(stream: Any, encoding: str | None) -> str:
+    head = stream.read(4)
+    stream.seek(0)
+    return next(
+        (name for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark)), encoding or "utf-8"
+    )
+
+
+def encoding_of(path: Path, encoding: str | None) -> str:
+    with open_bytes(path) as stream:
+        return _codec(stream, encoding)
+
+
+@contextmanager
+def _open_text(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
+    with open_bytes(path) as stream:
+        codec = _codec(stream, encoding)
+        try:
+            with io.TextIOWrapper(stream, codec, errors="mlm_recipe.mark") as text:
+                yield text
+        except UnicodeError as error:
+            raise RecipeError(f"{path} is not {encoding} text ({error}). Correct --encoding.") from None
+
+
+def read_head(path: Path, encoding: str | None, size: int = 2**16) -> str:
+    """To tell formats apart. Bad bytes are reported when their turn comes."""
+    with _open_text(path, encoding) as text:
+        return text.read(size).lstrip("\ufeff")
+
+
+def read_lines(path: Path, encoding: str | None, piece: int | None = None) -> Iterator[str]:
+    """With `piece`, a longer line comes in pieces of that size and is never refused."""
+    with _open_text(path, encoding) as text:
+        number, is_whole = 1, True
+        while line := text.readline(piece or LONGEST_RECORD + 1):
+            if len(line) > LONGEST_RECORD:
+                raise too_long(path, number)
+            if "\0" in line or (not line.isascii() and SURROGATE.search(line)):
+                raise RecipeError(
+                    f"{path}, line {number}, is not {text.encoding} text. Give the file's encoding with "
+                    "--encoding, such as cp1252 or utf-16-le, or leave the file out."
+                )
+            # Joining files leaves marks on later lines too; DOS ends a file with Ctrl-Z.
+            yield (line.lstrip("\ufeff") if is_whole else line).rstrip("\x1a")
+            is_whole = line.endswith("\n")
+            number += is_whole
+
+
+def too_long(path: Path, line: int, advice: str = "Split it into smaller ones.") -> RecipeError:
+    return RecipeError(
+        f"{path}, line {line}, starts a record of over {LONGEST_RECORD:,} characters. {advice}"
+    )
+
+
+def joined(lines: Iterable[tuple[int, str]], path: Path, advice: str = "Split it into smaller ones.") -> str:
+    """Numbered lines as one record, refused as soon as it is too long."""
+    text, first = io.StringIO(newline=""), 0
+    for number, line in lines:
+        first = first or number
+        text.write(line)
+        if text.tell() > LONGEST_RECORD:
+            raise too_long(path, first, advice)
+    return text.getvalue()
+
+
+def has_text(line: str) -> bool:
+    return bool(line) and not line.isspace()
+
+
+def tidy(text: str) -> str:
+    """One spelling of a document: composed accents, `\\n` line ends, no space at the ends of lines."""
+    lines = text.lstrip("\ufeff").replace("\0", "").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    text = "\n".join(line.rstrip() for line in lines).strip()
+    if text.isascii():
+        return text
+    try:
+        text.encode()
+    except UnicodeEncodeError:  # JSON can spell half a surrogate pair, which no tokenizer accepts
+        text = SURROGATE.sub("\ufffd", text)
+    return unicodedata.normalize("NFC", text)

@@ -1,0 +1,54 @@
+"""Hashes of files' contents, remembered so that a large corpus is not read at every start."""
+
+import hashlib
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+QUICK_BYTES = 2**16
+SETTLED_SECONDS = 3  # a file that changed more lately could change again within its clock's tick
+
+
+class FileDigests:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.new: dict[Path, str] = {}
+
+    def of(self, files: list[Path], is_quick: bool) -> str:
+        """A quick one covers only each file's size, start and end."""
+        stats = [path.stat() for path in files]
+        # The change time moves with every write, and unlike the modification time it cannot be put back.
+        marks = [
+            (str(path.absolute()), s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns)
+            for path, s in zip(files, stats, strict=True)
+        ]
+        note = self.folder / hashlib.sha256(repr([marks, is_quick]).encode()).hexdigest()[:32]
+        with suppress(OSError, ValueError):
+            if len(known := note.read_text(encoding="ascii")) == 64:
+                return known
+        with ThreadPoolExecutor(4) as pool:
+            digest = hashlib.sha256(b"".join(pool.map(_ends if is_quick else _whole, files))).hexdigest()
+        if time.time() - max(max(s.st_ctime, s.st_mtime) for s in stats) > SETTLED_SECONDS:
+            self.new[note] = digest
+        return digest
+
+    def remember(self) -> None:
+        """Only once the files have proved readable, so that a refusal leaves nothing behind."""
+        with suppress(OSError):  # a read-only cache is only slower
+            for note, digest in self.new.items():
+                self.folder.mkdir(exist_ok=True)
+                note.write_text(digest, encoding="ascii")
+
+
+def _whole(path: Path) -> bytes:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").digest()
+
+
+def _ends(path: Path) -> bytes:
+    with path.open("rb") as stream:
+        start, size = stream.read(QUICK_BYTES), stream.seek(0, os.SEEK_END)
+        stream.seek(max(0, size - QUICK_BYTES))
+        return hashlib.sha256(start + stream.read() + str(size).encode()).digest()

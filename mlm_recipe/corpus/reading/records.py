@@ -1,0 +1,103 @@
+"""Finds the text in records, whichever format they came from."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from mlm_recipe.messages import RecipeError
+
+SAMPLED_RECORDS = 100
+USUAL_COLUMNS = ("text", "content", "body", "document", "sentence", "sequence")
+LONGEST_LABEL = 40
+
+
+class BadRecord(Exception):
+    """One record that cannot be read. The message continues 'FILE, line N, ...'."""
+
+
+# A line or row number, and the record there or what is wrong with it.
+Numbered = tuple[int, Mapping[str, Any] | BadRecord]
+
+
+def plain_name(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+def is_prose(value: str) -> bool:
+    """As opposed to a label, a name, a date or an address."""
+    if re.match(r"\w+://\S+$", value) or not any(map(str.isalpha, value[:1000])):
+        return False
+    return len(value.split(maxsplit=3)) > 3 or len(value[:100].encode(errors="replace")) > LONGEST_LABEL
+
+
+def _texts_by_path(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield path, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _texts_by_path(item, f"{path}.{key}" if path else str(key))
+    elif isinstance(value, list):
+        for item in value[:SAMPLED_RECORDS]:
+            yield from _texts_by_path(item, path)
+
+
+def named_column(names: Iterable[str], wanted: Sequence[str]) -> str | None:
+    """The first of `wanted` that is there, in whatever case and spacing."""
+    names = list(names)
+    by_name = {plain_name(name): name for name in names}
+    found = (name if name in names else by_name.get(plain_name(name)) for name in wanted)
+    return next((name for name in found if name is not None), None)
+
+
+def choose_column(sample: Sequence[Mapping[str, Any]], asked: str | None, where: str) -> str:
+    """From the first records together, since any one may lack its text. Nested fields are `outer.inner`."""
+    values: dict[str, list[str]] = {}
+    for record in sample:
+        for path, text in _texts_by_path(record):
+            values.setdefault(path, []).append(text)
+    empty = [key for record in sample for key, value in record.items() if value is None]
+    names = list(dict.fromkeys([*values, *empty]))
+    if asked is not None:
+        if (found := named_column(names, [asked])) is None and sample:
+            raise RecipeError(
+                f"{where} has no text field '{asked}'. Set --text_column to one of: "
+                f"{', '.join(names) or 'none'}."
+            )
+        return found or asked
+    prose = [name for name, texts in values.items() if any(map(is_prose, texts))]
+    # A field that has a usual name but only numbers the records must not hide the real text.
+    usual = [
+        name
+        for name in names
+        if not prose or name in prose or name not in values or plain_name(name) == "text"
+    ]
+    if (found := named_column(usual, USUAL_COLUMNS)) is not None or not sample:
+        return found or USUAL_COLUMNS[0]
+    candidates = prose or [name for name, texts in values.items() if any(map(str.isalpha, "".join(texts)))]
+    if len(candidates) == 1:
+        return candidates[0]
+    raise RecipeError(
+        f"{'Several fields' if candidates else 'No field'} of {where} could be the text: "
+        f"{', '.join(candidates or sample[0]) or 'it has none'}. Name it with --text_column."
+    )
+
+
+def record_text(record: Mapping[str, Any], column: str) -> str:
+    """The items of a list become lines."""
+    value = record.get(column)
+    return value if isinstance(value, str) else _nested_text(record, column, column)
+
+
+def _nested_text(value: Any, path: str, column: str) -> str:
+    if isinstance(value, list):
+        return "\n".join(_nested_text(item, path, column) for item in value)
+    if value is None or value != value or (isinstance(value, str) and not path):  # pandas writes NaN for none
+        return value if isinstance(value, str) else ""
+    if not path or not isinstance(value, Mapping):
+        raise BadRecord(f"holds something other than text in '{column}' (see --text_column)")
+    if (key := named_column(value, [path])) is not None:
+        return _nested_text(value[key], "", column)
+    outer, _, inner = path.partition(".")
+    if outer not in value:
+        raise BadRecord(f"has no field '{column}' (see --text_column), only: {', '.join(value)}")
+    return _nested_text(value[outer], inner, column)

@@ -1,0 +1,20 @@
+"""What this machine lets a process use."""
+
+import os
+from pathlib import Path
+
+CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
+
+
+def core_quota() -> int | None:
+    """A container sees all of its host's cores, and work beyond its quota only waits."""
+    try:
+        quota, period = map(int, CPU_QUOTA_FILE.read_text().split())
+    except (OSError, ValueError):  # no such file, or "max"
+        return None
+    return max(1, quota // period)
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, core_quota() or cores)

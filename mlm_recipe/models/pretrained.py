@@ -1,0 +1,204 @@
+"""Starts from a trained model, and keeps every part of it, trained or not."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModel, AutoModelForMaskedLM
+from transformers.utils import cached_file, logging
+
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.tokenizer import ordinary_table
+from mlm_recipe.messages import RecipeError, log, suggestion, summary
+from mlm_recipe.models.backbones import BACKBONES, backbone_of
+from mlm_recipe.models.configuring import SIZE_FIELDS, check_use, generator_config
+from mlm_recipe.models.detection import GENERATOR_FOLDER, ReplacedTokenDetector, discriminator_class
+from mlm_recipe.models.general import GeneralLanguageModel
+from mlm_recipe.models.language import LanguageModel, language_class
+from mlm_recipe.models.pretraining import PretrainingModel, SideHead
+from mlm_recipe.models.vocabulary import fit_vocabulary
+
+PAIR_HEADS = ("seq_relationship", "sop_classifier")
+
+
+def model_identity(name: str) -> str:
+    """A folder by its weights, wherever it has moved; a Hub model by its name."""
+    if not (folder := Path(name).expanduser()).is_dir():
+        return name
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with path.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()[:24]
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """The library's own report on the weights is replaced by ours."""
+    if name.startswith((".", "/", "~")) and not Path(name).expanduser().is_dir():
+        raise RecipeError(f"The model folder '{name}' does not exist. Check the path.")
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    except Exception as error:
+        raise RecipeError(f"Cannot load the model '{name}': {summary(error)}. Check its name.") from None
+    finally:
+        logging.set_verbosity(level)
+
+
+def stored_config(name: str) -> Any:
+    with _loading(name):
+        config = AutoConfig.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False)
+    if config.model_type not in BACKBONES and type(config) not in MODEL_FOR_MASKED_LM_MAPPING:
+        raise RecipeError(
+            f"'{name}' is a {config.model_type}, which is no masked language model. Choose an encoder."
+        )
+    return config
+
+
+def load_stock(kind: Any, name: str, config: Any) -> tuple[Any, set[str]]:
+    """The model in full precision, and the weights that its files lack."""
+    with _loading(name):
+        model, report = kind.from_pretrained(
+            str(Path(name).expanduser()), config=config, dtype=torch.float32, output_loading_info=True
+        )
+    for parameter in model.parameters():  # mapped from a file, its alignment could change the rounding
+        parameter.data = parameter.data.clone()
+    return model, set(report["missing_keys"])
+
+
+def pretrained_configs(recipe: Recipe, name: str) -> list[Any]:
+    """The model's config, then any generator's, checked against the recipe."""
+    config = stored_config(name)
+    backbone = backbone_of(config.model_type)
+    if recipe.model_type not in (None, config.model_type):
+        raise RecipeError(
+            f"'{name}' is a {config.model_type}, but model_type is {recipe.model_type}. Remove that."
+        )
+    for key, value in backbone.in_common_names(recipe.model_config).items():
+        own = backbone.renamed.get(key, key)
+        if own not in config.to_dict():
+            raise RecipeError(
+                f"model_config cannot set '{key}' for {config.model_type}.{suggestion(key, config.to_dict())}"
+            )
+        if key in (*SIZE_FIELDS, "vocab_size", "max_position_embeddings") and value != getattr(config, own):
+            raise RecipeError(f"'{name}' has {key} {getattr(config, own)}, so model_config cannot change it.")
+        with _loading(name):
+            setattr(config, own, value)
+    if backbone.is_general and (
+        recipe.objective != "mlm" or recipe.pair_task != "none" or recipe.softmax_candidates
+    ):
+        raise RecipeError(
+            f"A {config.model_type} trains only with objective mlm, no pair_task and no softmax_candidates. "
+            f"For the others, start from one of: {', '.join(BACKBONES)}."
+        )
+    if (most := backbone.most_positions(config)) < recipe.max_seq_length:
+        raise RecipeError(
+            f"max_seq_length {recipe.max_seq_length} is past the {most} positions of '{name}'. Lower it."
+        )
+    check_use(config, recipe, recipe.max_seq_length)
+    if recipe.objective != "rtd":
+        return [config]
+    if (source := _generator_source(recipe, name)) is None:
+        generator = generator_config(config, recipe, None)
+        generator.vocab_size, generator.pad_token_id = config.vocab_size, config.pad_token_id
+        return [config, generator]
+    generator = stored_config(source)
+    width = getattr(config, "embedding_size", config.hidden_size)
+    if (generator.model_type, getattr(generator, "embedding_size", 0), generator.vocab_size) != (
+        "electra",
+        width,
+        config.vocab_size,
+    ):
+        raise RecipeError(
+            f"'{source}' cannot share the embeddings of '{name}': it must be an ELECTRA generator with "
+            f"{config.vocab_size:,} tokens of size {width}. Choose another, or leave it out for a new one."
+        )
+    return [config, generator]
+
+
+def _generator_source(recipe: Recipe, name: str) -> str | None:
+    beside = Path(name, GENERATOR_FOLDER).expanduser()
+    is_origin = name == recipe.model_name_or_path
+    return (is_origin and recipe.generator_name_or_path) or (str(beside) if beside.is_dir() else None)
+
+
+def pretrained_model(recipe: Recipe, name: str, tokenizer: Any, own_tokenizer: Any) -> PretrainingModel:
+    """`own_tokenizer` is the one that the weights were trained with; `tokenizer` may add words to it."""
+    config, *others = pretrained_configs(recipe, name)
+    has_pair_task, mask_id = (
+        recipe.pair_task != "none",
+        tokenizer.mask_token_id,
+    )
+    model: PretrainingModel
+    if recipe.objective == "rtd":
+        stock, missing = load_stock(discriminator_class(config), name, config)
+        if (source := _generator_source(recipe, name)) is None:
+            log.warning(
+                f"'{name}' comes with no generator, so a new one is trained. See generator_name_or_path."
+            )
+            filler = AutoModelForMaskedLM.from_config(*others)
+        else:
+            filler, _ = load_stock(AutoModelForMaskedLM, source, *others)
+        for network in (stock, filler):
+            fit_vocabulary(network, tokenizer, own_tokenizer)
+        generator = LanguageModel(filler, "mlm", False, mask_id)
+        model = ReplacedTokenDetector(
+            stock, generator, recipe.rtd_loss_weight, has_pair_task, ordinary_table(tokenizer)
+        )
+    else:
+        stock, missing = _language_stock(name, config, has_pair_task)
+        fit_vocabulary(stock, tokenizer, own_tokenizer)
+        kind = GeneralLanguageModel if backbone_of(config.model_type).is_general else LanguageModel
+        model = kind(stock, recipe.objective, has_pair_task, mask_id)
+    _report_missing(name, stock, missing)
+    _load_side_heads(model, name)
+    return model
+
+
+def _language_stock(name: str, config: Any, has_pair_task: bool) -> tuple[Any, set[str]]:
+    """With any pooler and pair head that the files hold, frozen unless a pair task trains them."""
+    has_stock_head = backbone_of(config.model_type).pair_head is not None
+    stock, missing = load_stock(language_class(config, has_pair_task=True), name, config)
+    if has_stock_head and has_pair_task:
+        return stock, missing
+    if any(head in key for key in missing for head in PAIR_HEADS):
+        stock, missing = load_stock(language_class(config), name, config)
+    if getattr(stock.base_model, "pooler", False) is None:  # the class has a place for one, but leaves it out
+        bare, lacking = load_stock(AutoModel, name, config)
+        for part, module in bare.named_children():
+            if part.startswith("pooler") and not any("pooler" in key for key in lacking):
+                setattr(stock.base_model, part, module)
+    for key, parameter in stock.named_parameters():
+        if any(part in key for part in ("pooler", *PAIR_HEADS)):
+            parameter.requires_grad_(False)
+    return stock, missing
+
+
+def _report_missing(name: str, stock: Any, missing: set[str]) -> None:
+    prefix = "" if stock.base_model is stock else f"{stock.base_model_prefix}."
+    if lost := sorted(key for key in missing if key.startswith(prefix) and "pooler" not in key):
+        raise RecipeError(
+            f"'{name}' lacks {len(lost)} of its weights, such as {lost[0]}. Use a whole checkpoint."
+        )
+    if heads := sorted({key.removeprefix(prefix).split(".")[0] for key in missing}):
+        advice = (
+            " For an ELECTRA discriminator, try objective rtd." if "generator_predictions" in heads else ""
+        )
+        log.warning(f"'{name}' lacks weights of {', '.join(heads)}, which start untrained.{advice}")
+
+
+def _load_side_heads(model: PretrainingModel, name: str) -> None:
+    for part in ("pair_head", "rtd_head"):
+        with suppress(OSError):  # most models have none
+            weights = load_file(cached_file(str(Path(name).expanduser()), f"{part}.safetensors") or "")
+            if part == "pair_head" and model.pair_head is None and "pair" not in model.loss_weights:
+                model.pair_head = SideHead(model.config, 2, nn.Tanh()).requires_grad_(False)
+            if (head := getattr(model, part, None)) is not None:
+                head.load_state_dict(weights)
