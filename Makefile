@@ -4,15 +4,24 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
 .DEFAULT_GOAL := help
-.PHONY: help install quickstart test lint format bench
+LAUNCHERS := cpu multi_cpu single_gpu multi_gpu fsdp multi_node
+RECIPE ?= fast
+.PHONY: help install quickstart train $(LAUNCHERS) test lint format bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@echo '  These train through accelerate, with its flags in LAUNCH: $(LAUNCHERS)'
 
 install: $(INSTALLED) ## Create .venv with the tested versions
 
 quickstart: $(INSTALLED) ## Train a small encoder on real text for three minutes
 	$(BIN)/mlm-recipe train quickstart $(ARGS)
+
+train: $(INSTALLED) ## Train RECIPE with the flags in ARGS
+	$(BIN)/mlm-recipe train $(RECIPE) $(ARGS)
+
+$(LAUNCHERS): $(INSTALLED)
+	$(BIN)/accelerate launch --config_file accelerate_configs/$@.yaml $(LAUNCH) -m mlm_recipe train $(RECIPE) $(ARGS)
 
 test: $(INSTALLED) ## Run the tests
 	$(BIN)/python -m pytest $(ARGS)

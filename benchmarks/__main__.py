@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks import quality, scale, speed
+from benchmarks import crashes, quality, scale, speed
 from benchmarks.harness import Bench, describe_hardware, markdown_table
 from benchmarks.plot import plot_race
 from mlm_recipe.files import write_json, write_text
@@ -20,6 +20,7 @@ PARTS = {
     "collating": speed.collating,
     "overhead": speed.overhead,
     "preparing": scale.preparing,
+    "crashes": crashes.crashes,
     "uses": quality.uses,
 }
 USUAL_PARTS = ["race", "same_model", "collating", "overhead"]

@@ -15,7 +15,7 @@ from mlm_recipe.config.loading import KEY_TYPES, bundled_recipes, check_key, loa
 from mlm_recipe.config.recipe import OPTIONS
 from mlm_recipe.config.trainer_keys import PASSED_ON
 from mlm_recipe.config.values import without_none
-from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.messages import RecipeError, Stopped, describe_error, log
 
 COMMANDS = {
     "train": "Prepare the corpus, pretrain, evaluate and save. Run it again to resume.",
@@ -124,8 +124,12 @@ def main(words: list[str] | None = None) -> None:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (RecipeError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        if not getattr(error, "is_told_elsewhere", False):
+            print(f"error: {describe_error(error)}", file=sys.stderr)
         sys.exit(2)
+    except Stopped as stop:
+        log.info(str(stop))
+        sys.exit(128 + stop.signal)
     except KeyboardInterrupt:
         print("\nStopped. Run the same command to go on from what was last saved.", file=sys.stderr)
         sys.exit(130)

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from mlm_recipe.messages import RecipeError, summary
+
 
 def unfinished(path: Path) -> Path:
     """Where `path` is written before it is renamed into place."""
@@ -58,6 +60,32 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     with scratch_folder(path) as draft:
         yield draft
         publish(draft, path)
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Yields a folder whose entries then move into `folder`, each one whole."""
+    with writing(folder), scratch_folder(folder / "export") as draft:
+        yield draft
+        for entry in sorted(draft.iterdir()):
+            if entry.is_dir():
+                publish(entry, folder / entry.name)
+            else:
+                _sync(entry)
+                entry.replace(folder / entry.name)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Each library has an error of its own for a full disk."""
+    try:
+        yield
+    except Exception as error:
+        free = shutil.disk_usage(path.parent).free / 1e6
+        raise RecipeError(
+            f"Cannot write {path}: {summary(error)}. The disk may be full ({free:,.0f} MB are free without "
+            "that). Free some space and run the same command; earlier checkpoints are kept."
+        ) from None
 
 
 def publish(draft: Path, path: Path) -> None:

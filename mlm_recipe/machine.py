@@ -1,6 +1,9 @@
-"""What this machine lets a process use."""
+"""What this machine lets a process use, and how a worker process ends."""
 
+import multiprocessing
 import os
+import signal
+import threading
 from pathlib import Path
 
 CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
@@ -18,3 +21,16 @@ def core_quota() -> int | None:
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, core_quota() or cores)
+
+
+def follow_parent(*ignored: signal.Signals) -> None:
+    """For a worker: leaves those signals to the parent, and ends with it even if it is killed."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,14 +1,33 @@
 """How the package talks to its user: one logger, and one error for input that cannot work."""
 
 import difflib
+import errno
 import logging
 from collections.abc import Iterable
+from pathlib import Path
 
 log = logging.getLogger("mlm_recipe")
 
 
 class RecipeError(ValueError):
     """Input that cannot work. The message names the cause and the fix."""
+
+    is_told_elsewhere = False  # by the main process of the same run
+
+
+class Stopped(Exception):
+    """A run that was asked to stop, and saved first."""
+
+    def __init__(self, signal: int, checkpoint: Path) -> None:
+        super().__init__(f"Stopped, and saved {checkpoint}. Run the same command to go on from there.")
+        self.signal = signal
+
+
+def describe_error(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        where = f" while writing {error.filename}" if error.filename else ""
+        return f"The disk is full{where}. Free some space and run the same command; what was saved is kept."
+    return str(error)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

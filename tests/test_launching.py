@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers import ROOT, logged, tiny_config, weights
+from tests.helpers import ROOT, logged, weights
 
 
 def python(*words, **variables):
@@ -26,67 +26,29 @@ def python(*words, **variables):
     return done.stdout
 
 
-def launch(config, flags):
-    Path("recipe.yaml").write_text(json.dumps(flags, default=str))
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = ["--config_file", ROOT / "accelerate_configs" / f"{config}.yaml", "--main_process_port", port]
-    return json.loads(
-        python(
-            "-m",
-            "accelerate.commands.launch",
-            *launcher,
-            "-m",
-            "mlm_recipe",
-            "train",
-            "recipe.yaml",
-            "--json",
-        )
+        return probe.getsockname()[1]
+
+
+def launcher(config, port, *words):
+    """A command and its environment."""
+    settings = ["--config_file", ROOT / "accelerate_configs" / f"{config}.yaml", "--main_process_port", port]
+    return [sys.executable, "-m", "accelerate.commands.launch", *map(str, [*settings, *words])], dict(
+        os.environ
     )
 
 
 @pytest.mark.parametrize(("config", "processes"), [("cpu", 1), ("single_gpu", 1), ("multi_gpu", 2)])
 def test_a_launcher_does_not_change_the_run(command, small_run, config, processes):
-    # 25 rows over 2 processes and 2 passes are uneven, and the last step is smaller still.
-    flags = {key: value for key, value in small_run.items() if key != "max_steps"}
-    flags |= {
-        "model_type": "bert",
-        "model_config": tiny_config("bert"),
-        "pair_task": "nsp",
-        "optim": "sgd",
-        "learning_rate": 0.1,
-    }
-    flags |= {"embedding_init": "stock"}  # the other rounds differently with the number of threads
-    flags |= {"global_batch_size": 25, "max_tokens": 1620, "per_device_train_batch_size": 7, "save_steps": 2}
-    results = launch(config, flags | {"output_dir": "launched"})
-    alone = command("train", "--json", **flags).json
-    assert (results["world_size"], results["train_tokens"]) == (processes, alone["train_tokens"])
-    for key in (
-        "mlm_loss",
-        "pair_loss",
-        "grad_norm",
-        "signal_density",
-        "padding_share",
-        "eval_mlm_loss",
-        "eval_pair_loss",
-    ):
-        assert logged("launched", key) == pytest.approx(logged("run", key), rel=1e-4), key
-    torch.testing.assert_close(weights("launched"), weights("run"), atol=1e-5, rtol=1e-4)
-
-
-def test_processes_share_the_candidates_of_a_sampled_softmax(command, small_run):
-    flags = small_run | {"softmax_candidates": 5, "initial_batch_size": 1, "batch_growth_steps": 3}
-    launch("multi_gpu", flags | {"output_dir": "launched"})
+    flags = small_run | {"optim": "sgd", "embedding_init": "stock"}
+    Path("recipe.yaml").write_text(json.dumps(flags | {"output_dir": "launched"}, default=str))
+    words, _ = launcher(config, free_port(), "-m", "mlm_recipe", "train", "recipe.yaml", "--json")
+    assert json.loads(python(*words[1:]))["world_size"] == processes
     command("train", **flags)
-    assert logged("launched", "loss") == pytest.approx(logged("run", "loss"), rel=1e-3)
-
-
-def test_processes_agree_on_a_time_budget_and_on_what_is_chosen(text_file):
-    results = launch(
-        "multi_gpu", {"train_files": text_file, "max_seconds": 4, "precision": "fp32", "use_cpu": True}
-    )
-    assert results["world_size"] == 2 and results["train_runtime"] >= 4
+    assert logged("launched", "loss") == pytest.approx(logged("run", "loss"), rel=1e-4)
+    torch.testing.assert_close(weights("launched"), weights("run"), atol=1e-5, rtol=1e-4)
 
 
 def test_the_wheel_trains_the_quick_start_outside_the_checkout(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 import torch
 from filelock import FileLock
 
+from mlm_recipe.collation.stream import RowStream
 from tests.helpers import TINY, logged, weights
 
 
@@ -55,11 +56,62 @@ def test_a_resumed_run_ends_on_the_same_weights(command, flags, step, more):
     assert len(Path("run/metrics.jsonl").read_text().splitlines()) == lines
 
 
-def test_a_damaged_checkpoint_is_reported_and_passed_over(command, flags):
+@pytest.mark.parametrize("objective", ["mlm", "rtd", "clm"])
+def test_a_resume_at_an_epochs_end_is_exact(command, flags, objective):
+    dropout = {"resid_pdrop" if objective == "clm" else "hidden_dropout_prob": 0.2}
+    flags = {key: value for key, value in flags.items() if key != "max_steps"} | {"pair_task": "none"}
+    flags |= {
+        "objective": objective,
+        "model_type": "gpt2" if objective == "clm" else "bert",
+        "model_config": TINY | dropout,
+    }
+    flags |= {
+        "num_train_epochs": 2,
+        "global_batch_size": 1,
+        "save_strategy": "epoch",
+        "dataloader_num_workers": 2,
+    }
+    command("train", **flags)
+    step, expected = (
+        next(step for step, epoch in logged("run", "epoch").items() if epoch == 1),
+        weights("run"),
+    )
+    interrupt("run", step)
+    assert f"checkpoint-{step}" in command("train", **flags | {"dataloader_num_workers": 0}).err
+    torch.testing.assert_close(weights("run"), expected, atol=0, rtol=0)
+
+
+def test_a_late_step_is_reached_without_reading_the_earlier_ones(command, flags, monkeypatch):
+    command("train", **flags)
+    interrupt("run", 8)
+    starts, read = [], RowStream.read
+    monkeypatch.setattr(RowStream, "read", lambda self, rows: starts.append(rows.start) or read(self, rows))
+    command("train", **flags)
+    assert starts[0] == 8 * 8
+
+
+def test_a_larger_budget_goes_on_under_a_new_schedule(command, flags):
+    flags |= {"lr_scheduler_type": "linear", "warmup_steps": 0, "learning_rate": 0.002}
+    command("train", **flags)
+    command("train", **flags | {"max_steps": 8}).refuses("max_steps was 12 and is now 8")
+    assert "max_steps has grown from 12 to 20" in command("train", **flags | {"max_steps": 20}).err
+    rates = [0.002 * (1 - step / (12 if step < 12 else 20)) for step in range(20)]
+    assert list(logged("run", "learning_rate").values()) == pytest.approx(rates)
+    assert "already finished" in command("train", "run/recipe.yaml").err
+
+
+def test_more_epochs_skip_no_row(command, small_run):
+    flags = {key: value for key, value in small_run.items() if key != "max_steps"} | {"global_batch_size": 10}
+    one, two = (command("train", "--json", **flags, num_train_epochs=epochs).json for epochs in (1, 2))
+    assert (two["train_tokens"], two["epoch"]) == (2 * one["train_tokens"], 2)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(bytes(path.stat().st_size))])
+def test_a_damaged_checkpoint_is_reported_and_passed_over(command, flags, damage):
     command("train", **flags)
     expected = weights("run")
     interrupt("run", 8)
-    Path("run/checkpoint-8/optimizer.pt").unlink()
+    damage(Path("run/checkpoint-8/optimizer.pt"))
     Path("run/checkpoint-99").mkdir()
     said = command("train", **flags | {"save_total_limit": 1}).err
     assert "checkpoint-8 is damaged" in said and "Resuming from run/checkpoint-4" in said

@@ -30,6 +30,7 @@ class Purpose(enum.IntEnum):
     SPAN_TURN = 12
     SAMPLE = 13
     BLOCK = 14
+    DROPOUT = 15
 
 
 def hashed(*address: Integers) -> np.ndarray:

@@ -25,21 +25,21 @@ def train(recipe: Recipe, as_json: bool) -> None:
     transformers_logging.disable_progress_bar()  # there would be one for every load and save
     examples: list[FilledMask] = []
     with redirect_stdout(sys.stderr), Run(recipe) as run:
-        if (results := run.folder.results()) is not None:
-            log.info("This run is already finished. For a new one, choose another --output_dir.")
+        if (results := run.results) is not None:
+            log.info("This run is already finished. To go on, give it a larger budget.")
         else:
-            corpus = run.request.prepare()
+            corpus = run.prepare()
             trainer = run.train(corpus)
             results = trainer.results()
             baseline = word_frequency_loss(corpus, None if recipe.objective == "clm" else recipe.never_mask)
             results |= {} if baseline is None else {"word_frequency_loss": baseline}
             run.finish(results)
-            if recipe.objective != "clm":
-                filler = trainer.model.networks[-1].stock.eval()
+            if recipe.objective != "clm" and run.team.is_main:
+                filler = trainer.plain_model.networks[-1].stock.eval()
                 examples += filled_masks(
                     filler, trainer.processing_class, corpus.trained[0].held_out, EXAMPLES
                 )
-    if run.is_main:
+    if run.team.is_main:
         print(json.dumps(results) if as_json else "\n".join(_summary(recipe, results, examples)))
 
 

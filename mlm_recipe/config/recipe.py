@@ -252,7 +252,7 @@ class Recipe:
         None, "Held-out rows in one forward pass.", least=1, experiment=False
     )
     save_strategy: Interval = option(
-        "steps", "When to save a checkpoint; no turns them off.", experiment=False
+        "steps", "When to save a checkpoint; no saves only when told to stop.", experiment=False
     )
     save_steps: float | None = option(
         None, "Steps or share between checkpoints, beside save_seconds.", above=0, experiment=False

@@ -53,9 +53,9 @@ _REASONS = {
         "project trackio_space_id trackio_bucket_id trackio_static_space_id"
     ),
     "Hardware is set in the accelerate config, not in the recipe.": (
-        "accelerator_config parallelism_config local_rank"
+        "accelerator_config parallelism_config local_rank fsdp fsdp_config"
     ),
-    "This version trains with one whole copy of the model on each device.": "fsdp fsdp_config deepspeed",
+    "To shard a model, launch with accelerate_configs/fsdp.yaml.": "deepspeed",
     "Losses are always plain cross-entropies, averaged over the targets of all devices.": (
         "average_tokens_across_devices label_smoothing_factor label_names"
     ),
@@ -78,7 +78,7 @@ _REASONS = {
     "The model of the last step is the one that is saved.": (
         "load_best_model_at_end metric_for_best_model greater_is_better"
     ),
-    "Lower per_device_train_batch_size instead; the experiment stays the same.": "auto_find_batch_size",
+    "A run that is out of memory always goes on with smaller passes.": "auto_find_batch_size",
     "It does not apply to pretraining these encoders.": (
         "use_liger_kernel liger_kernel_config use_cache neftune_noise_alpha optim_target_modules "
         "ddp_static_graph debug"

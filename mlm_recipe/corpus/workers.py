@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -12,6 +11,7 @@ from typing import TypeVar
 
 from mlm_recipe.corpus.encoding import DocumentEncoder
 from mlm_recipe.corpus.store import TokenStore
+from mlm_recipe.machine import follow_parent
 from mlm_recipe.messages import RecipeError
 
 Label = TypeVar("Label")
@@ -48,14 +48,7 @@ def _start_worker(encoder: DocumentEncoder) -> None:
     global _encoder
     _encoder = encoder
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    follow_parent(signal.SIGINT)
 
 
 def _encode(texts: list[str], language: str | None) -> TokenStore:

@@ -85,7 +85,7 @@ def stated_batch_size(recipe: Recipe) -> int | None:
     return recipe.global_batch_size or implied
 
 
-def lay_out_batches(args: TrainingArguments, recipe: Recipe, config: Any) -> None:
+def lay_out_batches(args: TrainingArguments, recipe: Recipe, config: Any, most_rows: int | None) -> None:
     """Splits the global batch over processes and forward passes."""
     assert recipe.global_batch_size is not None
     share = math.ceil(recipe.global_batch_size / args.world_size)
@@ -96,9 +96,12 @@ def lay_out_batches(args: TrainingArguments, recipe: Recipe, config: Any) -> Non
             f"global_batch_size {recipe.global_batch_size} gives a device {share} rows, fewer than "
             f"per_device_train_batch_size {asked}. Raise global_batch_size for larger batches."
         )
-    args.gradient_accumulation_steps = recipe.gradient_accumulation_steps or math.ceil(share / fitting)
+    passes, most_rows = recipe.gradient_accumulation_steps or math.ceil(share / fitting), most_rows or 2**31
+    args.gradient_accumulation_steps = max(passes, math.ceil(share / most_rows))
     args.per_device_train_batch_size = math.ceil(share / args.gradient_accumulation_steps)
-    args.per_device_eval_batch_size = recipe.per_device_eval_batch_size or min(fitting, max(32, share))
+    args.per_device_eval_batch_size = min(
+        most_rows, recipe.per_device_eval_batch_size or min(fitting, max(32, share))
+    )
     # Untied, BERT's head keeps a bias that it never uses; and a model that we do not know may have any such.
     if backbone_of(config.model_type).is_general or not config.tie_word_embeddings:
         args.ddp_find_unused_parameters = True

@@ -1,15 +1,16 @@
 """Feeds one process its share of each step's rows."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, Dataset
 
 from mlm_recipe.collation.masking import UNSCORED, Batch, Masker
 from mlm_recipe.collation.stream import Stream
+from mlm_recipe.machine import follow_parent
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.training.budget import Budget, Lesson
+from mlm_recipe.training.stopping import SIGNALS
 
 Portion = tuple[Lesson, int]  # and which of the step's forward passes, counted over all processes
 
@@ -31,6 +32,10 @@ class MicroBatches(Dataset[Batch]):
         return batch
 
 
+def _start_worker(_number: int) -> None:
+    follow_parent(*SIGNALS)  # a launcher signals the workers too, while the run still needs them
+
+
 class RunLoader:
     """Starts at whatever step the run has reached, so a resume skips nothing.
 
@@ -41,6 +46,7 @@ class RunLoader:
         self, batches: MicroBatches, budget: Budget, args: Any, current_step: Callable[[], int]
     ) -> None:
         self.batches, self.budget, self.args, self.current_step = batches, budget, args, current_step
+        self._reading: Generator[Batch, None, None] | None = None
 
     def _portions(self) -> Iterator[Portion]:
         """Made in this process, since under a time budget a lesson depends on the clock."""
@@ -52,6 +58,15 @@ class RunLoader:
                 yield lesson, share
 
     def __iter__(self) -> Iterator[Batch]:
+        self._reading = self._read()
+        return self._reading
+
+    def close(self) -> None:
+        """Ends the workers, which no signal does."""
+        if self._reading is not None:
+            self._reading.close()
+
+    def _read(self) -> Generator[Batch, None, None]:
         args, workers = self.args, self.args.dataloader_num_workers
         loader = DataLoader(
             self.batches,
@@ -62,7 +77,7 @@ class RunLoader:
             prefetch_factor=args.dataloader_prefetch_factor,
             persistent_workers=args.dataloader_persistent_workers and workers > 0,
             multiprocessing_context=args.dataloader_multiprocessing_context if workers else None,
-            generator=torch.Generator(),  # or starting it would advance the generator that dropout uses
+            worker_init_fn=_start_worker,
         )
         try:
             yield from loader

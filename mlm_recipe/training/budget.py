@@ -6,16 +6,14 @@ import math
 import time
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-import torch
+from typing import NamedTuple
 
 from mlm_recipe.collation.stream import Stream
 from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.training.checkpoints import Progress
+from mlm_recipe.training.processes import Team
 
 ENDLESS = 10**9  # the step count of a run that the clock ends
-# Reading a broadcast clock makes the host wait for an accelerator, so it is not done at every step.
-ACCELERATOR_CLOCK_STEPS = 10
 ROUNDING = 1e-12  # shares such as 0.1 + 0.2 must not end a step late
 
 
@@ -28,6 +26,7 @@ class BatchPlan:
     def __init__(self, size: int, initial_size: int, growth_steps: int, total_rows: int | None) -> None:
         self.size, self.initial_size = size, initial_size
         self.total_rows = total_rows  # the last step stops there
+        self.resumed_at = 0, 0  # a step and its first row; the step before may have ended a smaller budget
         doublings = math.ceil(math.log2(size / initial_size)) if growth_steps else 0
         # The steps of each stage, and the rows that its batch lacks.
         self.stages = [
@@ -38,9 +37,13 @@ class BatchPlan:
             for n in range(doublings)
         ]
 
+    def _rows_in(self, steps: int) -> int:
+        lacking = sum(len(range(stage.start, min(stage.stop, steps))) * rows for stage, rows in self.stages)
+        return steps * self.size - lacking
+
     def first_row(self, step: int) -> int:
-        lacking = sum(len(range(steps.start, min(steps.stop, step))) * rows for steps, rows in self.stages)
-        position = step * self.size - lacking
+        position, (resumed, row) = self._rows_in(step), self.resumed_at
+        position -= (self._rows_in(resumed) - row) * (step >= resumed)
         return position if self.total_rows is None else min(position, self.total_rows)
 
     def rows(self, step: int) -> range:
@@ -58,7 +61,9 @@ class Lesson(NamedTuple):
 class Budget:
     """Progress in steps or in seconds. `seconds` is the same in every process."""
 
-    def __init__(self, recipe: Recipe, streams: Mapping[int, Stream], started: float) -> None:
+    def __init__(
+        self, recipe: Recipe, streams: Mapping[int, Stream], started: float, resumed: Progress | None = None
+    ) -> None:
         self.recipe, self.streams, self.phases = recipe, streams, recipe.phases
         size = recipe.global_batch_size
         assert size is not None
@@ -66,6 +71,8 @@ class Budget:
             size, min(size, recipe.initial_batch_size or size), recipe.batch_growth_steps or 0, None
         )
         self.max_steps, self.max_seconds = recipe.max_steps or ENDLESS, recipe.max_seconds
+        if resumed is not None:
+            self.batches.resumed_at = resumed.step, resumed.rows
         if recipe.num_train_epochs or recipe.max_tokens:
             self._count_steps()
         # The step at which each row length began. The clock can decide them, so checkpoints keep them.
@@ -73,6 +80,9 @@ class Budget:
         self._started = started
         self.seconds = 0.0
         self.setup_seconds: float | None = None  # spent before the first step; the schedule spans the rest
+        if resumed is not None:
+            self.length_changes = list(resumed.length_changes)
+            self.resume(resumed.seconds, resumed.setup_seconds)
 
     def _count_steps(self) -> None:
         def rows_needed(length: int) -> float:
@@ -119,17 +129,12 @@ class Budget:
     def leave_out(self, seconds: float) -> None:
         self._started += seconds
 
-    def read_clock(self, step: int, device: Any) -> None:
-        seconds = time.monotonic() - self._started
-        if torch.distributed.is_initialized():
-            if device.type != "cpu" and step % ACCELERATOR_CLOCK_STEPS:
-                return
-            shared = torch.tensor(seconds, dtype=torch.float64, device=device)
-            torch.distributed.broadcast(shared, src=0)
-            seconds = shared.item()
-        self.seconds = seconds
+    def read_clock(self, team: Team, stop_signal: int = 0) -> int:
+        """One exchange settles both the time and whether any process was told to stop."""
+        self.seconds, signal = team.largest(time.monotonic() - self._started, stop_signal)
         if self.setup_seconds is None:
-            self.setup_seconds = seconds
+            self.setup_seconds = self.seconds
+        return int(signal)
 
     def progress(self, step: int) -> float:
         """From 0 to 1."""

@@ -12,18 +12,21 @@ from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.files import write_text
 from mlm_recipe.messages import log
 from mlm_recipe.training.budget import Budget
+from mlm_recipe.training.processes import Team
+from mlm_recipe.training.stopping import StopRequest
 
 SECONDS_BETWEEN_LINES = 15
 TASK_LABELS = {"mlm": "masked", "clm": "next-token", "rtd": "detection", "pair": "pair"}
 
 
 class Pacing(TrainerCallback):
-    def __init__(self, recipe: Recipe, budget: Budget, can_evaluate: bool) -> None:
+    def __init__(self, recipe: Recipe, budget: Budget, team: Team, can_evaluate: bool) -> None:
         self.recipe, self.budget, self.can_evaluate = recipe, budget, can_evaluate
+        self.team, self.stop_request, self.stop_signal = team, StopRequest(), 0
         self.progress = self.saved_at = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.budget.read_clock(0, args.device)
+        self.budget.read_clock(self.team)
         self.progress, self.saved_at = self.budget.progress(state.global_step), self.budget.seconds
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any) -> None:
@@ -32,7 +35,7 @@ class Pacing(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         recipe, budget, step = self.recipe, self.budget, state.global_step
-        budget.read_clock(step, args.device)
+        self.stop_signal = budget.read_clock(self.team, self.stop_request.signal)
         before, self.progress = self.progress, budget.progress(step)
         state.epoch = budget.epoch(step)
         is_last = self.progress >= 1
@@ -49,19 +52,17 @@ class Pacing(TrainerCallback):
             )
 
         overdue = budget.seconds - self.saved_at >= recipe.save_seconds
-        if recipe.save_strategy != "no" and (
-            is_last or overdue or is_due(recipe.save_strategy, recipe.save_steps)
-        ):
+        is_wanted = is_last or overdue or is_due(recipe.save_strategy, recipe.save_steps)
+        if self.stop_signal or (is_wanted and recipe.save_strategy != "no"):
             control.should_save, self.saved_at = True, budget.seconds
         may_evaluate = (state.epoch if recipe.eval_strategy == "epoch" else step) >= args.eval_delay
         if self.can_evaluate and (
             is_last or (may_evaluate and is_due(recipe.eval_strategy, recipe.eval_steps))
         ):
             control.should_evaluate = True
-        # Logging before each checkpoint leaves no half-summed window for a resume to lose.
-        if is_last or control.should_save or is_due(recipe.logging_strategy, recipe.logging_steps):
+        if is_last or is_due(recipe.logging_strategy, recipe.logging_steps):
             control.should_log = True
-        control.should_training_stop |= is_last
+        control.should_training_stop |= is_last or bool(self.stop_signal)
 
 
 class MetricsFile(TrainerCallback):

@@ -1,12 +1,14 @@
 """Checkpoint folders: sealed when whole, and verified before use."""
 
 import re
-import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from mlm_recipe.files import read_json, write_json
+from mlm_recipe.files import atomic_folder, discard, read_json, write_json, writing
 from mlm_recipe.messages import RecipeError, log
 
 CHECKPOINT_VERSION = 1
@@ -17,19 +19,41 @@ SEAL_FILE = "checkpoint.json"
 class Progress:
     """What a run must remember beside the Trainer's own state."""
 
+    step: int
+    rows: int
     seconds: float
     setup_seconds: float
-    tokens: int
-    is_last: bool
+    tokens: int  # up to the last log
+    unlogged: dict[str, float]  # the sums since then, and their `seconds`
+    skipped_steps: list[int]
     length_changes: list[tuple[int, int]]
     streams: list[Any]
 
 
-def seal(folder: Path, progress: Progress) -> None:
-    write_json(
-        folder / SEAL_FILE,
-        {"format_version": CHECKPOINT_VERSION, "progress": asdict(progress), "files": _sizes(folder)},
-    )
+class Checkpoint(NamedTuple):
+    folder: Path
+    progress: Progress
+
+
+@contextmanager
+def new_checkpoint(run: Path, progress: Progress, keep: int | None) -> Iterator[Path]:
+    """Yields a folder to fill. Older checkpoints go only once this one is whole and on disk."""
+    folder = run / f"checkpoint-{progress.step}"
+    with writing(folder), atomic_folder(folder) as draft:
+        yield draft
+        files = {
+            path.relative_to(draft).as_posix(): _mark(path)
+            for path in sorted(draft.rglob("*"))
+            if path.is_file()
+        }
+        write_json(
+            draft / SEAL_FILE,
+            {"format_version": CHECKPOINT_VERSION, "progress": asdict(progress), "files": files},
+        )
+    # Any with a later step are damaged ones that a resume passed over, and must not count as kept.
+    older = [each for each in checkpoints_in(run) if _step(each) <= progress.step]
+    for each in older[:-keep] if keep else []:
+        discard(each)
 
 
 def checkpoints_in(run: Path) -> list[Path]:
@@ -38,33 +62,27 @@ def checkpoints_in(run: Path) -> list[Path]:
     return sorted(found, key=_step)
 
 
-def newest_whole(run: Path) -> tuple[Path, Progress] | None:
+def newest_whole(run: Path) -> Checkpoint | None:
     found = checkpoints_in(run)
     for folder in reversed(found):
         if progress := _verified(folder):
-            return folder, progress
+            return Checkpoint(folder, progress)
         log.warning(f"{folder} is damaged or incomplete, so it is not used.")
     if found:
-        raise RecipeError(
-            f"No checkpoint in {run} is whole. Restore one, or choose another output_dir to start again."
-        )
+        raise RecipeError(f"No checkpoint in {run} is whole. Restore one, or delete them to start again.")
     return None
-
-
-def remove_old(newest: Path, keep: int | None) -> None:
-    # Any with a later step are damaged ones that a resume passed over, and must not count as kept.
-    older = [folder for folder in checkpoints_in(newest.parent) if _step(folder) <= _step(newest)]
-    for folder in older[:-keep] if keep else []:
-        shutil.rmtree(folder)
 
 
 def _step(folder: Path) -> int:
     return int(folder.name.removeprefix("checkpoint-"))
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+def _mark(path: Path) -> dict[str, int]:
+    checksum = 0
+    with path.open("rb") as stream:
+        while block := stream.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+        return {"size": stream.tell(), "crc32": checksum}
 
 
 def _verified(folder: Path) -> Progress | None:
@@ -72,10 +90,9 @@ def _verified(folder: Path) -> Progress | None:
         record = read_json(folder / SEAL_FILE)
         version = int(record["format_version"])
         if version <= CHECKPOINT_VERSION:
-            return (
-                Progress(**record["progress"]) if record["files"].items() <= _sizes(folder).items() else None
-            )
-    except (OSError, ValueError, KeyError, TypeError):
+            is_whole = all(_mark(folder / name) == mark for name, mark in record["files"].items())
+            return Progress(**record["progress"]) if is_whole else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
     raise RecipeError(
         f"{folder} has format version {version}, from a newer mlm-recipe. Upgrade to resume it."

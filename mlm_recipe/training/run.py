@@ -1,58 +1,72 @@
 """One run, from its recipe to its finished folder."""
 
 import copy
-import os
+import gc
 import time
 from typing import Any, Self
 
 import torch
-from accelerate.utils import broadcast_object_list
-from transformers import set_seed
+from accelerate.utils import release_memory
 
 from mlm_recipe.collation.feed import Feed, held_out_sets
 from mlm_recipe.collation.template import Template
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.preparing import Corpus, CorpusRequest
 from mlm_recipe.corpus.tokenizer import maskable_table
-from mlm_recipe.files import write_json
-from mlm_recipe.messages import RecipeError, count, log
-from mlm_recipe.models.backbones import backbone_of, shape_of
-from mlm_recipe.models.building import new_model
-from mlm_recipe.models.counts import start_from_counts
-from mlm_recipe.models.neighbours import look_at_neighbours
-from mlm_recipe.models.pretrained import model_identity, pretrained_model
-from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.files import filling
+from mlm_recipe.messages import RecipeError, Stopped, count, log
+from mlm_recipe.models.backbones import backbone_of
+from mlm_recipe.models.exporting import export
+from mlm_recipe.models.pretrained import model_identity
 from mlm_recipe.models.vocabulary import own_tokenizer
-from mlm_recipe.training import arguments, checkpoints, hardware, planning
+from mlm_recipe.training import arguments, checkpoints, hardware, planning, sharding
 from mlm_recipe.training.budget import Budget
-from mlm_recipe.training.run_folder import RESULTS_FILE, RunFolder
-from mlm_recipe.training.run_trainer import RunData, RunTrainer
+from mlm_recipe.training.memory import DoesNotFit
+from mlm_recipe.training.processes import Team
+from mlm_recipe.training.run_folder import RunFolder, wait_until_visible
+from mlm_recipe.training.run_trainer import RunParts, RunTrainer
 from mlm_recipe.training.schedules import stock_shape
 from mlm_recipe.training.shapes import checked_configs, with_rows_that_fit
+from mlm_recipe.training.starting import announce, starting_model
 
 
 class Run:
-    """Making one checks all that can be checked before the long work, and writes nothing."""
+    """Making one checks all that can be checked before the long work, and writes nothing.
+
+    Only the main process has a `folder`. `results` are those of a run that has already finished.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
-        self.is_main = os.environ.get("RANK", "0") == "0"
-        self.device = hardware.device_type(recipe)
+        self.recipe, self.device = recipe, hardware.device_type(recipe)
         self.precision = hardware.choose_precision(recipe.precision, self.device)
-        recipe = with_rows_that_fit(recipe)
-        self.request = CorpusRequest(recipe)
-        origins = filter(None, (recipe.model_name_or_path, recipe.generator_name_or_path))
-        starting_point = {"starting model": " ".join(map(model_identity, origins))}
-        self.folder = RunFolder(recipe, self.request.fingerprint | starting_point)
-        self.recipe = recipe.replace(**self.folder.earlier_choices())
+        sharding.check_launcher(recipe, arguments.world_size())
         self.args = arguments.training_arguments(recipe, self.device, self.precision)
-        arguments.stated_batch_size(self.recipe)
+        self.team = Team()
+        self.team.each(self._open_sources)
+        self.results, choices = self.team.first(self._open_folder)
+        self.recipe = self.recipe.replace(**choices)
+        self.team.each(self._check)
+        self.most_rows: int | None = None  # in a forward pass, once more have not fitted
+
+    def _open_sources(self) -> None:
+        self.recipe = with_rows_that_fit(self.recipe)
+        self.request = CorpusRequest(self.recipe)
+
+    def _open_folder(self) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+        origins = filter(None, (self.recipe.model_name_or_path, self.recipe.generator_name_or_path))
+        starting_point = {"starting model": " ".join(map(model_identity, origins))}
+        self.folder = RunFolder(self.recipe, self.request.fingerprint | starting_point)
+        return self.folder.results(), self.folder.earlier_choices()
+
+    def _check(self) -> None:
+        recipe, tokenizer = self.recipe, self.request.given_tokenizer
+        arguments.stated_batch_size(recipe)
         stock_shape(recipe, steps=1000)
-        self.configs = checked_configs(self.recipe, self.request.given_tokenizer)
+        self.configs, self.own_tokenizer = checked_configs(recipe, tokenizer), None
         arguments.check_computation(self.args, recipe, self.configs[0])
         if name := recipe.model_name_or_path:
-            given = self.request.given_tokenizer
-            self.own_tokenizer = own_tokenizer(name, given, recipe.objective, self.configs[0].vocab_size)
-        if (tokenizer := self.request.given_tokenizer) is not None:
+            self.own_tokenizer = own_tokenizer(name, tokenizer, recipe.objective, self.configs[0].vocab_size)
+        if tokenizer is not None:
             Template.of(tokenizer, recipe.pair_task != "none").room(recipe.phases[0][0])
             maskable_table(tokenizer, None if self.request.adds_words else recipe.never_mask)
 
@@ -60,40 +74,66 @@ class Run:
         return self
 
     def __exit__(self, kind: Any, error: Any, _: Any) -> None:
-        self.folder.lock.release()
-        if error is None and torch.distributed.is_initialized():
-            torch.distributed.barrier()
-            torch.distributed.destroy_process_group()
-        if isinstance(error, torch.OutOfMemoryError):
-            raise RecipeError(
-                "The device ran out of memory. Lower --per_device_train_batch_size, which leaves the "
-                "experiment as it is, or add --activation_checkpointing."
-            ) from None
+        if self.team.is_main:
+            self.folder.lock.release()
+        if error is None or isinstance(error, Stopped):
+            self.team.leave()
+
+    def prepare(self) -> Corpus:
+        """The main process goes first, so that with a shared cache the others find the work done."""
+        found: list[Corpus] = []
+        self.team.first(lambda: found.append(self.request.prepare()))
+        corpus = self.team.each(lambda: found[0] if found else self.request.prepare())
+        if len(set(self.team.gather(corpus.facts["token_digest"]))) > 1:
+            raise self.team.shared_error(
+                "The machines do not have the same text and tokenizer. Copy them again."
+            )
+        return corpus
 
     def train(self, corpus: Corpus) -> RunTrainer:
-        trainer = self.set_up(corpus)
-        if self.checkpoint is not None:
-            log.info(f"Resuming from {self.checkpoint[0]}.")
-        trainer.run(self.checkpoint)
-        trainer.save_model()
+        """After running out of memory, it goes on from the last checkpoint with smaller passes."""
+        while True:
+            try:
+                (trainer := self.set_up(corpus)).run()
+                break
+            except torch.OutOfMemoryError as error:
+                self._shrink(can_go_on=self.team.size == 1 or isinstance(error, DoesNotFit))
+            trainer = None  # type: ignore[assignment]
+            gc.collect()
+            release_memory()
+
+        def save() -> None:
+            with filling(self.folder.path) as draft:
+                export(trainer.plain_model, trainer.processing_class, draft)
+
+        self.team.first(save)
         return trainer
 
-    def finish(self, results: dict[str, Any]) -> None:
-        if self.is_main:
-            write_json(self.folder.path / RESULTS_FILE, results)
+    def _shrink(self, can_go_on: bool) -> None:
+        rows = max(
+            self.args.per_device_train_batch_size,
+            0 if self.team.size > 1 else self.args.per_device_eval_batch_size,
+        )
+        if rows == 1 or not can_go_on:
+            fix = "Add --gradient_checkpointing, or shrink the model or max_seq_length"
+            if rows > 1:
+                fix = f"Run it again with --per_device_train_batch_size {rows // 2}, for the same experiment"
+            raise RecipeError(
+                f"The device ran out of memory with {count(rows, 'row')} in a pass. {fix}."
+            ) from None
+        self.most_rows = rows // 2
+        log.warning(
+            f"The device ran out of memory. Going on with at most {count(self.most_rows, 'row')} in a pass."
+        )
 
     def set_up(self, corpus: Corpus) -> RunTrainer:
         """Starts the clock, makes the open choices and claims the folder."""
-        feed = Feed(corpus, self.recipe)
-        self.recipe = self.recipe.replace(word_splitter=feed.word_splitter)
-        self.checkpoint = checkpoints.newest_whole(self.folder.path)
+        team, args = self.team, self.args
+        feed = team.each(lambda: Feed(corpus, self.recipe))
         started = time.monotonic()
         hardware.keep_freed_memory()
         hardware.fit_threads_to_quota()
         held_out = held_out_sets(corpus, self.recipe, not backbone_of(self.configs[0].model_type).is_general)
-        args = self.args
-
-        top_speed = hardware.matrix_speed(args.device, self.precision)
         workload = planning.Workload(
             corpus.tokenizer,
             feed.streams[self.recipe.max_seq_length],
@@ -101,66 +141,32 @@ class Run:
             self.device,
             self.precision,
             args.world_size,
-            top_speed,
+            hardware.matrix_speed(args.device, self.precision),
             self.configs if self.recipe.model_name_or_path else None,
         )
         # Timing the hardware gives each process its own answer, so the first one's counts.
-        [recipe] = broadcast_object_list([planning.plan(self.recipe, workload)])
-        model = self._new_model(recipe, corpus)
-        arguments.lay_out_batches(args, recipe, model.config)
-        if self.is_main:
-            self.folder.claim()
-            self.folder.record(recipe)
+        recipe = team.first(
+            lambda: planning.plan(self.recipe.replace(word_splitter=feed.word_splitter), workload)
+        )
+        checkpoint = team.first(lambda: checkpoints.newest_whole(self.folder.path))
+        if checkpoint is not None:
+            team.each(lambda: wait_until_visible(checkpoint.folder))
+        model = team.each(lambda: starting_model(recipe, corpus, self.own_tokenizer, checkpoint))
+        arguments.lay_out_batches(args, recipe, model.config, self.most_rows)
+        team.first(lambda: self.folder.claim(recipe, corpus.facts["token_digest"]))
+        self.recipe = recipe
 
         tokenizer = copy.deepcopy(corpus.tokenizer)
         if not recipe.model_name_or_path:
             tokenizer.model_max_length = recipe.max_seq_length  # the saved model has seen no longer row
-        data = RunData(feed, held_out, tokenizer, corpus.token_counts)
-        trainer = RunTrainer(model, args, recipe, Budget(recipe, feed.streams, started), data, top_speed)
-        self._announce(trainer)
+        budget = Budget(recipe, feed.streams, started, checkpoint and checkpoint.progress)
+        speed = workload.flops_per_second
+        parts = RunParts(
+            recipe, budget, feed, held_out, tokenizer, corpus.token_counts, speed, team, checkpoint
+        )
+        trainer = RunTrainer(model, args, parts)
+        announce(trainer)
         return trainer
 
-    def _new_model(self, recipe: Recipe, corpus: Corpus) -> PretrainingModel:
-        set_seed(recipe.seed)
-        is_resumed, tokenizer = self.checkpoint is not None, corpus.tokenizer
-        if not recipe.model_name_or_path:
-            model = new_model(recipe, tokenizer, recipe.max_seq_length)
-        elif self.checkpoint is not None:
-            model = pretrained_model(recipe, str(self.checkpoint[0]), tokenizer, tokenizer)
-        else:
-            model = pretrained_model(recipe, recipe.model_name_or_path, tokenizer, self.own_tokenizer)
-        if recipe.attn_implementation != "auto":
-            for network in model.networks:
-                network.stock.set_attn_implementation(recipe.attn_implementation)
-        if recipe.embedding_init == "counts" and not is_resumed:
-            start_from_counts(
-                model, [(text.train.ids, text.weight) for text in corpus.trained], corpus.token_counts
-            )
-        if recipe.attention_init == "neighbours" and not is_resumed:
-            look_at_neighbours(model)
-        return model
-
-    def _announce(self, trainer: RunTrainer) -> None:
-        recipe, args, batches = trainer.recipe, trainer.args, trainer.budget.batches
-        config = trainer.model.config
-        parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
-        shape = f"{count(shape_of(config).layers, 'layer')} of {shape_of(config).width}"
-        log.info(f"Model: {config.model_type}, {shape}, {parameters:,} parameters.")
-        for generator in trainer.model.networks[1:]:
-            depth = count(generator.config.num_hidden_layers, "layer")
-            log.info(f"Those include a generator of {depth} of {generator.config.hidden_size}.")
-        if recipe.seq_length_phases:
-            short = ", ".join(f"{length} until {end:.0%}" for length, end in recipe.phases[:-1])
-            log.info(f"Row length: {short} of the budget, then {recipe.max_seq_length}.")
-        growth = f", growing from {batches.initial_size} rows" if batches.stages else ""
-        log.info(
-            f"Batch: {batches.size} × {recipe.max_seq_length} tokens{growth} (processes {args.world_size}, "
-            f"passes {args.gradient_accumulation_steps}, rows a pass {args.per_device_train_batch_size})."
-        )
-        keys = ("optim", "learning_rate", "muon_learning_rate", "softmax_candidates")
-        log.info(
-            f"Settings: {', '.join(f'{key} {getattr(recipe, key)}' for key in keys if getattr(recipe, key))}."
-        )
-        log.info(f"All of them are in {self.folder.path / 'recipe.yaml'}.")
-        length = f"{recipe.max_seconds:g} seconds" if recipe.max_seconds else count(args.max_steps, "step")
-        log.info(f"Training for {length} on the {self.device} in {self.precision}.")
+    def finish(self, results: dict[str, Any]) -> None:
+        self.team.first(lambda: self.folder.finish(results))

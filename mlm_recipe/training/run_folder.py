@@ -1,6 +1,9 @@
 """A run's `output_dir`: whose it is, and whether it is finished."""
 
 import json
+import math
+import shutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +12,18 @@ from filelock import FileLock, Timeout
 from mlm_recipe.config.loading import dump_recipe
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.own_scheme import absolute_scheme, scheme_identity
-from mlm_recipe.config.recipe import OPTIONS, Recipe
+from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, Recipe
 from mlm_recipe.config.values import coerce
 from mlm_recipe.corpus.reading.locating import absolute_patterns
 from mlm_recipe.files import read_json, write_json, write_text
-from mlm_recipe.messages import RecipeError
+from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.training.checkpoints import checkpoints_in
 
 RUN_VERSION = 1
 METRICS_FILE, RESULTS_FILE = "metrics.jsonl", "all_results.json"
 FILE_KEYS = ("train_files", "eval_files", "general_files")
 FOLDER_KEYS = ("tokenizer_name", "model_name_or_path", "generator_name_or_path", "new_words_file")
+VISIBLE_SECONDS = 60  # a network file system can be this far behind
 ADVICE = "Choose another --output_dir, or delete the folder."
 
 
@@ -39,6 +43,14 @@ def _portable(keys: dict[str, Any]) -> dict[str, Any]:
     return files | {key: str(path.absolute()) for key, path in paths.items() if path.exists()}
 
 
+def wait_until_visible(path: Path) -> None:
+    deadline = time.monotonic() + VISIBLE_SECONDS
+    while not path.exists():
+        if time.monotonic() > deadline:
+            raise RecipeError(f"This machine cannot see {path}. Put output_dir where all machines can.")
+        time.sleep(1)
+
+
 class RunFolder:
     """Reading it changes nothing. Only the main process claims and writes it."""
 
@@ -46,6 +58,7 @@ class RunFolder:
         self.path = Path(str(recipe.output_dir)).expanduser()
         self.asked, self.corpus = _experiment(recipe), corpus
         self.lock = FileLock(self.path / ".lock")
+        self.growth: dict[str, float] = {}  # the budget that was, if the recipe's is larger
         self.stored = self._stored()
 
     def _stored(self) -> dict[str, Any] | None:
@@ -78,7 +91,9 @@ class RunFolder:
         for key, value in self.asked.items():
             # A key that was chosen for the run may be left unset again, or set to what was chosen.
             before = [stored[record].get(key, defaults.get(key)) for record in ("asked", "chosen")]
-            if value not in before:
+            if key in BUDGET_KEYS and (value or 0) > (before[1] or math.inf) and checkpoints_in(self.path):
+                self.growth = {key: before[1]}
+            elif value not in before:
                 found.append(f"{key} was {json.dumps(before[1])} and is now {json.dumps(value)}")
         return found
 
@@ -94,20 +109,28 @@ class RunFolder:
 
     def results(self) -> dict[str, Any] | None:
         """Written last, so it marks the run as finished."""
-        return read_json(self.path / RESULTS_FILE) if (self.path / RESULTS_FILE).exists() else None
+        is_finished = (self.path / RESULTS_FILE).exists() and not self.growth
+        return read_json(self.path / RESULTS_FILE) if is_finished else None
+
+    def finish(self, results: dict[str, Any]) -> None:
+        write_json(self.path / RESULTS_FILE, results)
 
     def earlier_choices(self) -> dict[str, Any]:
         """What was chosen for the keys that the recipe leaves open, if there is work to resume."""
         if self.stored is None or not checkpoints_in(self.path):
             return {}
         return {
-            key: value for key, value in self.stored["chosen"].items() if key in OPTIONS and key != "masking"
+            key: value
+            for key, value in self.stored["chosen"].items()
+            if key in OPTIONS.keys() - {"masking", *self.growth}
         }
 
-    def claim(self) -> None:
+    def claim(self, chosen: Recipe, token_digest: str) -> None:
+        if self.lock.is_locked:
+            return
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            self.lock.acquire(blocking=False)
+            self.lock.acquire(timeout=1)  # the workers of a run that was just killed take a moment
         except Timeout:
             raise RecipeError(
                 f"Another run is using {self.path} now. Wait for it, or choose another --output_dir."
@@ -115,12 +138,31 @@ class RunFolder:
         # Another run may have come and gone while the corpus was being prepared.
         if self._stored() != self.stored:
             raise RecipeError(f"Another run has just used {self.path}. {ADVICE}")
+        if self.stored and checkpoints_in(self.path) and self.stored["token_digest"] != token_digest:
+            raise RecipeError(
+                f"The text now gives other tokens than {self.path} was trained on, though no file has "
+                "changed. Restore the prepared corpus, or the version of tokenizers that made it."
+            )
+        for leftover in self.path.glob(".*.partial/"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        for key, before in self.growth.items():
+            log.info(
+                f"{key} has grown from {before:,.10g} to {self.asked[key]:,.10g}, so the schedule is "
+                "laid anew over the larger budget."
+            )
+            (self.path / RESULTS_FILE).unlink(missing_ok=True)
+        self._record(chosen, token_digest)
 
-    def record(self, chosen: Recipe) -> None:
-        asked = self.stored["asked"] if self.stored else self.asked
+    def _record(self, chosen: Recipe, token_digest: str) -> None:
+        asked = (
+            self.stored["asked"] | {key: self.asked[key] for key in self.growth}
+            if self.stored
+            else self.asked
+        )
         record = {
             "format_version": RUN_VERSION,
             "corpus": self.corpus,
+            "token_digest": token_digest,
             "asked": asked,
             "chosen": _experiment(chosen),
         }

@@ -1,7 +1,8 @@
-"""`PretrainingTrainer` for a recipe: repeatable batches, any budget, and atomic checkpoints."""
+"""`PretrainingTrainer` for a recipe: repeatable steps under any budget, saved so that they resume exactly."""
 
+import copy
 import math
-import shutil
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,82 +13,90 @@ from transformers import PrinterCallback, ProgressCallback, TrainerState, Traini
 
 from mlm_recipe.collation.feed import Feed, HeldOut
 from mlm_recipe.collation.masking import Batch, Masker
+from mlm_recipe.collation.randomness import Purpose, hashed
 from mlm_recipe.collation.stream import RowStream
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.files import unfinished
-from mlm_recipe.messages import RecipeError
+from mlm_recipe.messages import Stopped
+from mlm_recipe.models.exporting import export
 from mlm_recipe.models.flops import flops_per_token
 from mlm_recipe.models.pretraining import PretrainingModel
-from mlm_recipe.training import checkpoints
+from mlm_recipe.training import memory, sharding
 from mlm_recipe.training.batches import MicroBatches, RunLoader
 from mlm_recipe.training.budget import Budget
 from mlm_recipe.training.callbacks import MetricsFile, Pacing, ProgressDisplay
 from mlm_recipe.training.candidates import CandidateSampler
+from mlm_recipe.training.checkpoints import Checkpoint, Progress, new_checkpoint
 from mlm_recipe.training.optimizers import OWN_OPTIMIZERS, own_optimizer
+from mlm_recipe.training.processes import Team
 from mlm_recipe.training.run_folder import METRICS_FILE
-from mlm_recipe.training.schedules import rate_factor
-from mlm_recipe.training.tally import FIELDS, to_metrics
+from mlm_recipe.training.schedules import Rates, rate_factor
+from mlm_recipe.training.skipping import ADVICE, SkippedSteps
+from mlm_recipe.training.tally import mixed_metrics
 from mlm_recipe.training.trainer import PretrainingTrainer
 
-STATE_FILE = "trainer_state.json"
+STATE_FILE, OPTIMIZER_FILE = "trainer_state.json", "optimizer.pt"
 
 
 @dataclass(frozen=True)
-class RunData:
+class RunParts:
+    recipe: Recipe
+    budget: Budget
     feed: Feed
     held_out: list[HeldOut]
     tokenizer: Any
     token_counts: np.ndarray
+    top_speed: float  # one process's best rate of floating-point operations
+    team: Team
+    checkpoint: Checkpoint | None  # whose weights the model already has
 
 
 class RunTrainer(PretrainingTrainer):
-    def __init__(
-        self,
-        model: PretrainingModel,
-        args: TrainingArguments,
-        recipe: Recipe,
-        budget: Budget,
-        data: RunData,
-        top_speed: float,
-    ) -> None:
-        """`top_speed` is one process's best rate of floating-point operations."""
-        self.recipe, self.budget, self.top_speed = recipe, budget, top_speed
-        self.feed = data.feed
-        self.folder = Path(args.output_dir)
-        vocab_size, drawn = model.config.vocab_size, recipe.softmax_candidates
+    def __init__(self, model: PretrainingModel, args: TrainingArguments, parts: RunParts) -> None:
+        recipe, budget, tokenizer = parts.recipe, parts.budget, parts.tokenizer
+        self.parts, self.recipe, self.budget, self.team = parts, recipe, budget, parts.team
+        self.folder, self.candidates = Path(args.output_dir), model.config.vocab_size  # in the latest step
+        drawn = recipe.softmax_candidates
         self.sampler = (
-            CandidateSampler(data.token_counts, vocab_size, drawn, recipe.order_seed) if drawn else None
+            CandidateSampler(parts.token_counts, self.candidates, drawn, recipe.order_seed) if drawn else None
         )
-        self.candidates = vocab_size  # in the latest step
+        # What is exported. Under FSDP it is a whole copy, in the main process's ordinary memory.
+        self.plain_model = copy.deepcopy(model) if sharding.is_requested() and self.team.is_main else model
+        self._model_to_shard = model
         args.max_steps, args.learning_rate = budget.max_steps, recipe.learning_rate
-        args.eval_on_start &= bool(data.held_out)
-        callbacks = [
-            Pacing(recipe, budget, bool(data.held_out)),
-            MetricsFile(self.folder / METRICS_FILE),
-            ProgressDisplay(budget),
-        ]
-        masker = Masker.from_recipe(data.tokenizer, recipe)
-        self.held_out_masker = masker.held_out()
+        args.eval_on_start &= bool(parts.held_out) and parts.checkpoint is None
+        self.pacing = Pacing(recipe, budget, self.team, bool(parts.held_out))
+        self.metrics_file = MetricsFile(self.folder / METRICS_FILE)
+        self.masker = Masker.from_recipe(tokenizer, recipe)
         shares = args.gradient_accumulation_steps * args.world_size
-        batches = MicroBatches(data.feed.streams, masker, data.tokenizer.pad_token_id, shares)
-        super().__init__(model, args, None, batches, data.held_out, data.tokenizer, callbacks=callbacks)
+        batches = MicroBatches(parts.feed.streams, self.masker, tokenizer.pad_token_id, shares)
+        callbacks = [self.pacing, self.metrics_file, ProgressDisplay(budget)]
+        super().__init__(model, args, None, batches, parts.held_out, tokenizer, callbacks=callbacks)
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
+        self.loader = RunLoader(batches, budget, self.args, lambda: self.state.global_step)
+        self.skipped = SkippedSteps([], is_scaled=args.fp16)
 
-    def run(self, checkpoint: tuple[Path, checkpoints.Progress] | None) -> None:
-        if checkpoint is None:
-            self.train()
-            return
-        folder, progress = checkpoint
-        self.budget.resume(progress.seconds, progress.setup_seconds)
-        self.budget.length_changes = progress.length_changes
-        self.feed.restore(progress.streams)
-        self._tokens_trained, self.args.eval_on_start = progress.tokens, False
-        if progress.is_last:  # only the export is left
-            self._load_from_checkpoint(str(folder))
-            self.state = TrainerState.load_from_json(folder / STATE_FILE)
-        else:
-            self.train(resume_from_checkpoint=str(folder))
+    def run(self) -> None:
+        """To the end of the budget, unless it raises `Stopped`."""
+        checkpoint = self.parts.checkpoint
+        if checkpoint is not None:
+            self.parts.feed.restore(checkpoint.progress.streams)
+            self._tokens_trained, self.skipped.steps = (
+                checkpoint.progress.tokens,
+                checkpoint.progress.skipped_steps,
+            )
+            if self.budget.progress(checkpoint.progress.step) >= 1:  # only the export is left
+                self.state = TrainerState.load_from_json(checkpoint.folder / STATE_FILE)
+                self.metrics_file.on_train_begin(self.args, self.state, self.control)
+                return
+        try:
+            with self.pacing.stop_request:
+                self.train(resume_from_checkpoint=checkpoint and str(checkpoint.folder))
+        finally:
+            self.loader.close()
+        if self.pacing.progress < 1:
+            raise Stopped(self.pacing.stop_signal, self.folder / f"checkpoint-{self.state.global_step}")
+        self._gather_weights()
 
     def results(self) -> dict[str, Any]:
         """The last log and evaluation, and the run's totals."""
@@ -98,17 +107,26 @@ class RunTrainer(PretrainingTrainer):
             if not entry["step"]:
                 latest |= {f"initial_{key}": value for key, value in entry.items() if key.startswith("eval_")}
         training_seconds = self.budget.seconds - (self.budget.setup_seconds or 0)
-        return latest | {
-            "train_loss": latest["loss"],
+        return {key: value if math.isfinite(value) else None for key, value in latest.items()} | {
+            "train_loss": latest["loss"] if math.isfinite(latest["loss"]) else None,
             "train_runtime": latest["seconds"],
             "train_tokens": self._tokens_trained,
             "tokens_per_second": self._tokens_trained / training_seconds,
+            "skipped_steps": len(self.skipped.steps),
             "world_size": self.args.world_size,
+            "distributed_type": self.accelerator.distributed_type.value,
             "precision": self.args.mixed_precision.replace("no", "fp32"),
         }
 
+    # Setting up
+
+    def _check_engine(self) -> None:
+        if sharding.is_requested():
+            sharding.set_up(self.accelerator, self._model_to_shard)
+            self.is_fsdp_enabled = True
+
     def get_train_dataloader(self) -> Any:
-        return RunLoader(self.train_dataset, self.budget, self.args, lambda: self.state.global_step)
+        return self.loader
 
     def create_optimizer(self, *args: Any) -> Any:
         if self.recipe.optim in OWN_OPTIMIZERS:
@@ -116,93 +134,136 @@ class RunTrainer(PretrainingTrainer):
         return super().create_optimizer(*args)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
-            self.optimizer, rate_factor(self.recipe, self.budget)
-        )
+        self.lr_scheduler = Rates(self.optimizer, rate_factor(self.recipe, self.budget))
         return self.lr_scheduler
 
+    def _prepare_for_training(self, *args: Any, **keys: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **keys)
+        # One process can start again after running out of memory. Several would wait for each other.
+        if self.team.size > 1 and not self.is_fsdp_enabled:
+            rows = self.args.per_device_train_batch_size
+            fits = memory.pass_fits(self._pretraining_model, self.masker, self.recipe, rows, self.accelerator)
+            if not all(self.team.gather(fits)):
+                raise memory.DoesNotFit
+        return prepared
+
+    # A step
+
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        """Also begins the step. Its rate and its dropout follow from its number, so neither is saved."""
+        step = self.state.global_step
+        self.lr_scheduler.set_step(step)
+        seed = int(hashed(Purpose.DROPOUT, self.recipe.seed, step, self.team.rank)[0] >> 1)
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
         counts = super()._get_num_items_in_batch(batch_samples, device)
+        self._sums_before_step = dict(self._tally.sums)
         if self.sampler is not None:
-            self.candidates = self.sampler.add_to(batch_samples, self.state.global_step, self.accelerator)
+            self.candidates = self.sampler.add_to(batch_samples, step, self.accelerator)
         return counts
 
-    def _speed_metrics(self, totals: dict[str, float], seconds: float) -> dict[str, float]:
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> float:
+        """It is the same in every process, so they all skip the same steps."""
+        norm, step = (
+            float(sharding.whole(super()._get_grad_norm(model, grad_norm))),
+            self.state.global_step + 1,
+        )
+        if not math.isfinite(norm):
+            self._tally.sums = self._sums_before_step
+            if not self.args.fp16:  # a loss scaler skips the step itself
+                model.zero_grad()
+            if problem := self.skipped.add(step, is_last=step >= self.args.max_steps):
+                raise self.team.shared_error(problem)
+        return norm
+
+    def _training_metrics(self, totals: dict[str, float], seconds: float) -> dict[str, float]:
         density = (totals["mlm_count"] + totals["clm_count"]) / totals["positions"]
         configs = [network.config for network in self._pretraining_model.networks]
         flops = flops_per_token(configs, self.budget.length_changes[-1][1], density, self.candidates)
         speed = flops * (totals["positions"] - totals["padding"]) / seconds
-        utilisation = speed / (self.top_speed * self.args.world_size)
-        return super()._speed_metrics(totals, seconds) | {"model_flop_utilisation": utilisation}
+        metrics = super()._training_metrics(totals, seconds)
+        self._require_finite(metrics["loss"], "training loss")
+        if not density and self.skipped.steps[-1:] == [self.state.global_step]:
+            metrics["loss"] = math.nan  # every step since the last log was skipped
+        utilisation = speed / (self.parts.top_speed * self.args.world_size)
+        return metrics | {"model_flop_utilisation": utilisation, "skipped_steps": len(self.skipped.steps)}
 
-    def _held_out_metrics(self, data: list[HeldOut]) -> dict[str, float]:
-        """Of each named corpus, and of all together as their weights mix them."""
-        weights, metrics = self._pretraining_model.loss_weights, dict[str, float]()
-        parts = [(each, self._held_out_totals(each.streams)) for each in data]
-        mixed, tokens = (
-            dict.fromkeys(FIELDS, 0.0),
-            sum(totals["real_tokens"] for each, totals in parts if each.weight),
-        )
-        for each, totals in parts:
-            for name, value in totals.items():
-                mixed[name] += value * (each.weight * tokens / max(1, totals["real_tokens"]))
-            if each.name:
-                metrics |= {
-                    f"{each.name}_{name}": value for name, value in to_metrics(totals, weights).items()
-                }
-        return (to_metrics(mixed, weights) if tokens else {}) | metrics
-
-    def _held_out_batch(self, data: RowStream, positions: range) -> Batch:
-        return self.held_out_masker.batch(data.read(positions))
-
-    def _held_out_totals(self, data: list[RowStream]) -> dict[str, float]:
-        totals = super()._held_out_totals(data[0])
-        for pairs in data[1:]:
-            totals |= {
-                name: value
-                for name, value in super()._held_out_totals(pairs).items()
-                if name.startswith("pair_")
-            }
-        return totals
+    def _require_finite(self, value: float, name: str) -> None:
+        if not math.isfinite(value):
+            raise self.team.shared_error(
+                f"The {name} is not finite at step {self.state.global_step:,}. {ADVICE}"
+            )
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         logs["seconds"] = self.budget.seconds
         super().log(logs, start_time)
-        if "loss" in logs and not (math.isfinite(logs["loss"]) and self._has_finite_weights()):
-            raise RecipeError(
-                f"The loss or the weights are not finite by step {self.state.global_step:,}, so the run has "
-                "stopped; earlier checkpoints are kept. Lower the learning rate or lengthen the warm-up, in "
-                "a new output_dir."
-            )
+        self._require_finite(logs.get("eval_loss", 0), "held-out loss")
 
-    def _has_finite_weights(self) -> bool:
-        return bool(torch.nn.utils.get_total_norm(self._pretraining_model.parameters()).isfinite())
+    # Evaluation
+
+    def _held_out_metrics(self, data: list[HeldOut]) -> dict[str, float]:
+        parts = [(each.name, each.weight, self._held_out_totals(each.streams)) for each in data]
+        return mixed_metrics(parts, self._pretraining_model.loss_weights)
+
+    def _held_out_batch(self, data: RowStream, positions: range) -> Batch:
+        return self.masker.held_out().batch(data.read(positions))
+
+    def _held_out_totals(self, data: list[RowStream]) -> dict[str, float]:
+        totals = super()._held_out_totals(data[0])
+        for pairs in data[1:]:
+            found = super()._held_out_totals(pairs)
+            totals |= {name: value for name, value in found.items() if name.startswith("pair_")}
+        return totals
+
+    # Checkpoints
+
+    def _gather_weights(self) -> None:
+        if self.is_fsdp_enabled:
+            sharding.copy_weights(self._pretraining_model, self.plain_model if self.team.is_main else None)
+        size = self.team.first(lambda: float(torch.nn.utils.get_total_norm(self.plain_model.parameters())))
+        self._require_finite(size, "size of the weights")
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        folder = self.folder / f"checkpoint-{self.state.global_step}"
-        draft = unfinished(folder)
-        if self.args.should_save:
-            for leftover in self.folder.glob(unfinished(Path("checkpoint-*")).name):
-                shutil.rmtree(leftover)
-            draft.mkdir()
-        self.accelerator.wait_for_everyone()
-        for save in (self._save, self._save_optimizer_and_scheduler, self._save_scaler, self._save_rng_state):
-            save(str(draft))
-        self.accelerator.wait_for_everyone()
-        if self.args.should_save:
-            self.state.save_to_json(draft / STATE_FILE)
-            budget, is_last = self.budget, self.budget.progress(self.state.global_step) >= 1
-            checkpoints.seal(
-                draft,
-                checkpoints.Progress(
-                    budget.seconds,
-                    budget.setup_seconds or 0,
-                    self._tokens_trained,
-                    is_last,
-                    [change for change in budget.length_changes if change[0] < self.state.global_step],
-                    self.feed.state(),
-                ),
-            )
-            shutil.rmtree(folder, ignore_errors=True)  # a damaged one from before a resume
-            draft.rename(folder)
-            checkpoints.remove_old(folder, self.recipe.save_total_limit)
+        step, budget = self.state.global_step, self.budget
+        self._gather_weights()
+        optimizer_state = sharding.whole_optimizer_state(self.optimizer, is_kept=self.team.is_main)
+        progress = Progress(
+            step,
+            budget.batches.first_row(step),
+            budget.seconds,
+            budget.setup_seconds or 0,
+            self._tokens_trained,
+            self._tally.totals(self.accelerator) | {"seconds": time.monotonic() - self._tally_start},
+            self.skipped.steps,
+            [change for change in budget.length_changes if change[0] < step],
+            self.parts.feed.state(),
+        )
+
+        def write() -> None:
+            with new_checkpoint(self.folder, progress, self.recipe.save_total_limit) as draft:
+                export(self.plain_model, self.processing_class, draft)
+                torch.save(optimizer_state, draft / OPTIMIZER_FILE)
+                self._save_scaler(str(draft))
+                self.state.train_batch_size = None  # or the Trainer warns when a resume has another
+                self.state.save_to_json(draft / STATE_FILE)
+
+        self.team.first(write)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        saved = torch.load(Path(checkpoint, OPTIMIZER_FILE), map_location="cpu", weights_only=True)
+        sharding.load_optimizer_state(self.optimizer, saved)
+        assert self.parts.checkpoint is not None
+        unlogged = dict(self.parts.checkpoint.progress.unlogged)
+        self._tally_start -= unlogged.pop("seconds")
+        self._tally.add(unlogged if self.team.is_main else {})
+
+    def _load_scaler(self, checkpoint: str) -> None:
+        if self.accelerator.scaler is not None:  # the precision may have changed since
+            super()._load_scaler(checkpoint)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """The weights were loaded before they could be sharded."""
+
+    def _load_rng_state(self, checkpoint: str) -> None:
+        """Each step seeds itself."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from transformers import get_scheduler
@@ -12,6 +13,25 @@ from mlm_recipe.training.budget import Budget
 
 CLOCK_TICKS = 100_000  # a time budget is this many imaginary steps
 DEFAULT_DECAY_SHARE = 0.5
+
+
+class Rates:
+    """Stands in for a scheduler. It has no state, so a skipped step or a larger budget cannot put it out."""
+
+    def __init__(self, optimizer: Any, factor: Callable[[int], float]) -> None:
+        self.optimizer, self.factor = optimizer, factor
+        self.peaks = [group["lr"] for group in optimizer.param_groups]
+
+    def set_step(self, step: int) -> None:
+        factor = self.factor(step)
+        for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
+            group["lr"] = peak * factor
+
+    def get_last_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def step(self) -> None:
+        """The Trainer calls this."""
 
 
 def rate_factor(recipe: Recipe, budget: Budget) -> Callable[[int], float]:
@@ -35,9 +55,8 @@ def stock_shape(recipe: Recipe, steps: int) -> Callable[[int], float]:
     try:
         if settings and recipe.lr_scheduler_type.startswith("constant"):
             raise ValueError("it takes none")
-        shape = get_scheduler(recipe.lr_scheduler_type, stand_in, warmup, steps, settings).lr_lambdas[0]
+        return get_scheduler(recipe.lr_scheduler_type, stand_in, warmup, steps, settings).lr_lambdas[0]
     except (TypeError, ValueError) as error:
         raise RecipeError(
             f"lr_scheduler_kwargs do not suit {recipe.lr_scheduler_type}: {summary(error)}. Correct them."
         ) from None
-    return lambda step: shape(step)  # a plain function, which the scheduler does not try to save

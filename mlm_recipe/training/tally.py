@@ -21,10 +21,12 @@ FIELDS = (
 def count_tokens(batch: Batch, is_ordinary: Tensor, pad_id: int) -> dict[str, Any]:
     labels = batch["labels"]
     original = torch.where(labels != UNSCORED, labels, batch["input_ids"])
+    is_padding = original == pad_id
+    blank = is_padding.all(1).count_nonzero() * labels.shape[1]  # rows that only keep a process in step
     return {
         "real_tokens": is_ordinary.to(labels.device).take(original).count_nonzero(),
-        "padding": (original == pad_id).count_nonzero(),
-        "positions": labels.numel(),
+        "padding": is_padding.count_nonzero() - blank,
+        "positions": labels.numel() - blank,
     }
 
 
@@ -73,3 +75,17 @@ def to_metrics(totals: dict[str, float], loss_weights: dict[str, float]) -> dict
     metrics["signal_density"] = scored / max(1, totals["real_tokens"])
     metrics["padding_share"] = totals["padding"] / max(1, totals["positions"])
     return metrics
+
+
+def mixed_metrics(
+    parts: list[tuple[str, float, dict[str, float]]], loss_weights: dict[str, float]
+) -> dict[str, float]:
+    """From each corpus's name, weight and totals: its own metrics, and those of the mixture."""
+    mixed, named = dict.fromkeys(FIELDS, 0.0), dict[str, float]()
+    tokens = sum(totals["real_tokens"] for _, weight, totals in parts if weight)
+    for name, weight, totals in parts:
+        for field, value in totals.items():
+            mixed[field] += value * (weight * tokens / max(1, totals["real_tokens"]))
+        if name:
+            named |= {f"{name}_{key}": value for key, value in to_metrics(totals, loss_weights).items()}
+    return (to_metrics(mixed, loss_weights) if tokens else {}) | named

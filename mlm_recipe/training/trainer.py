@@ -101,7 +101,8 @@ class PretrainingTrainer(Trainer):
         return_outputs: bool = False,
         num_items_in_batch: Tensor | None = None,
     ) -> Any:
-        output = model(**inputs, divisors=num_items_in_batch)
+        with self.accelerator.autocast():  # which a sharded model does not bring itself
+            output = model(**inputs, divisors=num_items_in_batch)
         if num_items_in_batch is not None:
             self._tally.add(output["sums"])
         return (output["loss"], output) if return_outputs else output["loss"]
@@ -110,13 +111,13 @@ class PretrainingTrainer(Trainer):
         if "loss" in logs:  # a training log, not an evaluation or the closing summary
             totals, now = self._tally.totals(self.accelerator), time.monotonic()
             self._tokens_trained += int(totals["real_tokens"])
-            logs.update(to_metrics(totals, self._pretraining_model.loss_weights))
-            logs.update(self._speed_metrics(totals, now - self._tally_start))
+            logs.update(self._training_metrics(totals, now - self._tally_start))
             self._tally, self._tally_start = Tally(), now
         super().log(logs, start_time)
 
-    def _speed_metrics(self, totals: dict[str, float], seconds: float) -> dict[str, float]:
-        return {"tokens_per_second": totals["real_tokens"] / seconds}
+    def _training_metrics(self, totals: dict[str, float], seconds: float) -> dict[str, float]:
+        metrics = to_metrics(totals, self._pretraining_model.loss_weights)
+        return metrics | {"tokens_per_second": totals["real_tokens"] / seconds}
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
@@ -151,11 +152,13 @@ class PretrainingTrainer(Trainer):
         tally, size, model = Tally(), self.args.per_device_eval_batch_size, self._pretraining_model
         was_training = model.training
         model.eval()
-        for start in range(size * self.args.process_index, len(data), size * self.args.world_size):
-            batch = self._held_out_batch(data, range(start, min(start + size, len(data))))
-            tally.add(count_tokens(batch, self._is_ordinary, self._pad_id))
-            with self.accelerator.autocast():
-                tally.add(model(**self._prepare_inputs(batch))["sums"])
+        for first in range(0, len(data), size * self.args.world_size):
+            mine = range(len(data))[first + size * self.args.process_index :][:size]
+            if mine or self.is_fsdp_enabled:  # every process must help to gather a sharded layer
+                batch = self._held_out_batch(data, mine or range(1))
+                with self.accelerator.autocast():
+                    sums = model(**self._prepare_inputs(batch))["sums"]
+                tally.add(sums | count_tokens(batch, self._is_ordinary, self._pad_id) if mine else {})
         model.train(was_training)
         return tally.totals(self.accelerator)
 
@@ -171,8 +174,11 @@ class PretrainingTrainer(Trainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
+        self._check_engine()
+
+    def _check_engine(self) -> None:
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
-            raise RecipeError("FSDP and DeepSpeed are not supported. Use accelerate_configs/multi_gpu.yaml.")
+            raise RecipeError("PretrainingTrainer does not shard. For FSDP, launch 'mlm-recipe train'.")
 
 
 def _check_arguments(model: Any, args: TrainingArguments, tokenizer: Any, others: dict[str, Any]) -> None:

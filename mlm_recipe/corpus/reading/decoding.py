@@ -99,9 +99,10 @@ def read_lines(path: Path, encoding: str | None, piece: int | None = None) -> It
             if len(line) > LONGEST_RECORD:
                 raise too_long(path, number)
             if "\0" in line or (not line.isascii() and SURROGATE.search(line)):
+                problem = "has a zero byte, so it is" if "\0" in line else "is"
                 raise RecipeError(
-                    f"{path}, line {number}, is not {text.encoding} text. Give the file's encoding with "
-                    "--encoding, such as cp1252 or utf-16-le, or leave the file out."
+                    f"{path}, line {number}, {problem} not {text.encoding} text. Give the file's encoding "
+                    "with --encoding, such as cp1252 or utf-16-le, or leave the file out."
                 )
             # Joining files leaves marks on later lines too; DOS ends a file with Ctrl-Z.
             yield (line.lstrip("\ufeff") if is_whole else line).rstrip("\x1a")

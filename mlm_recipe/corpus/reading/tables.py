@@ -69,13 +69,19 @@ def _guessed_layout(head: str) -> Layout:
         widths = Counter(len(row) for row in _sample(head, delimiter) if _filled(row))
         for width, agreeing in widths.most_common(1):
             if width > 1:  # one row may be a title
-                best = max(best, (min(1.0, agreeing / max(2, widths.total() - 1)), width, delimiter))
+                best = max(
+                    best, (min(1.0, agreeing / (widths.total() - (widths.total() > 2))), width, delimiter)
+                )
     _, width, delimiter = best
     rows = _sample(head, delimiter)
     # The first full row. An index column may have no name, so the first cell does not count.
     fullness = [sum(map(has_text, row[width > 1 :])) * (len(row) == width) for row in rows]
     first = fullness.index(max(fullness)) if rows else 0
-    if rows and _could_be_header(rows[first]) and not all(map(_could_be_header, rows)):
+    if (
+        rows
+        and _could_be_header(rows[first])
+        and (width > 1 == len(rows) or not all(map(_could_be_header, rows)))
+    ):
         return Layout(delimiter, [name.strip() for name in rows[first]], first + 1)
     return Layout(delimiter, [""] * width, 0)
 

@@ -1,0 +1,96 @@
+"""FSDP: each process holds a part of every weight. What is saved is whole, as from any other run."""
+
+import os
+from typing import Any
+
+import torch
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.messages import RecipeError
+from mlm_recipe.models.pretraining import PretrainingModel
+
+# These treat each number alone. Muon, LAMB and their like need a whole matrix.
+SHARDABLE_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd")
+
+
+def is_requested() -> bool:
+    return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+
+def check_launcher(recipe: Recipe, processes: int) -> None:
+    if any(
+        os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true"
+        for name in ("DEEPSPEED", "MEGATRON_LM")
+    ):
+        raise RecipeError("DeepSpeed and Megatron are not supported. Use accelerate_configs/fsdp.yaml.")
+    if not is_requested():
+        return
+    if os.environ.get("FSDP_VERSION") != "2" or processes < 2:
+        raise RecipeError(
+            "FSDP needs fsdp_version 2 and several processes, as in accelerate_configs/fsdp.yaml."
+        )
+    if recipe.optim not in SHARDABLE_OPTIMIZERS:
+        raise RecipeError(
+            f"optim {recipe.optim} needs whole weights, so it cannot be sharded. Add --optim "
+            "adamw_torch_fused, or launch with accelerate_configs/multi_gpu.yaml."
+        )
+
+
+def set_up(accelerator: Any, model: PretrainingModel) -> None:
+    if accelerator.distributed_type != DistributedType.FSDP:  # on a CPU it would silently become DDP
+        accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin()
+    plugin, present = accelerator.state.fsdp_plugin, {type(module).__name__ for module in model.modules()}
+    # Embeddings stay with the root, since the head and a generator use them outside their own module.
+    blocks = {name for network in model.networks for name in network.stock._no_split_modules or ()}
+    plugin.transformer_cls_names_to_wrap = sorted(name for name in blocks & present if "Embed" not in name)
+    # Autocast lowers the precision, as without FSDP. Its own way would also round the loss's divisors.
+    plugin.mixed_precision_policy = MixedPrecisionPolicy()
+    plugin.cpu_ram_efficient_loading = plugin.activation_checkpointing = False
+
+
+def whole(value: Any) -> Any:
+    """Every process must call this for a sharded tensor."""
+    return value.full_tensor() if isinstance(value, DTensor) else value
+
+
+@torch.no_grad()
+def copy_weights(sharded: PretrainingModel, plain: PretrainingModel | None) -> None:
+    for module in sharded.modules():
+        if isinstance(module, FSDPModule):  # an evaluation leaves the root gathered
+            module.reshard()
+    targets = {} if plain is None else dict(plain.named_parameters(remove_duplicate=False))
+    for name, parameter in sharded.named_parameters():
+        gathered = whole(parameter)
+        if plain is not None:
+            targets[name].copy_(gathered)
+
+
+def whole_optimizer_state(optimizer: Any, is_kept: bool) -> dict[str, Any]:
+    """Gathered one tensor at a time, and held only by the process that writes it."""
+
+    def gathered(value: Any) -> Any:
+        return (
+            (whole(value).cpu() if is_kept else whole(value).shape) if isinstance(value, DTensor) else value
+        )
+
+    saved = optimizer.state_dict()
+    states = {
+        index: {name: gathered(value) for name, value in each.items()}
+        for index, each in saved["state"].items()
+    }
+    return saved | {"state": states}
+
+
+def load_optimizer_state(optimizer: Any, saved: dict[str, Any]) -> None:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for index, state in saved["state"].items():
+        like = parameters[index]
+        for name, value in state.items():
+            if isinstance(like, DTensor) and isinstance(value, Tensor) and value.shape == like.shape:
+                state[name] = distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+    optimizer.load_state_dict(saved)
