@@ -1,6 +1,7 @@
 """Parses the command line and calls one function per command."""
 
 import argparse
+import dataclasses
 import importlib
 import logging
 import os
@@ -8,20 +9,64 @@ import shutil
 import sys
 import textwrap
 import typing
-from typing import Any, NoReturn
+from collections.abc import Iterable
+from contextlib import redirect_stdout
+from typing import Any, NamedTuple, NoReturn
 
 from mlm_recipe import __version__
+from mlm_recipe.config import command_options as options
+from mlm_recipe.config.checks import checked_field
 from mlm_recipe.config.loading import KEY_TYPES, bundled_recipes, check_key, load_recipe
 from mlm_recipe.config.recipe import OPTIONS
+from mlm_recipe.config.run_mlm import TRANSLATED
 from mlm_recipe.config.trainer_keys import PASSED_ON
 from mlm_recipe.config.values import without_none
-from mlm_recipe.messages import RecipeError, Stopped, describe_error, log
+from mlm_recipe.messages import RecipeError, Stopped, describe_error, log, suggestion
 
+
+class Command(NamedTuple):
+    """Its function takes the positionals, `keys` (or a recipe) and `options`, and yields what to print."""
+
+    purpose: str
+    positionals: dict[str, str | None]  # each with its `nargs`
+    keys: Iterable[str] = ()
+    options: Any = None
+
+
+RECIPE, MODEL = {"recipe": "?"}, {"model": None}
 COMMANDS = {
-    "train": "Prepare the corpus, pretrain, evaluate and save. Run it again to resume.",
-    "prepare": "Only tokenise the corpus into the cache, and say what it is like.",
-    "tokenizer": "Only train a tokenizer, and save it in output_dir.",
-    "preview": "Show the first training rows, as the model will see them.",
+    "train": Command(
+        "Pretrain, evaluate and save. Run it again to resume.", {**RECIPE}, KEY_TYPES, options.TrainOptions
+    ),
+    "prepare": Command("Only tokenise the corpus, and say what it is like.", {**RECIPE}, KEY_TYPES),
+    "preview": Command("Show the first training rows.", {**RECIPE}, KEY_TYPES, options.PreviewOptions),
+    "tokenizer": Command("Only train a tokenizer, and save it in output_dir.", {**RECIPE}, KEY_TYPES),
+    "evaluate": Command(
+        "Score a masked LM on held-out text and minimal pairs.",
+        {**MODEL},
+        (*options.TEXT_KEYS, *options.SCORING_KEYS),
+        options.EvaluateOptions,
+    ),
+    "fill-mask": Command(
+        "Show a model's guesses for [MASK].", {**MODEL, "text": None}, (), options.FillMaskOptions
+    ),
+    "finetune": Command("Score an encoder on a labelled task.", {**MODEL}, (), options.FinetuneOptions),
+    "compare": Command(
+        "Train variants on equal budgets.", {"recipes": "*"}, KEY_TYPES, options.CompareOptions
+    ),
+    "report": Command(
+        "Write one HTML page for one run or several.", {"runs": "+"}, (), options.ReportOptions
+    ),
+    "push": Command("Upload a model to the Hub.", {**MODEL, "repo_id": None}, (), options.PushOptions),
+}
+RECIPE_HELP = f"A YAML file, or one of: {', '.join(bundled_recipes())}. A flag beats the file."
+POSITIONAL_HELP = {
+    "recipe": RECIPE_HELP,
+    "recipes": RECIPE_HELP,
+    "model": "A model's folder or, except for push, its Hub name.",
+    "text": "A sentence with one or more [MASK].",
+    "runs": "Output folders.",
+    "repo_id": "NAME or OWNER/NAME.",
 }
 
 
@@ -35,34 +80,43 @@ class HelpFormatter(argparse.RawDescriptionHelpFormatter):
         super().__init__(prog, max_help_position=36)
 
 
+def _own_fields(command: Command) -> dict[str, Any]:
+    return {field.name: field for field in dataclasses.fields(command.options)} if command.options else {}
+
+
 def build_parser() -> Parser:
     parser = Parser(prog="mlm-recipe", description="Pretrain a text encoder on your own text.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     passed_on = f"These TrainingArguments are also passed on: {', '.join(PASSED_ON)}."
-    for name, purpose in COMMANDS.items():
-        command = commands.add_parser(
+    for name, command in COMMANDS.items():
+        forms = {None: "{}", "?": "[{}]", "*": "[{} ...]", "+": "{} ..."}
+        usage = " ".join(forms[number].format(word.upper()) for word, number in command.positionals.items())
+        own = commands.add_parser(
             name,
-            help=purpose,
-            description=f"{purpose}\nEvery recipe key is also a flag, and a flag beats the file.",
-            epilog=textwrap.fill(passed_on, shutil.get_terminal_size().columns - 2),
-            usage="%(prog)s [RECIPE] [--KEY VALUE ...]",
+            help=command.purpose,
+            description=command.purpose,
+            epilog=textwrap.fill(passed_on, shutil.get_terminal_size().columns - 2)
+            if command.keys is KEY_TYPES
+            else None,
+            usage=f"%(prog)s {usage} [--KEY VALUE ...]",
             prog=f"mlm-recipe {name}",
             formatter_class=HelpFormatter,
             allow_abbrev=False,
         )
-        recipe_help = f"A YAML file, or one of: {', '.join(bundled_recipes())}."
-        command.add_argument("recipe", nargs="?", metavar="RECIPE", help=recipe_help)
-        command.add_argument("--json", dest="as_json", action="store_true", help="Print only JSON.")
-        if name == "preview":
-            command.add_argument("--rows", type=int, default=4, metavar="N", help="Rows to show. [4]")
-        _add_recipe_flags(command)
+        for word, number in command.positionals.items():
+            own.add_argument(word, nargs=number, metavar=word.upper(), help=POSITIONAL_HELP[word])
+        own.add_argument("--json", dest="as_json", action="store_true", help="Print only JSON.")
+        fields = _own_fields(command)
+        _add_flags(own, {key: field.type for key, field in fields.items()}, fields)
+        _add_flags(own, {key: KEY_TYPES[key] for key in command.keys}, OPTIONS)
+        _add_flags(own, TRANSLATED if command.keys is KEY_TYPES else {}, {})
     return parser
 
 
-def _add_recipe_flags(command: argparse.ArgumentParser) -> None:
+def _add_flags(command: argparse.ArgumentParser, types: dict[str, Any], fields: dict[str, Any]) -> None:
     group: Any = command
-    for key, annotation in KEY_TYPES.items():
+    for key, annotation in types.items():
         kind = without_none(annotation)
         origin = typing.get_origin(kind) or kind
         settings: dict[str, Any] = {"metavar": {int: "N", float: "X", dict: "MAP"}.get(origin, "NAME")}
@@ -75,10 +129,10 @@ def _add_recipe_flags(command: argparse.ArgumentParser) -> None:
                 "action": "extend",
             }
         text = argparse.SUPPRESS
-        if spec := OPTIONS.get(key):
-            if spec.metadata["section"]:
+        if spec := fields.get(key):
+            if spec.metadata["section"] and len(types) >= len(fields):
                 group = command.add_argument_group(spec.metadata["section"])
-            text = spec.metadata["help"]
+            text = spec.metadata["help"].replace("%", "%%")
             if origin is typing.Literal:
                 text += f" One of: {', '.join(typing.get_args(kind))}."
             if isinstance(spec.default, str | int | float):
@@ -91,21 +145,40 @@ def _with_underscores(word: str) -> str:
     return f"--{name[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
 
 
+def _refuse_unknown(words: list[str], name: str) -> NoReturn:
+    command, see = COMMANDS[name], f" See 'mlm-recipe {name} --help'."
+    for flag in (word[2:].partition("=")[0] for word in words if word.startswith("--")):
+        own = suggestion(flag, _own_fields(command))
+        if command.keys is KEY_TYPES and (suggestion(flag, KEY_TYPES) or not own):
+            check_key(flag)
+        raise RecipeError(f"{name} has no flag --{flag}.{own or suggestion(flag, command.keys) or see}")
+    raise RecipeError(f"Unexpected argument '{words[0]}'.{see}")
+
+
 def run(words: list[str]) -> None:
-    parser = build_parser()
-    parsed, unknown = parser.parse_known_args([_with_underscores(word) for word in words])
-    for word in unknown:
-        if word.startswith("--"):
-            check_key(word[2:].partition("=")[0])
+    parsed, unknown = build_parser().parse_known_args([_with_underscores(word) for word in words])
+    given = vars(parsed)
+    name = given.pop("command")
     if unknown:
-        parser.error(f"Unexpected argument '{unknown[0]}'")
-    arguments = vars(parsed)
-    command = arguments.pop("command")
-    flags = {key: arguments.pop(key) for key in list(arguments) if key in KEY_TYPES}
-    recipe = load_recipe(arguments.pop("recipe"), "tokenizer" if command == "tokenizer" else None, **flags)
-    # Imported late, so that help and mistakes in the recipe do not wait for torch.
-    module = importlib.import_module(f"mlm_recipe.commands.{command}")
-    getattr(module, command)(recipe, **arguments)
+        _refuse_unknown(unknown, name)
+    command, fields = COMMANDS[name], _own_fields(COMMANDS[name])
+    arguments = {word: given.pop(word) for word in (*command.positionals, "as_json")}
+    if command.options:
+        own = {key: checked_field(field, given.pop(key)) for key, field in fields.items() if key in given}
+        arguments["options"] = command.options(**own)
+    if command.keys:
+        arguments["keys"] = given
+    if "recipe" in arguments:  # before the command is imported, so that a mistake does not wait for torch
+        folder = "tokenizer" if name == "tokenizer" else None
+        arguments["recipe"] = load_recipe(arguments["recipe"], folder, **arguments.pop("keys"))
+    function = name.replace("-", "_")
+    lines = getattr(importlib.import_module(f"mlm_recipe.commands.{function}"), function)(**arguments)
+    if transformers := sys.modules.get("transformers"):
+        transformers.logging.disable_progress_bar()  # there would be one for every load and save
+    output = sys.stdout
+    with redirect_stdout(sys.stderr):  # what a library prints must not get into the JSON
+        for line in lines:
+            print(line, file=output)
 
 
 class LogFormatter(logging.Formatter):

@@ -16,6 +16,7 @@ STAGES = [
     "models",
     "training",
     "evaluation",
+    "publishing",
     "commands",
     "cli",
     "__main__",

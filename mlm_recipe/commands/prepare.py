@@ -12,7 +12,7 @@ from mlm_recipe.messages import count
 BAR_WIDTH = 30
 
 
-def prepare(recipe: Recipe, as_json: bool) -> None:
+def prepare(recipe: Recipe, as_json: bool) -> Iterator[str]:
     corpus = CorpusRequest(recipe).prepare()
     corpus_units([text.train for text in corpus.trained], corpus.tokenizer, recipe)
     if as_json:
@@ -20,12 +20,12 @@ def prepare(recipe: Recipe, as_json: bool) -> None:
         named = {text.name: text.facts | {"weight": text.weight} for text in corpus.texts if text.name}
         totals = {key: corpus.facts[key] for key in ("documents", "tokens", "token_digest")}
         where = {"vocab_size": len(corpus.tokenizer), "folder": str(corpus.folder)}
-        print(json.dumps(lone | totals | where | ({"corpora": named} if named else {})))
+        yield json.dumps(lone | totals | where | ({"corpora": named} if named else {}))
         return
     for text in corpus.texts:
-        print("\n".join([text.name, *_report(text.facts)]))
+        yield from (text.name, *_report(text.facts))
     sizes = f"{count(corpus.facts['documents'], 'document')} and {count(corpus.facts['tokens'], 'token')}"
-    print(f"\nPrepared {sizes} in {corpus.folder}")
+    yield f"\nPrepared {sizes} in {corpus.folder}"
 
 
 def _report(facts: dict[str, Any]) -> Iterator[str]:

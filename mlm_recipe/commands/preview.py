@@ -1,6 +1,7 @@
 """`mlm-recipe preview`."""
 
 import json
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,10 +11,11 @@ from rich.text import Text
 from mlm_recipe.collation.feed import Feed
 from mlm_recipe.collation.masking import UNSCORED, Masker
 from mlm_recipe.commands.terminal import printable
+from mlm_recipe.config.command_options import PreviewOptions
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.corpus.tokenizer import special_ids
-from mlm_recipe.messages import RecipeError
+from mlm_recipe.evaluation.examples import spelt
 from mlm_recipe.training.shapes import with_rows_that_fit
 
 ROWS_AT_ONCE = 256
@@ -27,10 +29,8 @@ STYLES = {
 FALSE_PAIR = {"nsp": "random second segment", "sop": "swapped"}
 
 
-def preview(recipe: Recipe, as_json: bool, rows: int) -> None:
-    if rows < 1:
-        raise RecipeError(f"--rows must be at least 1, not {rows}.")
-    corpus = CorpusRequest(recipe).prepare()
+def preview(recipe: Recipe, options: PreviewOptions, as_json: bool) -> Iterator[str]:
+    rows, corpus = options.rows, CorpusRequest(recipe).prepare()
     stream = Feed(corpus, with_rows_that_fit(recipe)).streams[recipe.phases[0][0]]
     masker = Masker.from_recipe(corpus.tokenizer, recipe)
 
@@ -44,10 +44,15 @@ def preview(recipe: Recipe, as_json: bool, rows: int) -> None:
                 yield dict(zip(names, values, strict=True))
 
     if as_json:
-        for row in first_rows():
-            print(json.dumps(row))
+        yield from map(json.dumps, first_rows())
         return
-    console, shown = Console(highlight=False), list(first_rows())
+    console = Console(highlight=False, file=sys.__stdout__)  # which it asks for its colours and width
+    with console.capture() as shown:
+        _show(list(first_rows()), console, recipe, corpus.tokenizer)
+    yield shown.get().rstrip("\n")
+
+
+def _show(shown: list[dict[str, Any]], console: Console, recipe: Recipe, tokenizer: Any) -> None:
     legend = [("⟦masked⟧", "masked"), ("⟦original→random⟧", "random"), ("⟦=kept⟧", "kept")]
     if recipe.objective == "clm":
         legend = [("each underlined token, from those before it in its document", "next")]
@@ -58,18 +63,12 @@ def preview(recipe: Recipe, as_json: bool, rows: int) -> None:
         title = f"Row {number}"
         if "pair_label" in row:
             title += f" ({FALSE_PAIR[recipe.pair_task] if row['pair_label'] else 'true pair'})"
-        console.print(
-            Text(f"\n{title}", "bold"), _coloured(row, corpus.tokenizer, recipe.objective), sep="\n"
-        )
+        console.print(Text(f"\n{title}", "bold"), _coloured(row, tokenizer, recipe.objective), sep="\n")
 
 
 def _coloured(row: dict[str, Any], tokenizer: Any, objective: str) -> Text:
     def word(index: int) -> str:
-        decoded = tokenizer.decode([index]).strip(" ")
-        # A piece of a character, or a bare space, says more as the tokenizer spells it.
-        return printable(
-            decoded if decoded and "\ufffd" not in decoded else tokenizer.convert_ids_to_tokens(index)
-        )
+        return printable(spelt(index, tokenizer))
 
     special, words = set(special_ids(tokenizer)), []
     length = sum(document > 0 for document in row["document_ids"])

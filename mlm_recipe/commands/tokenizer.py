@@ -1,6 +1,7 @@
 """`mlm-recipe tokenizer`."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from mlm_recipe.commands.terminal import printable
@@ -12,7 +13,7 @@ from mlm_recipe.messages import RecipeError
 SAMPLE_CHARACTERS, SHOWN_TOKENS = 100_000, 30
 
 
-def tokenizer(recipe: Recipe, as_json: bool) -> None:
+def tokenizer(recipe: Recipe, as_json: bool) -> Iterator[str]:
     folder, request = Path(str(recipe.output_dir)).expanduser(), CorpusRequest(recipe)
     if request.given_tokenizer is not None and not request.adds_words:
         raise RecipeError(
@@ -35,8 +36,8 @@ def tokenizer(recipe: Recipe, as_json: bool) -> None:
     encoded = trained(sample, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
     ratio = sum(map(len, sample)) / max(1, sum(map(len, encoded)))
     if as_json:
-        print(json.dumps({"folder": str(folder), "vocab_size": len(trained), "characters_per_token": ratio}))
+        yield json.dumps({"folder": str(folder), "vocab_size": len(trained), "characters_per_token": ratio})
         return
-    print(f"The tokenizer is in {folder}: {len(trained):,} tokens, of {ratio:.2f} characters on average.")
-    print(printable("|".join(trained.decode([index]) for index in encoded[0][:SHOWN_TOKENS])))
-    print(f"Train with it by adding --tokenizer_name {folder}")
+    yield f"The tokenizer is in {folder}: {len(trained):,} tokens, of {ratio:.2f} characters on average."
+    yield printable("|".join(trained.decode([index]) for index in encoded[0][:SHOWN_TOKENS]))
+    yield f"Train with it by adding --tokenizer_name {folder}"

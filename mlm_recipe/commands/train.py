@@ -1,46 +1,102 @@
 """`mlm-recipe train`."""
 
 import json
-import sys
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
-from transformers.utils import logging as transformers_logging
+from tqdm import tqdm
 
 from mlm_recipe.commands.terminal import printable
+from mlm_recipe.config.command_options import TrainOptions
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.evaluation.baselines import word_frequency_loss
+from mlm_recipe.corpus.facts import troubles
+from mlm_recipe.corpus.preparing import Corpus
 from mlm_recipe.evaluation.examples import FilledMask, filled_masks
+from mlm_recipe.files import write_json, write_text
 from mlm_recipe.messages import log
 from mlm_recipe.models.language import KINDS
+from mlm_recipe.publishing.card import render_card
+from mlm_recipe.publishing.hub import check_login, push_model
+from mlm_recipe.publishing.record import FINDINGS_FILE, FINDINGS_VERSION, RunRecord
+from mlm_recipe.publishing.report import render_report
+from mlm_recipe.publishing.tracking import Tracking
 from mlm_recipe.training.callbacks import describe_scores
 from mlm_recipe.training.run import Run
+from mlm_recipe.training.run_trainer import RunTrainer
+from mlm_recipe.training.trial import estimate
 
-EXAMPLES = 5
+SHOWN_EXAMPLES, RECORDED_EXAMPLES = 5, 10
 
 
-def train(recipe: Recipe, as_json: bool) -> None:
-    transformers_logging.disable_progress_bar()  # there would be one for every load and save
-    examples: list[FilledMask] = []
-    with redirect_stdout(sys.stderr), Run(recipe) as run:
+def train(recipe: Recipe, options: TrainOptions, as_json: bool) -> Iterator[str]:
+    if options.dry_run:
+        if found := estimate(recipe):
+            yield json.dumps(found) if as_json else _estimates(found)
+    elif outcome := run_recipe(recipe):
+        yield from [json.dumps(outcome[0])] if as_json else _summary(recipe, *outcome)
+
+
+def run_recipe(recipe: Recipe) -> tuple[dict[str, Any], list[FilledMask]] | None:
+    """The results and some examples, in the main process."""
+    folder, examples = Path(str(recipe.output_dir)).expanduser(), list[FilledMask]()
+    repo_id = recipe.hub_model_id or folder.resolve().name
+    with Run(recipe) as run:
+        if recipe.push_to_hub:
+            run.team.first(lambda: check_login(repo_id))
         if (results := run.results) is not None:
             log.info("This run is already finished. To go on, give it a larger budget.")
         else:
-            corpus = run.prepare()
-            trainer = run.train(corpus)
-            results = trainer.results()
-            baseline = word_frequency_loss(corpus, None if recipe.objective == "clm" else recipe.never_mask)
-            results |= {} if baseline is None else {"word_frequency_loss": baseline}
-            run.finish(results)
-            if recipe.objective != "clm" and run.team.is_main:
-                filler = trainer.plain_model.networks[-1].stock.eval()
-                examples += filled_masks(
-                    filler, trainer.processing_class, corpus.trained[0].held_out, EXAMPLES
-                )
-    if run.team.is_main:
-        print(json.dumps(results) if as_json else "\n".join(_summary(recipe, results, examples)))
+            trackers = (recipe.report_to or []) if run.team.is_main else []
+            with run.team.each(
+                lambda: Tracking(trackers, lambda: (run.recipe, run.folder.run_id))
+            ) as tracking:
+                run.callbacks.append(tracking)
+                corpus = run.prepare()
+                trainer = run.train(corpus)
+                results = trainer.results()
+                examples = run.team.first(lambda: _describe_run(trainer, corpus, trainer.results()))
+                run.finish(results)
+                tracking.finish(results, examples)
+    if not run.team.is_main:
+        return None
+    if recipe.push_to_hub:
+        log.info(f"Uploaded to {push_model(folder, repo_id, not recipe.hub_private_repo)}")
+    return results, examples
+
+
+def _describe_run(trainer: RunTrainer, corpus: Corpus, results: dict[str, Any]) -> list[FilledMask]:
+    """Writes the findings, the model card and the report."""
+    text, folder, recipe = corpus.trained[0], trainer.folder, trainer.recipe
+    store = text.held_out if text.held_out.documents else text.train
+    examples = filled_masks(trainer.plain_model, trainer.processing_class, store, RECORDED_EXAMPLES)
+    is_given = bool(recipe.tokenizer_name or recipe.model_name_or_path)
+    findings = {
+        "format_version": FINDINGS_VERSION,
+        "warnings": [
+            *trainer.health.diagnose(trainer.state.log_history, 1).values(),
+            *(trouble for each in corpus.trained for trouble in troubles(each.facts, is_given)),
+        ],
+        "corpora": {each.name: each.facts for each in corpus.texts},
+        "examples_from": "held-out" if store is text.held_out else "training",
+        "examples": [example._asdict() for example in examples],
+    }
+    write_json(folder / FINDINGS_FILE, findings)
+    record = RunRecord.read(folder).finished(results)
+    config = json.loads((folder / "config.json").read_bytes())
+    write_text(folder / "README.md", render_card(config, record))
+    write_text(folder / "report.html", render_report([record]))
+    return examples if store is text.held_out else []
+
+
+def _estimates(found: dict[str, Any]) -> str:
+    epochs = f" ({found['epochs']:,.2f} epochs)" if found["epochs"] else ""
+    return (
+        f"\nAt {found['tokens_per_second']:,.0f} tokens a second, {found['tokens']:,} tokens{epochs} take "
+        f"about {tqdm.format_interval(found['seconds'])}, without evaluations.\nThe trial's peak memory on "
+        f"the {found['device']} was {found['peak_memory_megabytes']:,.0f} MB. Nothing was saved."
+    )
 
 
 def _changes(results: dict[str, Any], recipe: Recipe) -> Iterator[str]:
@@ -55,21 +111,16 @@ def _changes(results: dict[str, Any], recipe: Recipe) -> Iterator[str]:
 
 
 def _summary(recipe: Recipe, results: dict[str, Any], examples: list[FilledMask]) -> Iterator[str]:
-    work = f"{results['step']:,} steps on {results['train_tokens']:,} tokens"
-    yield f"\nThe model is in {recipe.output_dir}: {work}."
+    folder = Path(str(recipe.output_dir)).expanduser()
+    yield f"\n{RunRecord.read(folder).verdict()[1]}"
     if "eval_loss" in results:
         yield f"Held-out {describe_scores(results, 'eval_')}."
-        yield f"Guessing by word frequencies alone has a loss of {results['word_frequency_loss']:.3f}."
     yield from _changes(results, recipe)
-    if "eval_rtd_loss" in results:
-        yield (
-            f"Knowing only that {results['eval_replaced_share']:.1%} of the tokens are replaced has a "
-            f"detection loss of {results['eval_rtd_baseline_loss']:.3f}."
-        )
     if kinds := [kind for kind in KINDS if f"eval_mlm_{kind}_loss" in results]:
         losses = ", ".join(f"{kind} {results[f'eval_mlm_{kind}_loss']:.3f}" for kind in kinds)
         yield f"The loss by what became of a target: {losses}."
-    for example in examples:
-        guesses = ", ".join(f"{word} {chance:.0%}" for word, chance in example.guesses)
+    for example in examples[:SHOWN_EXAMPLES]:
         yield "\n  " + printable(example.text)
-        yield "  " + printable(f"guesses: {guesses}; answer: {example.answer}")
+        yield "  " + printable(f"guesses: {example.guess_list}; answer: {example.answer}")
+    work = f"{results['step']:,} steps on {results['train_tokens']:,} tokens"
+    yield f"\nAfter {work}, the model and its report.html are in {folder}"

@@ -20,6 +20,7 @@ from mlm_recipe.config.values import coerce
 from mlm_recipe.messages import RecipeError, log
 
 COMPARISONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
+TRACKERS = ("none", "wandb", "tensorboard")
 TOKENIZER_TRAINING_KEYS = ("tokenizer_type", "vocab_size", "lowercase")
 
 
@@ -54,14 +55,21 @@ def checked_value(key: str, value: Any) -> Any:
         if isinstance(value, int | float) and value < least:
             raise RecipeError(f"{key} must be at least {least}, not {value:g}.")
         return value
-    value = coerce(key, value, OPTIONS[key].type)
-    bounds = {word: bound for word, bound in OPTIONS[key].metadata["bounds"].items() if bound is not None}
+    value = checked_field(OPTIONS[key], value)
+    if key == "report_to" and value and (unknown := set(value) - set(TRACKERS)):
+        raise RecipeError(f"report_to cannot be '{min(unknown)}'. Choose from: {', '.join(TRACKERS)}.")
+    return checked_scheme(value) if key == "masking" else value
+
+
+def checked_field(field: Any, value: Any) -> Any:
+    key, value = field.name, coerce(field.name, value, field.type)
+    bounds = {word: bound for word, bound in field.metadata["bounds"].items() if bound is not None}
     if value is not None and not all(COMPARISONS[word](value, bound) for word, bound in bounds.items()):
         wanted = " and ".join(f"{word} {bound}" for word, bound in bounds.items())
         raise RecipeError(f"{key} must be {wanted}, not {value:g}.")
     if key.endswith("_steps") and value is not None and value > 1 and value != int(value):
         raise RecipeError(f"{key} must be a whole number of steps or a share below 1, not {value:g}.")
-    return checked_scheme(value) if key == "masking" else value
+    return value
 
 
 def check_mix(objective: str, pair_task: str, masking: Any = "token") -> None:

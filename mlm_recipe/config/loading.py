@@ -7,6 +7,7 @@ import yaml
 
 from mlm_recipe.config.checks import TOKENIZER_TRAINING_KEYS, check_recipe, checked_value
 from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, RTD_KEYS, Recipe
+from mlm_recipe.config.run_mlm import translated
 from mlm_recipe.config.trainer_keys import PASSED_ON, REFUSED
 from mlm_recipe.config.values import parse_yaml
 from mlm_recipe.messages import RecipeError, suggestion
@@ -106,6 +107,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _typed(values: dict[str, Any], where: str) -> dict[str, Any]:
+    values = translated(values)
     for key in values:
         check_key(str(key), where)
     return {key: checked_value(key, value) for key, value in values.items()}

@@ -19,10 +19,10 @@ class Entry(NamedTuple):
     recipe: Recipe
 
 
-def corpus_recipes(recipe: Recipe) -> list[Entry]:
+def corpus_recipes(recipe: Recipe, needs_training_text: bool = True) -> list[Entry]:
     entries = [_entry(name, keys, recipe) for name, keys in recipe.corpora.items()]
     if not entries:
-        if not (recipe.train_files or recipe.dataset_name):
+        if needs_training_text and not (recipe.train_files or recipe.dataset_name):
             raise RecipeError("The recipe names no text. Add --train_files PATH or --dataset_name NAME.")
         entries = [Entry("", 1.0, recipe)]
     weights = [entry.weight for entry in entries if entry.weight != 0]

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from mlm_recipe.messages import RecipeError
 
 RECIPE_VERSION = 1
-BUDGET_KEYS = ("max_steps", "num_train_epochs", "max_tokens", "max_seconds")
+BUDGET_KEYS = ("max_steps", "num_train_epochs", "max_tokens", "max_flops", "max_seconds")
 SCHEMES = ("token", "whole_word", "ngram", "span", "pmi")
 READING_KEYS = ("file_format", "text_column", "document_separator", "encoding", "skip_bad_records")
 RTD_KEYS = ("generator_name_or_path", "generator_size", "generator_config", "rtd_loss_weight")
@@ -55,7 +55,7 @@ class Recipe:
     eval_files: list[str] | None = option(
         None, "Held-out text. Without it, some training documents are held out.", experiment=False
     )
-    dataset_name: str | None = option(None, "A Hub data set, in place of train_files.")
+    dataset_name: str | None = option(None, "A Hub data set, in place of train_files.", experiment=False)
     dataset_config_name: str | None = option(None, "The data set's configuration.")
     corpora: dict[str, Any] = option(
         {},
@@ -190,6 +190,9 @@ class Recipe:
     )
     num_train_epochs: float | None = option(None, "Passes over the corpus.", above=0)
     max_tokens: int | None = option(None, "Real tokens to train on.", least=1)
+    max_flops: float | None = option(
+        None, "Floating-point operations, which become a number of tokens.", above=0
+    )
     max_seconds: float | None = option(None, "Seconds, counted from when the corpus is ready.", above=0)
     global_batch_size: int | None = option(
         None, "Rows in a step, over all devices. Chosen from the budget if unset.", least=1
@@ -261,6 +264,15 @@ class Recipe:
     save_total_limit: int | None = option(
         2, "Checkpoints to keep; null keeps all.", least=1, experiment=False
     )
+    report_to: list[str] | None = option(
+        None, "Trackers to log to: wandb, tensorboard or none.", section="Sharing", experiment=False
+    )
+    project: str | None = option(None, "The Weights & Biases project. mlm-recipe if unset.", experiment=False)
+    push_to_hub: bool = option(False, "Upload the finished model.", experiment=False)
+    hub_model_id: str | None = option(
+        None, "Its repository. The name of output_dir if unset.", experiment=False
+    )
+    hub_private_repo: bool = option(True, "Whether only you can see it.", experiment=False)
     recipe_version: int = option(
         RECIPE_VERSION, "The version of the recipe format.", least=1, experiment=False
     )
@@ -281,6 +293,11 @@ class Recipe:
     @property
     def order_seed(self) -> int:
         return self.seed if self.data_seed is None else self.data_seed
+
+    @property
+    def signal_density(self) -> float:
+        """As expected over the run."""
+        return self.masking_rate(0.5) if self.objective == "mlm" else 1.0
 
     def masking_rate(self, progress: float) -> float:
         final = self.final_mlm_probability or self.mlm_probability

@@ -33,7 +33,6 @@ PASSED_ON: dict[str, Any] = {
     "log_on_each_node": bool,
     "logging_first_step": bool,
     "optim_args": str,
-    "report_to": Literal["none"],
     "run_name": str,
     "skip_memory_metrics": bool,
     "tf32": bool,
@@ -48,10 +47,8 @@ AT_LEAST_ONE = ("dataloader_prefetch_factor", "ddp_bucket_cap_mb", "ddp_timeout"
 _REASONS = {
     "Set precision instead.": "bf16 fp16 bf16_full_eval fp16_full_eval",
     "Tokens do not belong in recipes. Log in with 'hf auth login'.": "hub_token token use_auth_token",
-    "This version uploads nothing. Upload the output folder with 'hf upload'.": (
-        "push_to_hub hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision "
-        "project trackio_space_id trackio_bucket_id trackio_static_space_id"
-    ),
+    "push_to_hub uploads the finished model once.": "hub_strategy hub_always_push hub_revision",
+    "report_to takes wandb and tensorboard.": "trackio_space_id trackio_bucket_id trackio_static_space_id",
     "Hardware is set in the accelerate config, not in the recipe.": (
         "accelerator_config parallelism_config local_rank fsdp fsdp_config"
     ),
@@ -64,7 +61,6 @@ _REASONS = {
         "prediction_loss_only eval_do_concat_batches eval_use_gather_object eval_accumulation_steps "
         "include_for_metrics batch_eval_metrics do_predict"
     ),
-    "The train command always trains and evaluates.": "do_train do_eval",
     "The order of rows follows from the corpus, the recipe and the seed alone.": (
         "dataloader_drop_last dataloader_in_order remove_unused_columns train_sampling_strategy "
         "length_column_name group_by_length ignore_data_skip"
@@ -87,9 +83,13 @@ _REASONS = {
     "Set warmup_steps, which is a share of the budget when below 1.": "warmup_ratio",
     "A run is never overwritten. Choose another output_dir, or delete the old one.": "overwrite_output_dir",
     "Set eval_strategy instead.": "evaluation_strategy",
-    "Set train_files instead.": "train_file",
-    "Set eval_files instead.": "validation_file",
-    "Set document_separator to line instead.": "line_by_line",
-    "Set model_config instead.": "config_overrides",
+    "Rows always have max_seq_length. Set packing to false for one document a row.": "pad_to_max_length",
+    "The cache follows the files' content, so it is never stale.": "overwrite_cache",
+    "Set a budget such as max_tokens instead.": "max_train_samples",
+    "Set precision instead; weights are always kept in fp32.": "dtype torch_dtype",
+    "Download that revision, and name its folder.": "model_revision",
+    "Code from the Hub is never run. Choose a model that transformers has.": "trust_remote_code",
+    "Line breaks are always kept.": "keep_linebreaks",
+    "Loading needs no such help. Remove it.": "low_cpu_mem_usage",
 }
 REFUSED = {key: reason for reason, keys in _REASONS.items() for key in keys.split()}

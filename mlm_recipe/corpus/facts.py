@@ -88,7 +88,7 @@ def troubles(facts: dict[str, Any], is_tokenizer_given: bool) -> Iterator[str]:
             f"The tokenizer cuts a word into {facts['pieces_per_word']:.1f} pieces on average, so it may not "
             "suit this text. Train one with --tokenizer_type bpe, or add words with --mined_words."
         )
-    copies = facts["duplicate_documents"] / facts["documents"] if not facts["is_deduplicated"] else 0
+    copies = facts["duplicate_documents"] / max(1, facts["documents"]) if not facts["is_deduplicated"] else 0
     if (share := max(facts["repeated_share"], copies)) > WORRYING["repeated_share"]:
         yield (
             f"The text is {'mostly' if share > 0.5 else 'in part'} duplicates: {share:.0%} of it repeats "

@@ -69,9 +69,10 @@ class Corpus:
 class CorpusRequest:
     """A recipe's text and tokenizer. Making one is quick; `prepare` does the long work."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.entries = recipe, corpus_recipes(recipe)
-        self.whole = [open_sources(entry.recipe) for entry in self.entries]
+    def __init__(self, recipe: Recipe, only_held_out: bool = False) -> None:
+        self.recipe, self.entries = recipe, corpus_recipes(recipe, needs_training_text=not only_held_out)
+        opened = (open_sources(entry.recipe) for entry in self.entries)
+        self.whole = [(None if only_held_out and apart else train, apart) for train, apart in opened]
         self.sources = [
             (SampledSource(train) if train and recipe.streaming else train, apart)
             for train, apart in self.whole

@@ -72,6 +72,11 @@ class TextSurvey:
     def kept(self) -> int:
         return sum(int((source.fates != SKIPPED).sum()) for source in self.sources)
 
+    def held_out_documents(self) -> Iterator[str]:
+        for each in self.sources:
+            for part in range(each.source.parts):
+                yield from (text for text, fate in each.read(part) if fate == HELD_OUT)
+
     def sample(self, budget: int) -> Iterator[str]:
         """Training text only, taken evenly."""
         if self.train is None:

@@ -1,4 +1,4 @@
-"""A few sentences with one word hidden, and the model's guesses."""
+"""A few sentences with one token hidden, and the model's guesses."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,42 +8,67 @@ import torch
 
 from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.store import TokenStore
+from mlm_recipe.models.pretraining import PretrainingModel
 
 SHORTEST, LONGEST, MOST_TRIES = 8, 28, 2000
 
 
 class FilledMask(NamedTuple):
-    text: str
+    before: str
     answer: str
+    after: str
     guesses: list[tuple[str, float]]
+
+    @property
+    def text(self) -> str:
+        return " ".join(f"{self.before}[MASK]{self.after}".split())
+
+    @property
+    def guess_list(self) -> str:
+        return ", ".join(f"{word} {chance:.0%}" for word, chance in self.guesses)
+
+
+def best_guesses(logits: torch.Tensor, tokenizer: Any, number: int) -> list[tuple[str, float]]:
+    best = logits.float().softmax(0)[: len(tokenizer)].topk(min(number, len(tokenizer)))
+    return [(spelt(int(index), tokenizer), float(chance)) for chance, index in zip(*best, strict=True)]
+
+
+def spelt(index: int, tokenizer: Any) -> str:
+    """A piece of a character, or a bare space, says more as the tokenizer writes it."""
+    decoded = tokenizer.decode([index]).strip(" ")
+    return str(decoded if decoded and "\ufffd" not in decoded else tokenizer.convert_ids_to_tokens(index))
 
 
 @torch.no_grad()
-def filled_masks(model: Any, tokenizer: Any, store: TokenStore, number: int) -> Iterator[FilledMask]:
-    """Sentences and words are drawn with a fixed seed, before the model sees them."""
-    template, random = Template.of(tokenizer, pair=False), np.random.default_rng(0)
+def filled_masks(model: PretrainingModel, tokenizer: Any, store: TokenStore, number: int) -> list[FilledMask]:
+    """Drawn with a fixed seed, before the model sees them. A decoder guesses from the left alone."""
+    template, stock = Template.of(tokenizer, pair=False), model.networks[-1].stock.eval()
     longest = min(LONGEST, template.room(tokenizer.model_max_length))
-    sentences = len(store.sentence_starts) - 1
+    examples = []
+    for (ids, at), _ in zip(_passages(store, tokenizer, longest), range(number), strict=False):
+        is_causal = model.objective == "clm"
+        seen = ids if is_causal else [*ids[:at], tokenizer.mask_token_id, *ids[at + 1 :]]
+        logits = stock(input_ids=torch.tensor([template.start + seen + template.end], device=stock.device))[0]
+        guesses = best_guesses(logits[0, max(0, len(template.start) + at - is_causal)], tokenizer, 3)
+        before, through, whole = (tokenizer.decode(part) for part in (ids[:at], ids[: at + 1], ids))
+        space = " " * through.startswith(f"{before} ")
+        after = whole[len(through) :] if whole.startswith(through) else tokenizer.decode(ids[at + 1 :])
+        examples.append(
+            FilledMask(before.lstrip() + space, spelt(ids[at], tokenizer), after.rstrip(), guesses)
+        )
+    return examples
+
+
+def _passages(store: TokenStore, tokenizer: Any, longest: int) -> Iterator[tuple[list[int], int]]:
+    """Short sentences with a one-token word first, and then the start of any other."""
+    random, sentences, others = np.random.default_rng(0), len(store.sentence_starts) - 1, []
     for sentence in random.choice(sentences, min(sentences, MOST_TRIES), replace=False):
         start, end = store.sentence_starts[sentence : sentence + 2]
-        if not SHORTEST <= end - start <= longest:
-            continue
-        ids, opens_word = store.ids[start:end].tolist(), np.append(store.opens_word[start:end], True)
-        words = [
-            at
-            for at in np.flatnonzero(opens_word[:-1] & opens_word[1:])
-            if tokenizer.decode([ids[at]]).strip().isalpha()
-        ]
-        if not words:
-            continue
-        at = int(random.choice(words))
-        answer, ids[at] = tokenizer.decode([ids[at]]), tokenizer.mask_token_id
-        row = torch.tensor([template.start + ids + template.end], device=model.device)
-        best = model(input_ids=row)[0][0, len(template.start) + at].softmax(0).topk(3)
-        guesses = [(tokenizer.decode([int(i)]).strip(), float(p)) for p, i in zip(*best, strict=True)]
-        space = " " if answer.startswith(" ") else ""
-        text = tokenizer.decode(ids).replace(tokenizer.mask_token, space + tokenizer.mask_token)
-        yield FilledMask(" ".join(text.split()), answer.strip(), guesses)
-        number -= 1
-        if not number:
-            return
+        ids = store.ids[start : min(end, start + longest)].tolist()
+        opens = np.append(store.opens_word[start : start + len(ids)], True)
+        words = [at for at in np.flatnonzero(opens[:-1] & opens[1:]) if spelt(ids[at], tokenizer).isalpha()]
+        if words and SHORTEST <= end - start <= longest:
+            yield ids, int(random.choice(words))
+        else:
+            others.append((ids, int(random.choice(words)) if words else len(ids) // 2))
+    yield from others

@@ -56,8 +56,8 @@ class ReplacedTokenDetector(PretrainingModel):
         else:
             draws = inputs.sample_draws.take(inputs.targets)
         alone = dataclasses.replace(inputs, pair_labels=None)
-        sums, samples = self.generator.predict(alone, Sampling(draws, self.is_real))
-        return sums, _put(inputs.input_ids, inputs.targets, samples)
+        sums, scores = self.generator.predict(alone, Sampling(draws, self.is_real))
+        return sums, _put(inputs.input_ids, inputs.targets, scores.samples)
 
     def _sums(self, inputs: Inputs) -> Sums:
         sums, filled = self.fill(inputs)

@@ -35,21 +35,24 @@ class LanguageModel(PretrainingModel):
     def _sums(self, inputs: Inputs) -> Sums:
         return self.predict(inputs)[0]
 
-    def predict(self, inputs: Inputs, sampling: Sampling | None = None) -> tuple[Sums, Tensor]:
-        """The sums, and with `sampling` a token drawn for each target."""
+    def predict(self, inputs: Inputs, sampling: Sampling | None = None) -> tuple[Sums, Scores]:
+        """The sums, and each target's own scores."""
         ids, targets = inputs.input_ids, len(inputs.targets)
         scored = inputs.targets - 1 if self.objective == "clm" else inputs.targets
         if inputs.pair_labels is not None:
             scored = torch.cat([scored, torch.arange(len(ids), device=ids.device) * ids.shape[1]])
         hidden = self.encode(ids, inputs.document_ids, inputs.position_ids, inputs.token_type_ids, scored)[0]
-        sums, samples = self._token_sums(
+        sums, scores = self._token_sums(
             self.backbone.transform(self.stock, hidden[:targets]), inputs, sampling
         )
         if inputs.pair_labels is not None:
             sums |= self._pair_sums(self._pair_logits(hidden[targets:]), inputs.pair_labels)
-        return sums, samples
+        return sums, scores
 
-    def _token_sums(self, hidden: Tensor, inputs: Inputs, sampling: Sampling | None) -> tuple[Sums, Tensor]:
+    def target_losses(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> Tensor:
+        return self.predict(Inputs(input_ids, labels, self.find_targets(labels), attention_mask))[1].losses
+
+    def _token_sums(self, hidden: Tensor, inputs: Inputs, sampling: Sampling | None) -> tuple[Sums, Scores]:
         task, decoder = self.objective, self.stock.get_output_embeddings()
         labels, candidates, boosts = (
             inputs.labels.take(inputs.targets),
@@ -58,13 +61,13 @@ class LanguageModel(PretrainingModel):
         )
         if candidates is None or boosts is None:
             scores = linear_cross_entropy(hidden, decoder.weight, decoder.bias, labels, sampling)
-            return self._exact_sums(inputs, labels, scores), scores.samples
+            return self._exact_sums(inputs, labels, scores), scores
         bias = boosts if decoder.bias is None else boosts + decoder.bias.index_select(0, candidates)
         weight, places = decoder.weight.index_select(0, candidates), torch.searchsorted(candidates, labels)
         sampling = sampling and Sampling(sampling.draws, sampling.is_allowed[candidates])
         scores = linear_cross_entropy(hidden, weight, bias, places, sampling)
         sums = {f"{task}_loss_sum": scores.loss_sum, f"{task}_count": len(labels)}
-        return sums | self._checked(hidden, labels), candidates[scores.samples]
+        return sums | self._checked(hidden, labels), scores._replace(samples=candidates[scores.samples])
 
     def _exact_sums(self, inputs: Inputs, labels: Tensor, scores: Scores) -> Sums:
         parts = {"loss_sum": scores.loss_sum, "correct": scores.is_correct.sum(), "count": len(labels)}

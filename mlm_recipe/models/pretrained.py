@@ -24,6 +24,7 @@ from mlm_recipe.models.pretraining import PretrainingModel, SideHead
 from mlm_recipe.models.vocabulary import fit_vocabulary
 
 PAIR_HEADS = ("seq_relationship", "sop_classifier")
+SIDE_HEADS = ("pair_head", "rtd_head")
 
 
 def model_identity(name: str) -> str:
@@ -157,8 +158,7 @@ def pretrained_model(recipe: Recipe, name: str, tokenizer: Any, own_tokenizer: A
         fit_vocabulary(stock, tokenizer, own_tokenizer)
         kind = GeneralLanguageModel if backbone_of(config.model_type).is_general else LanguageModel
         model = kind(stock, recipe.objective, has_pair_task, mask_id)
-    _report_missing(name, stock, missing)
-    _load_side_heads(model, name)
+    model.untrained_heads = missing_heads(name, stock, missing) + _load_side_heads(model, name)
     return model
 
 
@@ -181,24 +181,25 @@ def _language_stock(name: str, config: Any, has_pair_task: bool) -> tuple[Any, s
     return stock, missing
 
 
-def _report_missing(name: str, stock: Any, missing: set[str]) -> None:
+def missing_heads(name: str, stock: Any, missing: set[str]) -> list[str]:
+    """Refuses a model that lacks any other weight."""
     prefix = "" if stock.base_model is stock else f"{stock.base_model_prefix}."
     if lost := sorted(key for key in missing if key.startswith(prefix) and "pooler" not in key):
         raise RecipeError(
             f"'{name}' lacks {len(lost)} of its weights, such as {lost[0]}. Use a whole checkpoint."
         )
-    if heads := sorted({key.removeprefix(prefix).split(".")[0] for key in missing}):
-        advice = (
-            " For an ELECTRA discriminator, try objective rtd." if "generator_predictions" in heads else ""
-        )
-        log.warning(f"'{name}' lacks weights of {', '.join(heads)}, which start untrained.{advice}")
+    return sorted({key.removeprefix(prefix).split(".")[0] for key in missing})
 
 
-def _load_side_heads(model: PretrainingModel, name: str) -> None:
-    for part in ("pair_head", "rtd_head"):
+def _load_side_heads(model: PretrainingModel, name: str) -> list[str]:
+    """Returns those that the model has and the files do not."""
+    lacking = {part for part in SIDE_HEADS if getattr(model, part, None) is not None}
+    for part in SIDE_HEADS:
         with suppress(OSError):  # most models have none
             weights = load_file(cached_file(str(Path(name).expanduser()), f"{part}.safetensors") or "")
             if part == "pair_head" and model.pair_head is None and "pair" not in model.loss_weights:
                 model.pair_head = SideHead(model.config, 2, nn.Tanh()).requires_grad_(False)
             if (head := getattr(model, part, None)) is not None:
                 head.load_state_dict(weights)
+                lacking.discard(part)
+    return sorted(lacking)

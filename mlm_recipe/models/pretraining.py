@@ -36,12 +36,12 @@ class Inputs:
     labels: Tensor
     targets: Tensor
     document_ids: Tensor | None
-    position_ids: Tensor | None
-    token_type_ids: Tensor | None
-    pair_labels: Tensor | None
-    candidates: Tensor | None
-    candidate_boosts: Tensor | None
-    sample_draws: Tensor | None
+    position_ids: Tensor | None = None
+    token_type_ids: Tensor | None = None
+    pair_labels: Tensor | None = None
+    candidates: Tensor | None = None
+    candidate_boosts: Tensor | None = None
+    sample_draws: Tensor | None = None
 
 
 class SideHead(nn.Module):
@@ -71,6 +71,7 @@ class PretrainingModel(nn.Module):
         self.stock, self.config = stock, stock.config
         self.objective, self.loss_weights = objective, loss_weights
         self._compiled: Any = None
+        self.untrained_heads: list[str] = []  # of a trained model, those that its files lacked
         self.pair_head = SideHead(self.config, 2, nn.Tanh()) if side_pair_head else None
         # These change how the stock model computes, not what it computes or saves.
         if not self.backbone.is_general:

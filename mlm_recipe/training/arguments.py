@@ -15,7 +15,6 @@ from mlm_recipe.training import hardware
 from mlm_recipe.training.optimizers import OWN_OPTIMIZERS
 
 SAME_NAME = (
-    "output_dir",
     "seed",
     "weight_decay",
     "adam_beta1",
@@ -52,6 +51,7 @@ def training_arguments(recipe: Recipe, device: str, precision: str) -> TrainingA
     if not hasattr(TrainingArguments, checkpointing[0]):  # two names for one switch; use this version's
         checkpointing = checkpointing[::-1]
     options = {key.replace(checkpointing[1], checkpointing[0]): value for key, value in options.items()}
+    options["output_dir"] = os.path.expanduser(str(recipe.output_dir))  # noqa: PTH111
     try:
         args = TrainingArguments(
             **{key: getattr(recipe, key) for key in SAME_NAME},
@@ -64,6 +64,7 @@ def training_arguments(recipe: Recipe, device: str, precision: str) -> TrainingA
             eval_strategy="no",
             save_strategy="no",
             ignore_data_skip=True,
+            report_to="none",
         )
         Trainer.get_optimizer_cls_and_kwargs(args)
     except (ValueError, ImportError) as error:

@@ -1,5 +1,6 @@
 """Feeds one process its share of each step's rows."""
 
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -46,6 +47,7 @@ class RunLoader:
         self, batches: MicroBatches, budget: Budget, args: Any, current_step: Callable[[], int]
     ) -> None:
         self.batches, self.budget, self.args, self.current_step = batches, budget, args, current_step
+        self.waited = 0.0  # seconds
         self._reading: Generator[Batch, None, None] | None = None
 
     def _portions(self) -> Iterator[Portion]:
@@ -80,6 +82,12 @@ class RunLoader:
             worker_init_fn=_start_worker,
         )
         try:
-            yield from loader
+            batches = iter(loader)
+            while True:
+                asked, batch = time.monotonic(), next(batches, None)
+                self.waited += time.monotonic() - asked
+                if batch is None:
+                    return
+                yield batch
         except RecipeError as error:  # from a worker, it comes wrapped in that worker's traceback
             raise RecipeError(str(error).rpartition("RecipeError: ")[2].strip()) from None

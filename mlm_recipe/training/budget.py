@@ -92,17 +92,30 @@ class Budget:
             )
 
         def is_enough(steps: int) -> bool:
-            ends = [
-                self.batches.first_row(math.ceil(min(1, end - ROUNDING) * steps)) for _, end in self.phases
-            ]
-            spans = zip(self.phases, itertools.pairwise([0, *ends]), strict=True)
             return (
-                sum((end - start) / rows_needed(length) for (length, _), (start, end) in spans) >= 1 - 1e-15
+                sum(rows / rows_needed(length) for length, rows in self._phase_rows(steps).items())
+                >= 1 - 1e-15
             )
 
         self.max_steps = bisect.bisect_left(range(2**50), True, key=is_enough)
         if len(self.phases) == 1:
             self.batches.total_rows = math.ceil(rows_needed(self.phases[0][0]) * (1 - 1e-15))
+
+    def _phase_rows(self, steps: int) -> dict[int, int]:
+        """By length, in a run of that many steps."""
+        ends = [self.batches.first_row(math.ceil(min(1, end - ROUNDING) * steps)) for _, end in self.phases]
+        return {
+            length: end - start
+            for (length, _), (start, end) in zip(self.phases, itertools.pairwise([0, *ends]), strict=True)
+        }
+
+    def planned_tokens(self) -> float | None:
+        """Not known under a time budget."""
+        rows = {} if self.max_seconds else self._phase_rows(self.max_steps)
+        return (
+            sum(n * self.streams[length].tokens / len(self.streams[length]) for length, n in rows.items())
+            or None
+        )
 
     def lesson(self, step: int) -> Lesson:
         """Steps are asked for in order."""

@@ -16,6 +16,8 @@ from mlm_recipe.training.processes import Team
 from mlm_recipe.training.stopping import StopRequest
 
 SECONDS_BETWEEN_LINES = 15
+BASELINES = dict.fromkeys(("mlm", "clm"), ("word frequencies", "word_frequency_loss"))
+BASELINES["rtd"] = ("trivial", "rtd_baseline_loss")
 TASK_LABELS = {"mlm": "masked", "clm": "next-token", "rtd": "detection", "pair": "pair"}
 
 
@@ -140,7 +142,11 @@ def describe_scores(metrics: dict[str, float], prefix: str = "") -> str:
     def describe(task: str, label: str) -> str:
         shares = ("precision", "recall") if task == "rtd" else ("accuracy",)
         parts = [f"{share} {metrics[f'{prefix}{task}_{share}']:.1%}" for share in shares]
-        return ", ".join([f"{label} loss {metrics[f'{prefix}{task}_loss']:.3f}", *parts])
+        loss = f"{label} loss {metrics[f'{prefix}{task}_loss']:.3f}"
+        name, key = BASELINES.get(task, ("", ""))
+        return ", ".join(
+            [loss + (f" ({name} {metrics[prefix + key]:.3f})" if prefix + key in metrics else ""), *parts]
+        )
 
     return "; ".join(
         describe(task, label) for task, label in TASK_LABELS.items() if f"{prefix}{task}_loss" in metrics

@@ -13,6 +13,7 @@ from mlm_recipe.machine import core_quota
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.backbones import backbone_of, shape_of
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CPU_TOKENS_PER_PASS = 4096
 PROBE_SECONDS = 0.004  # a product that takes this long is large enough to show the top speed
 # A generous estimate of the bytes that the backward pass keeps, per token and layer.
@@ -79,7 +80,7 @@ def fit_threads_to_quota() -> None:
 
 def matrix_speed(device: torch.device, precision: str) -> float:
     """Floating-point operations a second in this device's square matrix products. Takes about 0.2 s."""
-    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    dtype = DTYPES[precision]
     generator, best = torch.Generator(device), 0.0  # not the generator that dropout uses
     for size in (128 << doublings for doublings in range(7)):
         matrix, times = torch.randn(size, size, generator=generator, device=device).to(dtype), []

@@ -55,6 +55,7 @@ class Draft:
     tokens: float
     weights: int
     width: int
+    flops_per_token: float
 
 
 def plan(recipe: Recipe, workload: Workload) -> Recipe:
@@ -65,6 +66,8 @@ def plan(recipe: Recipe, workload: Workload) -> Recipe:
         recipe = recipe.replace(num_train_epochs=epochs) if is_small and not recipe.streaming else timed
     draft = _largest_affordable(recipe, workload)
     chosen = draft.recipe
+    if recipe.max_flops:
+        chosen = chosen.replace(max_flops=None, max_tokens=math.ceil(draft.tokens))
     assert chosen.global_batch_size is not None
     steps = draft.tokens / (chosen.global_batch_size * _mean_length(chosen))
 
@@ -89,6 +92,10 @@ def plan(recipe: Recipe, workload: Workload) -> Recipe:
     if recipe.initial_batch_size or "initial_batch_size" in choices:
         choices["batch_growth_steps"] = math.ceil(GROWTH_SHARE * steps)
     return chosen.replace(**{key: value for key, value in choices.items() if getattr(recipe, key) is None})
+
+
+def outlook(planned: Recipe, workload: Workload) -> Draft:
+    return _draft(planned, workload, *SHAPES[0])
 
 
 def _largest_affordable(recipe: Recipe, workload: Workload) -> Draft:
@@ -144,8 +151,11 @@ def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft
         tokens = speed * recipe.max_seconds
     else:
         tokens = recipe.max_tokens or (recipe.num_train_epochs or 0) * workload.layout.tokens
+        tokens = tokens or (recipe.max_flops or 0) / flops
         rows = rows or _batch_rows(tokens, recipe, workload)
-    return Draft(recipe.replace(global_batch_size=rows), tokens, layers * sum(layer_weights(config)), width)
+    return Draft(
+        recipe.replace(global_batch_size=rows), tokens, layers * sum(layer_weights(config)), width, flops
+    )
 
 
 def _batch_rows(tokens: float, recipe: Recipe, workload: Workload) -> int:

@@ -20,6 +20,7 @@ from mlm_recipe.models.exporting import export
 from mlm_recipe.models.pretrained import model_identity
 from mlm_recipe.models.vocabulary import own_tokenizer
 from mlm_recipe.training import arguments, checkpoints, hardware, planning, sharding
+from mlm_recipe.training.baselines import word_frequency_loss
 from mlm_recipe.training.budget import Budget
 from mlm_recipe.training.memory import DoesNotFit
 from mlm_recipe.training.processes import Team
@@ -46,6 +47,7 @@ class Run:
         self.results, choices = self.team.first(self._open_folder)
         self.recipe = self.recipe.replace(**choices)
         self.team.each(self._check)
+        self.callbacks: list[Any] = []
         self.most_rows: int | None = None  # in a forward pass, once more have not fitted
 
     def _open_sources(self) -> None:
@@ -90,17 +92,24 @@ class Run:
             )
         return corpus
 
-    def train(self, corpus: Corpus) -> RunTrainer:
+    def fit(self, corpus: Corpus, is_quiet: bool = False) -> RunTrainer:
         """After running out of memory, it goes on from the last checkpoint with smaller passes."""
         while True:
             try:
-                (trainer := self.set_up(corpus)).run()
-                break
+                trainer = self.set_up(corpus)
+                if not is_quiet:
+                    announce(trainer)
+                    log.info(f"Every setting is in {trainer.folder / 'recipe.yaml'}.")
+                trainer.run()
+                return trainer
             except torch.OutOfMemoryError as error:
                 self._shrink(can_go_on=self.team.size == 1 or isinstance(error, DoesNotFit))
             trainer = None  # type: ignore[assignment]
             gc.collect()
             release_memory()
+
+    def train(self, corpus: Corpus) -> RunTrainer:
+        trainer = self.fit(corpus)
 
         def save() -> None:
             with filling(self.folder.path) as draft:
@@ -160,12 +169,24 @@ class Run:
         if not recipe.model_name_or_path:
             tokenizer.model_max_length = recipe.max_seq_length  # the saved model has seen no longer row
         budget = Budget(recipe, feed.streams, started, checkpoint and checkpoint.progress)
-        speed = workload.flops_per_second
+        outlook = planning.outlook(recipe, workload)
         parts = RunParts(
-            recipe, budget, feed, held_out, tokenizer, corpus.token_counts, speed, team, checkpoint
+            recipe=recipe,
+            budget=budget,
+            feed=feed,
+            held_out=held_out,
+            tokenizer=tokenizer,
+            token_counts=corpus.token_counts,
+            baseline=word_frequency_loss(corpus, None if recipe.objective == "clm" else recipe.never_mask),
+            expected_tokens=outlook.tokens,
+            flops_per_token=outlook.flops_per_token,
+            top_speed=workload.flops_per_second,
+            team=team,
+            checkpoint=checkpoint,
         )
         trainer = RunTrainer(model, args, parts)
-        announce(trainer)
+        for callback in self.callbacks:
+            trainer.add_callback(callback)
         return trainer
 
     def finish(self, results: dict[str, Any]) -> None:

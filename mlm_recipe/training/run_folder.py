@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 import time
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,13 @@ from mlm_recipe.training.checkpoints import checkpoints_in
 RUN_VERSION = 1
 METRICS_FILE, RESULTS_FILE = "metrics.jsonl", "all_results.json"
 FILE_KEYS = ("train_files", "eval_files", "general_files")
-FOLDER_KEYS = ("tokenizer_name", "model_name_or_path", "generator_name_or_path", "new_words_file")
+FOLDER_KEYS = (
+    "dataset_name",
+    "tokenizer_name",
+    "model_name_or_path",
+    "generator_name_or_path",
+    "new_words_file",
+)
 VISIBLE_SECONDS = 60  # a network file system can be this far behind
 ADVICE = "Choose another --output_dir, or delete the folder."
 
@@ -60,6 +67,7 @@ class RunFolder:
         self.lock = FileLock(self.path / ".lock")
         self.growth: dict[str, float] = {}  # the budget that was, if the recipe's is larger
         self.stored = self._stored()
+        self.run_id: str = (self.stored or {}).get("id") or uuid.uuid4().hex[:12]  # for trackers
 
     def _stored(self) -> dict[str, Any] | None:
         """The record of this same run, if it was begun here. Anything else in the folder is refused."""
@@ -98,7 +106,7 @@ class RunFolder:
         return found
 
     def _holds_work(self) -> bool:
-        ours = {"run.json", "recipe.yaml", METRICS_FILE}
+        ours = {"run.json", "recipe.yaml", METRICS_FILE, "wandb", "tensorboard"}
         others = [
             entry
             for entry in self.path.iterdir()
@@ -161,6 +169,7 @@ class RunFolder:
         )
         record = {
             "format_version": RUN_VERSION,
+            "id": self.run_id,
             "corpus": self.corpus,
             "token_digest": token_digest,
             "asked": asked,

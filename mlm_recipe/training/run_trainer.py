@@ -1,6 +1,7 @@
 """`PretrainingTrainer` for a recipe: repeatable steps under any budget, saved so that they resume exactly."""
 
 import copy
+import logging
 import math
 import time
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from mlm_recipe.training.budget import Budget
 from mlm_recipe.training.callbacks import MetricsFile, Pacing, ProgressDisplay
 from mlm_recipe.training.candidates import CandidateSampler
 from mlm_recipe.training.checkpoints import Checkpoint, Progress, new_checkpoint
+from mlm_recipe.training.health import Health
 from mlm_recipe.training.optimizers import OWN_OPTIMIZERS, own_optimizer
 from mlm_recipe.training.processes import Team
 from mlm_recipe.training.run_folder import METRICS_FILE
@@ -45,6 +47,9 @@ class RunParts:
     held_out: list[HeldOut]
     tokenizer: Any
     token_counts: np.ndarray
+    baseline: float  # the loss of word frequencies
+    expected_tokens: float
+    flops_per_token: float  # expected over the run
     top_speed: float  # one process's best rate of floating-point operations
     team: Team
     checkpoint: Checkpoint | None  # whose weights the model already has
@@ -69,7 +74,8 @@ class RunTrainer(PretrainingTrainer):
         self.masker = Masker.from_recipe(tokenizer, recipe)
         shares = args.gradient_accumulation_steps * args.world_size
         batches = MicroBatches(parts.feed.streams, self.masker, tokenizer.pad_token_id, shares)
-        callbacks = [self.pacing, self.metrics_file, ProgressDisplay(budget)]
+        self.health = Health(recipe, budget, parts.baseline, model.config.vocab_size)
+        callbacks = [self.pacing, self.metrics_file, ProgressDisplay(budget), self.health]
         super().__init__(model, args, None, batches, parts.held_out, tokenizer, callbacks=callbacks)
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
@@ -89,6 +95,8 @@ class RunTrainer(PretrainingTrainer):
                 self.state = TrainerState.load_from_json(checkpoint.folder / STATE_FILE)
                 self.metrics_file.on_train_begin(self.args, self.state, self.control)
                 return
+        # It would warn that the size of a pass has changed, which here is no part of the experiment.
+        logging.getLogger("transformers.trainer_utils").setLevel(logging.ERROR)
         try:
             with self.pacing.stop_request:
                 self.train(resume_from_checkpoint=checkpoint and str(checkpoint.folder))
@@ -106,12 +114,17 @@ class RunTrainer(PretrainingTrainer):
                 latest |= entry
             if not entry["step"]:
                 latest |= {f"initial_{key}": value for key, value in entry.items() if key.startswith("eval_")}
+        if "eval_loss" in latest:
+            latest["word_frequency_loss"] = self.parts.baseline
         training_seconds = self.budget.seconds - (self.budget.setup_seconds or 0)
         return {key: value if math.isfinite(value) else None for key, value in latest.items()} | {
             "train_loss": latest["loss"] if math.isfinite(latest["loss"]) else None,
             "train_runtime": latest["seconds"],
             "train_tokens": self._tokens_trained,
             "tokens_per_second": self._tokens_trained / training_seconds,
+            "train_flops": self._tokens_trained * self.parts.flops_per_token,
+            "targets_per_gigaflop": 1e9 * self.recipe.signal_density / self.parts.flops_per_token,
+            "parameters": sum(weight.numel() for weight in self.plain_model.parameters()),
             "skipped_steps": len(self.skipped.steps),
             "world_size": self.args.world_size,
             "distributed_type": self.accelerator.distributed_type.value,
@@ -187,6 +200,7 @@ class RunTrainer(PretrainingTrainer):
         if not density and self.skipped.steps[-1:] == [self.state.global_step]:
             metrics["loss"] = math.nan  # every step since the last log was skipped
         utilisation = speed / (self.parts.top_speed * self.args.world_size)
+        metrics["data_wait_share"], self.loader.waited = min(1.0, self.loader.waited / seconds), 0.0
         return metrics | {"model_flop_utilisation": utilisation, "skipped_steps": len(self.skipped.steps)}
 
     def _require_finite(self, value: float, name: str) -> None:
@@ -204,7 +218,8 @@ class RunTrainer(PretrainingTrainer):
 
     def _held_out_metrics(self, data: list[HeldOut]) -> dict[str, float]:
         parts = [(each.name, each.weight, self._held_out_totals(each.streams)) for each in data]
-        return mixed_metrics(parts, self._pretraining_model.loss_weights)
+        metrics = mixed_metrics(parts, self._pretraining_model.loss_weights)
+        return metrics | ({"word_frequency_loss": self.parts.baseline} if "loss" in metrics else {})
 
     def _held_out_batch(self, data: RowStream, positions: range) -> Batch:
         return self.masker.held_out().batch(data.read(positions))
@@ -245,7 +260,6 @@ class RunTrainer(PretrainingTrainer):
                 export(self.plain_model, self.processing_class, draft)
                 torch.save(optimizer_state, draft / OPTIMIZER_FILE)
                 self._save_scaler(str(draft))
-                self.state.train_batch_size = None  # or the Trainer warns when a resume has another
                 self.state.save_to_json(draft / STATE_FILE)
 
         self.team.first(write)

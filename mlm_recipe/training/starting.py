@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import set_seed
 
+from mlm_recipe.collation.streamed import UNKNOWN_SIZE
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.preparing import Corpus
 from mlm_recipe.messages import count, log
@@ -26,6 +27,11 @@ def starting_model(
         model = pretrained_model(recipe, str(checkpoint.folder), tokenizer, tokenizer)
     elif recipe.model_name_or_path:
         model = pretrained_model(recipe, recipe.model_name_or_path, tokenizer, own_tokenizer)
+        if heads := model.untrained_heads:
+            advice = " For an ELECTRA discriminator, try objective rtd." * ("generator_predictions" in heads)
+            log.warning(
+                f"The model's files lack weights of {', '.join(heads)}, which start untrained.{advice}"
+            )
     else:
         model = new_model(recipe, tokenizer, recipe.max_seq_length)
         if checkpoint is not None:
@@ -42,7 +48,8 @@ def starting_model(
     return model
 
 
-def announce(trainer: RunTrainer) -> None:
+def announce(trainer: RunTrainer) -> dict[str, Any]:
+    """Returns the figures. Under a time budget, tokens and epochs are estimates."""
     recipe, args, batches, model = trainer.recipe, trainer.args, trainer.budget.batches, trainer.model
     parameters, (layers, width, _) = (
         sum(weight.numel() for weight in model.parameters()),
@@ -66,10 +73,15 @@ def announce(trainer: RunTrainer) -> None:
     log.info(
         f"Settings: {', '.join(f'{key} {getattr(recipe, key)}' for key in keys if getattr(recipe, key))}."
     )
-    log.info(f"All of them are in {trainer.folder / 'recipe.yaml'}.")
+    stream, density = trainer.parts.feed.streams[recipe.max_seq_length], recipe.signal_density
+    tokens = round(trainer.budget.planned_tokens() or trainer.parts.expected_tokens)
+    epochs = None if stream.tokens > UNKNOWN_SIZE / 100 else tokens / stream.tokens
+    passes = "" if epochs is None else f", {epochs:,.2f} epochs"
+    log.info(f"Expected: about {tokens:,} tokens{passes}, at a signal density of {density:.2f}.")
     length = f"{recipe.max_seconds:g} seconds" if recipe.max_seconds else count(args.max_steps, "step")
     log.info(
         f"Training for {length} on the {args.device.type} in {args.mixed_precision.replace('no', 'fp32')}."
     )
     if (checkpoint := trainer.parts.checkpoint) is not None:
         log.info(f"Resuming from {checkpoint.folder}.")
+    return {"parameters": parameters, "tokens": tokens, "epochs": epochs, "signal_density": density}

@@ -51,7 +51,7 @@ class Tally:
     def totals(self, accelerator: Any) -> dict[str, float]:
         """Over all processes, each of which must call this."""
         values = [float(value) for value in self.sums.values()]
-        if accelerator.num_processes > 1:
+        if accelerator is not None and accelerator.num_processes > 1:
             local = torch.tensor(values, dtype=torch.float64, device=accelerator.device)
             values = accelerator.reduce(local, "sum").tolist()
         return dict(zip(FIELDS, values, strict=True))

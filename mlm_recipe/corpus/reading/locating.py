@@ -24,7 +24,7 @@ SAVED_SPLITS, SAVED_STATE = "dataset_dict.json", "state.json"
 HELD_OUT_SPLITS = ("validation", "valid", "dev")
 
 
-def find_files(patterns: list[str], key: str) -> list[Path]:
+def find_files(patterns: list[str], key: str, other_suffixes: tuple[str, ...] = ()) -> list[Path]:
     found: dict[Path, Path] = {}
     for pattern in patterns:
         path = _in_package(pattern) if pattern.startswith(PACKAGE_PREFIX) else Path(pattern).expanduser()
@@ -36,7 +36,7 @@ def find_files(patterns: list[str], key: str) -> list[Path]:
                 raise RecipeError(
                     f"{match} is not a regular file, and text is read more than once. Save it first."
                 )
-            for file in _in_folder(match, key) if match.is_dir() else [match]:
+            for file in _in_folder(match, key, {*FORMAT_OF, *other_suffixes}) if match.is_dir() else [match]:
                 found.setdefault(file.resolve(), file)
     if not found:
         raise RecipeError(f"No text was found in {', '.join(patterns)}. Point {key} at files of text.")
@@ -76,16 +76,16 @@ def _in_package(pattern: str) -> Path:
     return Path(spec.submodule_search_locations[0], inside)
 
 
-def _in_folder(folder: Path, key: str) -> list[Path]:
+def _in_folder(folder: Path, key: str, known: set[str]) -> list[Path]:
     files = list(_walk(folder, key, set()))
-    readable = [path for path in files if format_suffix(path) in FORMAT_OF]
-    if skipped := [path for path in files if format_suffix(path) not in FORMAT_OF]:
+    readable = [path for path in files if format_suffix(path) in known]
+    if skipped := [path for path in files if format_suffix(path) not in known]:
         log.warning(
             f"Skipped {count(len(skipped), 'file')} in {folder} not named like a known format, such as "
             f"{skipped[0].name}. To read such files as text, name them with a glob."
         )
     data = [path for path in readable if not ABOUT_THE_DATA.fullmatch(path.name)]
-    is_data_set = any(FORMAT_OF[format_suffix(path)] != "text" for path in data)
+    is_data_set = any(FORMAT_OF.get(format_suffix(path)) != "text" for path in data)
     return data if is_data_set else readable
 
 

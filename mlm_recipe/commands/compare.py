@@ -1,0 +1,82 @@
+"""`mlm-recipe compare`."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mlm_recipe.commands.terminal import aligned
+from mlm_recipe.commands.train import run_recipe
+from mlm_recipe.config.command_options import CompareOptions
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.evaluation.comparison import RunScorer, compare_scores, targets_of
+from mlm_recipe.evaluation.variants import budget_of, folder_name, variants
+from mlm_recipe.files import write_json, write_text
+from mlm_recipe.messages import RecipeError, count, log
+from mlm_recipe.publishing.record import RunRecord
+from mlm_recipe.publishing.report import render_report
+from mlm_recipe.training.arguments import world_size
+from mlm_recipe.training.run import Run
+
+COMPARISON_VERSION = 1
+
+
+def compare(
+    recipes: list[str], keys: dict[str, Any], options: CompareOptions, as_json: bool
+) -> Iterator[str]:
+    if world_size() > 1:
+        raise RecipeError(
+            "compare trains in one process. Launch each run with train, and join them with report."
+        )
+    found = variants(recipes, options.vary or [], keys)
+    folder = Path(str(next(iter(found.values())).output_dir)).expanduser()
+    if (folder / "run.json").exists():
+        raise RecipeError(f"{folder} holds a run. Choose another --output_dir for the comparison.")
+    # Seed by seed, so that a machine's drift falls on all variants alike.
+    runs = [
+        (label, _seeded(recipe, folder / folder_name(label), n))
+        for n in range(options.seeds)
+        for label, recipe in found.items()
+    ]
+    for _, recipe in runs[: len(found)]:
+        Run(recipe)  # which checks it
+    scorer, scores = RunScorer(options), dict[str, list[dict[str, float]]]()
+    for number, (label, recipe) in enumerate(runs, start=1):
+        log.info(f"\nRun {number} of {len(runs)}: {label}, seed {recipe.seed}.")
+        outcome = run_recipe(recipe)
+        assert outcome is not None
+        scores.setdefault(label, []).append(scorer.scores(recipe, outcome[0]))
+
+    comparison = compare_scores(scores, {label: targets_of(recipe) for label, recipe in runs})
+    budgets = " or ".join(dict.fromkeys(map(budget_of, found.values())))
+    tasks = f" Tasks are scored by {'a linear probe' if options.task_mode == 'probe' else 'fine-tuning'}."
+    comparison["method"] = (
+        f"Each run had {budgets}. Figures are the mean ± standard deviation of "
+        f"{count(options.seeds, 'seed')}." + (tasks if options.tasks else "")
+    )
+    write_json(folder / "comparison.json", comparison := {"format_version": COMPARISON_VERSION} | comparison)
+    write_text(folder / "comparison.md", _markdown(comparison))
+    records = [RunRecord.read(Path(str(recipe.output_dir)), label) for label, recipe in runs]
+    write_text(folder / "report.html", render_report(records, comparison))
+    if as_json:
+        yield json.dumps(comparison)
+        return
+    yield from ["", *aligned(comparison["table"]), "", comparison["method"], ""]
+    yield from (finding["text"] for finding in comparison["findings"])
+    yield f"\nreport.html, comparison.md and comparison.json are in {folder}"
+
+
+def _seeded(recipe: Recipe, folder: Path, number: int) -> Recipe:
+    seed, data_seed = recipe.seed + number, None if recipe.data_seed is None else recipe.data_seed + number
+    return recipe.replace(seed=seed, data_seed=data_seed, output_dir=str(folder / f"seed-{seed}"))
+
+
+def _markdown(comparison: dict[str, Any]) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"([\\`*\[\]<>|&])", r"\\\1", " ".join(text.split()))
+
+    head, *rows = (f"| {' | '.join(map(escaped, row))} |" for row in comparison["table"])
+    rule = "|---" + "|---:" * (len(comparison["table"][0]) - 1) + "|"
+    findings = [f"- {escaped(finding['text'])}" for finding in comparison["findings"]]
+    return "\n".join([head, rule, *rows, "", comparison["method"], "", *findings, ""])

@@ -1,0 +1,100 @@
+"""The flags of the commands that take more than a recipe."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mlm_recipe.config.recipe import READING_KEYS, option
+
+TEXT_KEYS = (
+    *("eval_files", "train_files", "dataset_name", "dataset_config_name", *READING_KEYS, "language"),
+    *("validation_split_percentage", "cache_dir", "max_seq_length", "max_eval_samples"),
+)
+SCORING_KEYS = (
+    *(
+        "pair_task",
+        "never_mask",
+        "eval_mlm_probability",
+        "eval_mask_replace_prob",
+        "eval_random_replace_prob",
+    ),
+    *("tokenizer_name", "per_device_eval_batch_size", "precision", "use_cpu"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions:
+    dry_run: bool = option(False, "Time a few steps, estimate the run's duration and memory, and stop.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreviewOptions:
+    rows: int = option(4, "Rows to show.", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions:
+    max_pseudo_sentences: int = option(
+        100, "Sentences for pseudo-perplexity, which is slow. 0 skips it.", least=0
+    )
+    minimal_pairs: list[str] | None = option(None, "Files of records with sentence_good and sentence_bad.")
+    max_pairs: int | None = option(None, "Score only this many pairs, evenly spread.", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FillMaskOptions:
+    top_k: int = option(5, "Guesses for each mask.", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneOptions:
+    train_files: list[str] | None = option(None, "JSON, CSV, TSV, Parquet, CoNLL or CoNLL-U.", section="Task")
+    eval_files: list[str] | None = option(None, "Examples to score on. Without them, a tenth is held out.")
+    dataset_name: str | None = option(None, "A Hub data set, or a GLUE task such as mrpc.")
+    dataset_config_name: str | None = option(None, "The data set's configuration.")
+    task: Literal["auto", "classification", "regression", "tagging"] = option(
+        "auto", "auto goes by the labels."
+    )
+    text_column: str | None = option(None, "The text, or the list of words. Found for you where it is clear.")
+    text_pair_column: str | None = option(None, "The second text of a pair.")
+    label_column: str | None = option(
+        None, "The label. In CoNLL its number from 1; in CoNLL-U upos if unset."
+    )
+    encoding: str | None = option(None, "Encoding of files with no byte-order mark. UTF-8 if unset.")
+    max_train_samples: int | None = option(None, "Train on a fixed sample of this many.", least=1)
+    max_eval_samples: int | None = option(None, "Score on a fixed sample of this many.", least=1)
+    max_seq_length: int = option(128, "Longer texts are cut; longer tagged sentences are split.", least=8)
+
+    mode: Literal["full", "probe"] = option(
+        "full", "Train all weights, or only a linear layer on the frozen encoder.", section="Training"
+    )
+    seeds: int = option(3, "Repeats, for the mean and the spread.", least=1)
+    seed: int = option(0, "The first of them.", least=0, below=2**31)
+    controls: bool = option(True, "Also score the same model untrained, which doubles the time.")
+    num_train_epochs: float = option(3.0, "Passes of full fine-tuning.", above=0)
+    learning_rate: float | None = option(
+        None, "Of full fine-tuning. Follows the model's width if unset.", above=0
+    )
+    per_device_train_batch_size: int = option(32, "Examples in a step.", least=1)
+    precision: Literal["auto", "fp32", "bf16"] = option("auto", "auto takes bf16 where it is fast.")
+    use_cpu: bool = option(False, "Even if there is a GPU.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions:
+    vary: list[str] | None = option(None, "KEY=A,B tries each value. Several give every combination.")
+    seeds: int = option(3, "Runs of each variant, from the recipe's seed on.", least=1)
+    tasks: list[str] | None = option(
+        None, "Folders of labelled files, named train, dev or test, to score on."
+    )
+    task_mode: Literal["full", "probe"] = option("probe", "How an encoder is fitted to a task.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions:
+    output: str | None = option(None, "The page. report.html in a lone run's folder, or here for several.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PushOptions:
+    public: bool = option(False, "Let anyone see the repository.")
+    dry_run: bool = option(False, "List what would go, and send nothing.")

@@ -1,0 +1,146 @@
+"""Scores the finished runs of a comparison, and says which differences are real."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from mlm_recipe.config.command_options import CompareOptions, FinetuneOptions
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.survey import text_hash
+from mlm_recipe.evaluation.finetuning import TaskFitter
+from mlm_recipe.evaluation.held_out import MASK_KEYS, held_out_scores, with_own_text
+from mlm_recipe.evaluation.scorer import Scorer
+from mlm_recipe.evaluation.spread import Summary, is_clear, summarised, with_spread
+from mlm_recipe.evaluation.tasks import load_task, task_files
+from mlm_recipe.files import read_json, write_json
+
+SCORES_FILE = "scores.json"
+# From a run's results. Losses compare only between variants that are scored on the same targets.
+LOSSES = (
+    "eval_mlm_loss",
+    "eval_mlm_masked_loss",
+    "eval_mlm_random_loss",
+    "eval_mlm_kept_loss",
+    "eval_clm_loss",
+    "eval_rtd_loss",
+)
+COSTS = ("signal_density", "targets_per_gigaflop", "parameters", "train_tokens", "train_runtime")
+
+
+class RunScorer:
+    """Tasks are read at once, so that a bad one is refused before any training."""
+
+    def __init__(self, options: CompareOptions) -> None:
+        self.mode, self.tasks = options.task_mode, {}
+        for folder in (Path(name).expanduser() for name in options.tasks or ()):
+            files: Any = task_files(folder)
+            self.tasks[folder.resolve().name] = load_task(FinetuneOptions(**files))
+
+    def scores(self, recipe: Recipe, results: dict[str, Any]) -> dict[str, float]:
+        """What takes time is kept in the run's folder, under a key of all that it depends on."""
+        folder = Path(str(recipe.output_dir)).expanduser()
+        kept = read_json(folder / SCORES_FILE)["scores"] if (folder / SCORES_FILE).exists() else {}
+        scores = {key: results[key] for key in (*LOSSES, *COSTS) if results.get(key) is not None}
+
+        def remembered(what: Any, work: Any, *arguments: Any) -> dict[str, float]:
+            key = f"{text_hash(json.dumps([what, results['step']])):x}"
+            if key not in kept:
+                kept[key] = work(*arguments)
+                write_json(folder / SCORES_FILE, {"format_version": 1, "scores": kept})
+            return dict(kept[key])
+
+        for name, task in self.tasks.items():
+            scores |= remembered([name, self.mode, dataclasses.astuple(task)], self._task, name, recipe)
+        if (
+            recipe.pair_task != "none"
+            and recipe.objective == "mlm"
+            and "eval_pair_loss" in results
+            and not recipe.corpora
+        ):
+            for task_name in ("nsp", "sop"):
+                scores |= remembered(task_name, _pair_scores, str(folder), task_name)
+        return scores
+
+    def _task(self, name: str, recipe: Recipe) -> dict[str, float]:
+        options = FinetuneOptions(mode=self.mode, use_cpu=bool(recipe.trainer_options.get("use_cpu")))
+        found = TaskFitter(str(recipe.output_dir), self.tasks[name], options).score(recipe.seed)
+        metric = next(iter(found))
+        return {f"{name} {metric}": found[metric]}
+
+
+def _pair_scores(folder: str, task: str) -> dict[str, float]:
+    found = held_out_scores(Scorer(folder, with_own_text(folder, {"pair_task": task})), pseudo_sentences=0)
+    names = {
+        "eval_pair_accuracy": f"pair head on {task}",
+        "eval_overlap_rule_accuracy": f"overlap rule on {task}",
+    }
+    return {label: found[key] for key, label in names.items() if key in found}
+
+
+def targets_of(recipe: Recipe) -> str:
+    """Equal for runs whose held-out losses are over the same targets."""
+    stored = read_json(Path(str(recipe.output_dir), "run.json").expanduser())
+    masks = [
+        getattr(recipe, key)
+        for key in (*MASK_KEYS, "max_seq_length", "max_eval_samples", "bidirectional_clm")
+    ]
+    return json.dumps([stored["token_digest"], stored["corpus"]["held-out text"], recipe.objective, masks])
+
+
+def compare_scores(runs: dict[str, list[dict[str, float]]], targets: dict[str, str]) -> dict[str, Any]:
+    """From each variant's scores for each seed."""
+    summaries = {
+        label: {key: summarised([run[key] for run in seeds if key in run]) for key in seeds[0]}
+        for label, seeds in runs.items()
+    }
+    measured = dict.fromkeys(key for each in summaries.values() for key in each)
+    keys = sorted(measured, key=lambda key: (key in COSTS, key not in LOSSES))
+    table = [["", *summaries]]
+    table += [[key, *(_cell(key, each.get(key)) for each in summaries.values())] for key in keys]
+    return {"variants": summaries, "table": table, "findings": list(_findings(summaries, keys, targets))}
+
+
+def _cell(key: str, summary: Summary | None) -> str:
+    if summary is None:
+        return "–"
+    return (
+        with_spread(summary)
+        if key not in COSTS
+        else f"{summary['mean']:,.{0 if summary['mean'] >= 10 else 2}f}"
+    )
+
+
+def _findings(
+    summaries: dict[str, dict[str, Summary]], keys: Sequence[str], targets: dict[str, str]
+) -> Iterator[Any]:
+    if len(set(targets.values())) > 1:
+        text = "The variants are not all scored on the same targets, so their losses do not all compare."
+        yield {"metric": None, "is_clear": False, "text": f"{text} Task scores (--tasks) do."}
+    for key in keys:
+        if key in COSTS or key in LOSSES[1:4] or key.startswith("overlap rule"):
+            continue
+        is_loss, scored = key in LOSSES, [label for label in summaries if key in summaries[label]]
+        for group in dict.fromkeys(targets[label] if is_loss else "" for label in scored):
+            rivals = [label for label in scored if not is_loss or targets[label] == group]
+            best, *others = sorted(
+                rivals, key=lambda label: summaries[label][key]["mean"], reverse=not is_loss
+            )
+            if others:
+                yield _finding(
+                    key,
+                    best,
+                    {label: is_clear(summaries[best][key], summaries[label][key]) for label in others},
+                )
+
+
+def _finding(key: str, best: str, margins: dict[str, bool | None]) -> dict[str, Any]:
+    close = [label for label, is_real in margins.items() if not is_real]
+    if None in margins.values():
+        text = f"{key}: {best} is ahead, but with one seed that may be chance."
+    elif close:
+        text = f"{key}: {best} is ahead, but within the spread over seeds of {' and '.join(close)}."
+    else:
+        text = f"{key}: {best} is best, by more than the spread over seeds."
+    return {"metric": key, "best": best, "is_clear": not close, "text": text}

@@ -1,0 +1,59 @@
+"""Scores a trained model on held-out text, with the masks that a run uses."""
+
+from pathlib import Path
+from typing import Any
+
+from mlm_recipe.collation.stream import held_out_streams
+from mlm_recipe.collation.template import Template
+from mlm_recipe.config.command_options import TEXT_KEYS
+from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.corpus.facts import count_tokens
+from mlm_recipe.corpus.preparing import CorpusRequest
+from mlm_recipe.corpus.tokenizer import id_count
+from mlm_recipe.evaluation.likelihood import pseudo_perplexities, sample_sentences
+from mlm_recipe.evaluation.overlap import overlap_rule_accuracy
+from mlm_recipe.evaluation.scorer import Scorer
+from mlm_recipe.messages import RecipeError
+
+SOURCES = ("eval_files", "train_files", "dataset_name")
+MASK_KEYS = ("never_mask", "eval_mlm_probability", "eval_mask_replace_prob", "eval_random_replace_prob")
+
+
+def with_own_text(model: str, keys: dict[str, Any]) -> dict[str, Any]:
+    """Where no text is named, a run is scored as it was in training."""
+    path = Path(model, "recipe.yaml").expanduser()
+    if any(keys.get(key) for key in SOURCES) or not path.is_file():
+        return keys
+    stored = load_recipe(path).to_dict()
+    return {
+        key: stored[key] for key in (*TEXT_KEYS, *MASK_KEYS, "deduplicate", "streaming") if key in stored
+    } | keys
+
+
+def has_text(scorer: Scorer) -> bool:
+    return any(getattr(scorer.recipe, key) for key in SOURCES)
+
+
+def held_out_scores(scorer: Scorer, pseudo_sentences: int) -> dict[str, float]:
+    recipe, tokenizer = scorer.recipe, scorer.tokenizer
+    request = CorpusRequest(recipe, only_held_out=True)
+    [text] = request.prepare().texts
+    if not text.held_out.documents:
+        raise RecipeError("There is no held-out text that the tokenizer knows. Give some with --eval_files.")
+    rows, *pairs = held_out_streams(text.held_out, tokenizer, recipe, not scorer.model.backbone.is_general)
+    metrics = scorer.held_out_metrics(rows) | {"unknown_share": text.facts["unknown_share"]}
+    for stream in pairs:
+        metrics |= {
+            key: value for key, value in scorer.held_out_metrics(stream).items() if key.startswith("pair_")
+        }
+        metrics["loss"] += metrics["pair_loss"]
+        counts = count_tokens(text.held_out, id_count(tokenizer))
+        metrics["overlap_rule_accuracy"] = overlap_rule_accuracy(
+            stream, Template.of(tokenizer, pair=True), counts
+        )
+    if pseudo_sentences:
+        sentences = sample_sentences(
+            request.surveys[0].held_out_documents(), pseudo_sentences, recipe.language
+        )
+        metrics |= pseudo_perplexities(scorer, sentences)
+    return {f"eval_{name}": value for name, value in metrics.items()}

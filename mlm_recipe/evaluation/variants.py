@@ -1,0 +1,82 @@
+"""The recipes that a comparison trains, checked to have equal budgets."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+from mlm_recipe.config.loading import KEY_TYPES, check_key, load_recipe
+from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
+from mlm_recipe.config.values import coerce
+from mlm_recipe.messages import RecipeError
+
+
+def variants(recipes: list[str], vary: list[str], keys: dict[str, Any]) -> dict[str, Recipe]:
+    """By label. Each has the comparison's folder as its `output_dir`."""
+    choices = dict(map(_choices, vary))
+    names = [Path(recipe).stem for recipe in recipes]
+    found: dict[str, Recipe] = {}
+    sources: list[str | None] = [*recipes] or [None]
+    for recipe, name in zip(sources, names or [""], strict=True):
+        for values in itertools.product(*choices.values()):
+            varied = dict(zip(choices, values, strict=True))
+            own = [name if names.count(name) == 1 else str(recipe)] * (len(recipes) > 1)
+            label = ", ".join([*own, *(f"{key}={value}" for key, value in varied.items())])
+            found[label] = load_recipe(recipe, "compare", **_overrides(keys, varied))
+    if len(found) < 2:
+        raise RecipeError("A comparison needs two variants or more. Give several recipes, or --vary KEY=A,B.")
+    if len({folder_name(label) for label in found}) < len(found):
+        raise RecipeError(f"Two of the variants would share a folder: {'; '.join(found)}. Rename a recipe.")
+    _check_budgets(found, is_varied=bool(choices.keys() & set(BUDGET_KEYS)))
+    output_dir = keys.get("output_dir") or (
+        next(iter(found.values())).output_dir if len(recipes) < 2 else "runs/compare"
+    )
+    return {
+        label: recipe.replace(output_dir=output_dir, push_to_hub=False) for label, recipe in found.items()
+    }
+
+
+def folder_name(label: str) -> str:
+    return re.sub(r"[^\w.=]+", "-", label).strip("-.")[:150]
+
+
+def _choices(text: str) -> tuple[str, list[str]]:
+    key, _, values = text.partition("=")
+    key = key.strip().replace("-", "_")
+    if not values or key in ("seed", "output_dir"):
+        raise RecipeError(
+            f"--vary takes a recipe key and its values, such as mlm_probability=0.15,0.3, not '{text}'."
+        )
+    check_key(key.partition(".")[0], " in --vary")
+    # A comma inside braces or brackets belongs to its value.
+    return key, list(
+        dict.fromkeys(part.strip() for part in re.findall(r"(?:\{[^}]*\}|\[[^\]]*\]|[^,])+", values))
+    )
+
+
+def _overrides(keys: dict[str, Any], varied: dict[str, str]) -> dict[str, Any]:
+    """`model_config.hidden_size` varies one field of a mapping."""
+    result = dict(keys)
+    for key, value in varied.items():
+        outer, _, inner = key.partition(".")
+        result[outer] = (
+            coerce(outer, result.get(outer, {}), KEY_TYPES[outer]) | {inner: value} if inner else value
+        )
+    return result
+
+
+def budget_of(recipe: Recipe) -> str:
+    return next((f"{key} {getattr(recipe, key):,.10g}" for key in BUDGET_KEYS if getattr(recipe, key)), "")
+
+
+def _check_budgets(found: dict[str, Recipe], is_varied: bool) -> None:
+    def size(recipe: Recipe) -> Any:
+        step = (recipe.global_batch_size, recipe.max_seq_length, str(recipe.seq_length_phases))
+        return budget_of(recipe), step if recipe.max_steps else None
+
+    sizes = {size(recipe) for recipe in found.values()}
+    if not is_varied and (len(sizes) > 1 or not sizes.pop()[0]):
+        raise RecipeError(
+            "The variants need one equal budget. Give it as --max_tokens, --max_flops or --max_seconds; "
+            "steps are equal only with equal batches."
+        )

@@ -1,0 +1,1 @@
+"""Tells others about a run: its report, its model card, experiment trackers and the Hub."""

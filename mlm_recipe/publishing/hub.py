@@ -1,0 +1,117 @@
+"""Talks to the Hugging Face Hub, with the user's usual login."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub.utils import validate_repo_id
+
+from mlm_recipe.messages import RecipeError, log, summary
+from mlm_recipe.publishing.upload import files_to_upload
+
+Result = TypeVar("Result")
+WAITS, LONGEST_WAIT = (1, 3, 8), 120  # seconds before each new try
+LOG_IN = "Log in with 'hf auth login', using a token that may write"
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _with_retries(request: Callable[[], Result]) -> Result:
+    """Again after a rate limit, a server's error or a lost connection."""
+    for wait in WAITS:
+        try:
+            return request()
+        except Exception as error:
+            status = _status(error)
+            is_lost = status is None and not isinstance(error, ValueError | OSError)
+            if not (is_lost or status == 429 or (status or 0) >= 500):
+                raise
+            asked = getattr(getattr(error, "response", None), "headers", {}).get("Retry-After", "")
+            seconds = min(int(asked), LONGEST_WAIT) if asked.isdecimal() else wait
+            log.warning(
+                f"The Hub {f'answered {status}' if status else 'did not answer'}. Trying again in {seconds} "
+                "s."
+            )
+            time.sleep(seconds)
+    return request()
+
+
+def _reason(error: Exception) -> str:
+    if _status(error) in (401, 403):
+        return f"the Hub refused the login ({_status(error)}). {LOG_IN}"
+    if _status(error) == 429:
+        return "the Hub is limiting requests (429). Wait a while"
+    return f"{summary(error).replace(get_token() or chr(0), '...')}. Check your connection"
+
+
+def checked_name(repo_id: str) -> str:
+    try:
+        validate_repo_id(repo_id)
+    except ValueError:
+        raise RecipeError(
+            f"'{repo_id}' cannot name a repository. Use NAME or OWNER/NAME, of letters, digits, '-', '_' "
+            "and '.'."
+        ) from None
+    return repo_id
+
+
+def check_login(repo_id: str) -> str:
+    """The repository's full name, if the user may write there."""
+    owner, _, name = checked_name(repo_id).rpartition("/")
+    if not get_token():
+        raise RecipeError(f"Uploading needs a Hugging Face login. {LOG_IN}.")
+    try:
+        user: Any = _with_retries(HfApi().whoami)
+    except Exception as error:
+        raise RecipeError(f"Cannot check the Hugging Face login: {_reason(error)}.") from None
+    if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise RecipeError(f"The Hugging Face token can only read. {LOG_IN}.")
+    owners = [user["name"], *(each["name"] for each in user.get("orgs", ()))]
+    if owner and "orgs" in user and owner.lower() not in map(str.lower, owners):
+        raise RecipeError(
+            f"You are logged in as {user['name']}, who is not in {owner}. Use one of: {', '.join(owners)}."
+        )
+    return f"{owner or user['name']}/{name}"
+
+
+def push_model(folder: Path, repo_id: str, is_public: bool) -> str:
+    """In one commit, so that the repository never holds half a model. Returns its address."""
+    files_to_upload(folder, repo_id)
+    api, repo_id = HfApi(), check_login(repo_id)
+    files = files_to_upload(folder, repo_id)
+
+    def commit() -> None:
+        additions = [CommitOperationAdd(name, content) for name, content in files.items()]
+        api.create_commit(repo_id, additions, commit_message="Upload with mlm-recipe")
+
+    try:
+        _create(api, repo_id, is_public)
+        _with_retries(commit)
+    except RecipeError:
+        raise
+    except Exception as error:
+        raise RecipeError(
+            f"The upload failed: {_reason(error)}, then run 'mlm-recipe push' for {repo_id}. The model is "
+            f"safe in {folder}."
+        ) from None
+    return f"{api.endpoint}/{repo_id}"
+
+
+def _create(api: Any, repo_id: str, is_public: bool) -> None:
+    try:
+        _with_retries(lambda: api.create_repo(repo_id, private=not is_public))
+    except Exception as error:
+        if _status(error) not in (403, 409):  # it exists, or a token may write to it but create nothing
+            raise
+        is_private = _with_retries(lambda: api.model_info(repo_id)).private
+        if is_private is False and not is_public:
+            raise RecipeError(
+                f"{repo_id} exists and anyone can see it. To upload there, add --public, or set "
+                "hub_private_repo to false in a recipe."
+            ) from None
+        if is_private and is_public:
+            log.warning(f"{repo_id} exists and stays private. Its settings on the Hub can change that.")

@@ -1,0 +1,98 @@
+"""What a run's folder says of it."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from mlm_recipe.files import read_json
+from mlm_recipe.messages import RecipeError, summary
+from mlm_recipe.training.health import LEARNED_MARGIN, loss_to_judge
+from mlm_recipe.training.run_folder import METRICS_FILE, RESULTS_FILE
+
+FINDINGS_FILE, FINDINGS_VERSION = "findings.json", 1
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """`findings` holds the corpus's facts, examples and warnings. An unfinished run has no `results`."""
+
+    name: str
+    recipe: dict[str, Any]
+    history: list[dict[str, Any]]
+    results: dict[str, Any] | None
+    findings: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path, name: str | None = None) -> Self:
+        if not (folder / METRICS_FILE).is_file():
+            raise RecipeError(
+                f"{folder} has no {METRICS_FILE}. Give the output_dir of a run that has started."
+            )
+        try:
+            lines = (
+                (folder / METRICS_FILE).read_text(encoding="utf-8").split("\n")[:-1]
+            )  # the rest is being written
+            results, findings = (
+                read_json(folder / n) if (folder / n).exists() else None
+                for n in (RESULTS_FILE, FINDINGS_FILE)
+            )
+            recipe = yaml.safe_load((folder / "recipe.yaml").read_bytes())
+            return cls(
+                name or folder.resolve().name, recipe, list(map(json.loads, lines)), results, findings or {}
+            )
+        except (ValueError, yaml.YAMLError) as error:
+            raise RecipeError(f"A record in {folder} is damaged: {summary(error)}. Restore it.") from None
+
+    def finished(self, results: dict[str, Any]) -> Self:
+        return replace(self, results=results)
+
+    @property
+    def objective(self) -> str:
+        return str(self.recipe.get("objective", "mlm"))
+
+    @property
+    def latest(self) -> dict[str, Any]:
+        return {key: value for entry in (*self.history, self.results or {}) for key, value in entry.items()}
+
+    @property
+    def baseline(self) -> float | None:
+        return self.latest.get("word_frequency_loss", self.latest.get("eval_word_frequency_loss"))
+
+    def verdict(self) -> tuple[str, str]:
+        """A grade (good, poor or unknown) and a sentence."""
+        latest = self.latest
+        state = "" if self.results else f"This run is unfinished, at step {latest.get('step', 0):,}. "
+        loss, baseline = loss_to_judge(latest, self.objective), self.baseline
+        if loss is None or baseline is None:
+            return (
+                "unknown",
+                f"{state}There is no held-out score, so it is not known how well the model learned.",
+            )
+        if self.recipe.get("bidirectional_clm") and self.objective == "clm":
+            return (
+                "poor",
+                f"{state}The model sees the token that it predicts, so its loss of {loss:.2f} shows copying.",
+            )
+        what = {"mlm": "on masked tokens", "rtd": "on its generator's masked tokens", "clm": "on next tokens"}
+        figures = f"a held-out loss of {loss:.2f} {what[self.objective]}, against {baseline:.2f} for word frequencies"
+        if loss > baseline - LEARNED_MARGIN:
+            return "poor", f"{state}The model is no better than word frequencies: {figures}."
+        if self.objective == "rtd":
+            detection, trivial = latest["eval_rtd_loss"], latest["eval_rtd_baseline_loss"]
+            figures = f"a detection loss of {detection:.3f} against a trivial {trivial:.3f}, and {figures}"
+            if detection > 0.98 * trivial:
+                return "poor", f"{state}The model does not yet tell replaced tokens apart: {figures}."
+        if (before := latest.get(f"initial_eval_{self.objective}_loss")) and self.recipe.get(
+            "model_name_or_path"
+        ):
+            after = latest[f"eval_{self.objective}_loss"]
+            change = f"its held-out loss went from {before:.2f} to {after:.2f}"
+            return (
+                ("good", f"{state}The model has adapted: {change}.")
+                if after < before
+                else ("poor", f"{state}The model has not improved: {change}.")
+            )
+        return "good", f"{state}The model has learned: {figures}."

@@ -1,0 +1,117 @@
+"""One self-contained HTML page for one run or several. It has no script and loads nothing."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jinja2
+
+from mlm_recipe.publishing.charts import Line, Point, chart, short
+from mlm_recipe.publishing.record import RunRecord
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("mlm_recipe.publishing"),
+    autoescape=jinja2.select_autoescape(["html"]),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+TEMPLATES.filters["short"] = short
+SCORES = {
+    "eval_mlm_loss": "Held-out masked loss",
+    "eval_mlm_accuracy": "Held-out masked accuracy",
+    "eval_mlm_masked_loss": "Loss where a target was masked",
+    "eval_mlm_random_loss": "Loss where it was a random token",
+    "eval_mlm_kept_loss": "Loss where it was kept",
+    "eval_clm_loss": "Held-out next-token loss",
+    "eval_clm_accuracy": "Held-out next-token accuracy",
+    "word_frequency_loss": "Loss of word frequencies alone",
+    "eval_rtd_loss": "Held-out detection loss",
+    "eval_rtd_baseline_loss": "Trivial detection loss",
+    "eval_rtd_precision": "Detection precision",
+    "eval_rtd_recall": "Detection recall",
+    "eval_pair_accuracy": "Held-out pair accuracy",
+    "initial_eval_mlm_loss": "Held-out masked loss at the start",
+    "initial_eval_general_mlm_loss": "Loss on general text at the start",
+    "eval_general_mlm_loss": "Loss on general text",
+    "signal_density": "Signal density",
+    "padding_share": "Padding",
+    "parameters": "Parameters",
+    "train_tokens": "Tokens trained on",
+    "epoch": "Epochs",
+    "train_runtime": "Seconds",
+    "tokens_per_second": "Tokens a second",
+}
+
+
+def shown(key: str, value: float | None) -> str:
+    if value is None:
+        return "–"
+    if key.endswith(("accuracy", "precision", "recall", "share", "overlap")):
+        return f"{value:.1%}"
+    return (
+        f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3f}" if key.endswith("loss") else f"{value:.2f}"
+    )
+
+
+TEMPLATES.globals["shown"] = shown
+
+
+def score_rows(runs: Sequence[RunRecord]) -> list[list[str]]:
+    latest, labels = [run.latest for run in runs], dict(SCORES)
+    for name in (name for run in runs for name in run.recipe.get("corpora", ())):
+        labels |= {f"eval_{name}_{task}_loss": f"Held-out loss on {name}" for task in ("mlm", "clm")}
+    keys = [key for key in labels if any(each.get(key) is not None for each in latest)]
+    return [[labels[key], *(shown(key, each.get(key)) for each in latest)] for key in keys]
+
+
+def _points(run: RunRecord, key: str, axis: str) -> list[Point]:
+    return [(entry[axis], entry[key]) for entry in run.history if entry.get(key) is not None]
+
+
+def _charts(runs: Sequence[RunRecord]) -> Iterator[dict[str, Any] | None]:
+    """Runs of one name, such as seeds, share a colour. Several runs are compared by time."""
+    axis, names = "step" if len(runs) == 1 else "seconds", list(dict.fromkeys(run.name for run in runs))
+    end = max((entry[axis] for run in runs for entry in run.history), default=1)
+
+    def lines(key: str, label: str, style: str = "solid") -> list[Line]:
+        named = (label if len(runs) == 1 else run.name for run in runs)
+        return [
+            Line(name, _points(run, key, axis), names.index(run.name), style)
+            for run, name in zip(runs, named, strict=True)
+        ]
+
+    def losses(task: str) -> list[Line]:
+        return lines(f"{task}_loss", "training", "faint") + lines(f"eval_{task}_loss", "held-out", "marked")
+
+    for task, title in (("mlm", "Masked loss"), ("clm", "Next-token loss")):
+        levels = {
+            round(run.baseline, 2) for run in runs if run.baseline and _points(run, f"{task}_loss", axis)
+        }
+        baselines = [Line("word frequencies", [(0, level), (end, level)], -1, "dashed") for level in levels]
+        yield chart(f"{title}, in nats", axis, losses(task) + baselines)
+    trivial = [line._replace(label="trivial", colour=-1) for line in lines("rtd_baseline_loss", "", "dashed")]
+    yield chart("Detection loss, in nats", axis, losses("rtd") + trivial)
+    yield chart("Pair loss, in nats", axis, losses("pair"))
+    yield chart(
+        "Signal density: scored positions for each real token",
+        axis,
+        lines("signal_density", "training"),
+        True,
+    )
+    yield chart("Throughput, in tokens a second", axis, lines("tokens_per_second", "training"), True)
+
+
+def render_report(runs: Sequence[RunRecord], comparison: dict[str, Any] | None = None) -> str:
+    """With a comparison, its table and findings lead, and only the first run of each name is described."""
+    described = list({run.name: run for run in reversed(runs)}.values())[::-1]
+    settings = list(dict.fromkeys(key for run in described for key in run.recipe))
+    if len(described) > 1:
+        settings = [key for key in settings if len({repr(run.recipe.get(key)) for run in described}) > 1]
+    return TEMPLATES.get_template("report.html").render(
+        runs=described,
+        comparison=comparison,
+        charts=list(filter(None, _charts(runs))),
+        scores=score_rows(described),
+        settings=[[key, *(run.recipe.get(key, "–") for run in described)] for key in settings],
+    )

@@ -1,0 +1,72 @@
+"""What goes to the Hub: a list of allowed files, with no local path in them."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mlm_recipe.config.recipe import SCHEMES
+from mlm_recipe.files import read_json
+from mlm_recipe.messages import RecipeError
+from mlm_recipe.models.detection import GENERATOR_FOLDER
+from mlm_recipe.publishing.card import for_repository, hub_name, render_card
+from mlm_recipe.training.run_folder import FILE_KEYS, FOLDER_KEYS, RESULTS_FILE
+
+AS_THEY_ARE = re.compile(
+    r".+\.safetensors(\.index\.json)?|tokenizer\.json|vocab\.(txt|json)|merges\.txt|.+\.model"
+    r"|(added_tokens|special_tokens_map|generation_config)\.json|LICENSE"
+)
+WITH_PATHS = ("config.json", "tokenizer_config.json")
+PRIVATE_KEYS = (
+    *FILE_KEYS,
+    *("cache_dir", "output_dir", "new_words_file", "run_name", "project", "report_to"),
+    *("push_to_hub", "hub_model_id", "hub_private_repo"),
+)
+
+
+def files_to_upload(folder: Path, repo_id: str) -> dict[str, Path | bytes]:
+    if not (folder / "config.json").is_file() or not any(folder.glob("model*.safetensors")):
+        raise RecipeError(
+            f"{folder} holds no finished model. Give a run's output_dir, or one of its checkpoints."
+        )
+    files: dict[str, Path | bytes] = {}
+    for path in sorted([*folder.iterdir(), *(folder / GENERATOR_FOLDER).glob("*")]):
+        name = path.relative_to(folder).as_posix()
+        if path.name in WITH_PATHS:
+            files[name] = (json.dumps(_without_paths(read_json(path)), indent=2) + "\n").encode()
+        elif (
+            path.is_file()
+            and AS_THEY_ARE.fullmatch(path.name)
+            and not path.name.startswith((".", "optimizer"))
+        ):
+            files[name] = path
+    if (folder / "recipe.yaml").is_file():
+        recipe = _shareable(yaml.safe_load((folder / "recipe.yaml").read_bytes()))
+        files["recipe.yaml"] = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).encode()
+    if (folder / RESULTS_FILE).is_file():
+        files[RESULTS_FILE] = folder / RESULTS_FILE
+    has_card = (folder / "README.md").is_file()
+    card = (
+        (folder / "README.md").read_text("utf-8-sig")
+        if has_card
+        else render_card(read_json(folder / "config.json"), None)
+    )
+    return files | {"README.md": for_repository(card, repo_id).encode()}
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value for key, value in settings.items() if not key.endswith(("name_or_path", "_file", "_dir"))
+    }
+
+
+def _shareable(recipe: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in recipe.items() if key not in PRIVATE_KEYS}
+    kept = {key: value for key, value in kept.items() if key not in FOLDER_KEYS or hub_name(value)}
+    if kept.get("masking", "token") not in SCHEMES:
+        kept["masking"] = re.split(r"[/\\]", kept["masking"])[-1]
+    if "corpora" in kept:
+        kept["corpora"] = {name: _shareable(keys) for name, keys in kept["corpora"].items()}
+    return kept
