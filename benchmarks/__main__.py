@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks import crashes, quality, scale, speed
+from benchmarks import crashes, quality, scale, scores, speed
 from benchmarks.harness import Bench, describe_hardware, markdown_table
 from benchmarks.plot import plot_race
 from mlm_recipe.files import write_json, write_text
@@ -21,6 +21,7 @@ PARTS = {
     "overhead": speed.overhead,
     "preparing": scale.preparing,
     "crashes": crashes.crashes,
+    "scores": scores.scores,
     "uses": quality.uses,
 }
 USUAL_PARTS = ["race", "same_model", "collating", "overhead"]

@@ -27,14 +27,15 @@ class Bench:
             "tokenizer_name": self.shared / "bench/wordpiece-8k",
         }
 
-    def product(self, name: str, **keys: Any) -> dict[str, Any]:
+    def command(self, *words: Any, **keys: Any) -> dict[str, Any]:
         flags = [
             f"--{key}={json.dumps(value) if isinstance(value, dict) else value}"
             for key, value in keys.items()
         ]
-        return run_python(
-            "-m", "mlm_recipe", "train", "fast", "--json", f"--output_dir={self.work / name}", *flags
-        )
+        return run_python("-m", "mlm_recipe", *words, "--json", *flags)
+
+    def product(self, name: str, **keys: Any) -> dict[str, Any]:
+        return self.command("train", "fast", output_dir=self.work / name, **keys)
 
     def stock(self, name: str, **options: Any) -> dict[str, Any]:
         flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]

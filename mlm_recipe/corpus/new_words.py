@@ -29,7 +29,7 @@ def given_words(recipe: Recipe) -> list[str]:
 
 def pieces_of(word: str, tokenizer: Any) -> list[int]:
     """As it stands inside a sentence."""
-    return list(tokenizer.encode(f" {word}", add_special_tokens=False))
+    return list(tokenizer.encode(f" {word}", add_special_tokens=False, verbose=False))
 
 
 def _normalised(text: str, tokenizer: Any) -> str:

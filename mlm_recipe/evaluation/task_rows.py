@@ -36,7 +36,9 @@ def word_rows(examples: Sequence[Example], tokenizer: Any, length: int, is_causa
     """A long sentence takes several rows, so that every word is scored. A decoder knows a word at its end."""
     template, labels = Template.of(tokenizer, pair=False), 0
     room, words = template.room(length), sorted({word for example in examples for word in example.texts})
-    encoded = tokenizer([f" {word}" for word in words], add_special_tokens=False, split_special_tokens=True)
+    encoded = tokenizer(
+        [f" {word}" for word in words], add_special_tokens=False, split_special_tokens=True, verbose=False
+    )
     nothing = [tokenizer.pad_token_id if tokenizer.unk_token_id is None else tokenizer.unk_token_id]
     pieces = {word: ids[:room] or nothing for word, ids in zip(words, encoded["input_ids"], strict=True)}
     for example in examples:

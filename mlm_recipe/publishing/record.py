@@ -74,7 +74,7 @@ class RunRecord:
         if self.recipe.get("bidirectional_clm") and self.objective == "clm":
             return (
                 "poor",
-                f"{state}The model sees the token that it predicts, so its loss of {loss:.2f} shows copying.",
+                f"{state}The model sees what it predicts, so its loss of {loss:.2f} is copying.",
             )
         what = {"mlm": "on masked tokens", "rtd": "on its generator's masked tokens", "clm": "on next tokens"}
         figures = f"a held-out loss of {loss:.2f} {what[self.objective]}, against {baseline:.2f} for word frequencies"

@@ -97,7 +97,7 @@ TRACKERS = {"wandb": WeightsAndBiases, "tensorboard": TensorBoard}
 
 
 class Tracking(TrainerCallback):
-    """`describe` gives the resolved recipe and the run's lasting id. A tracker that fails never ends a run."""
+    """`describe` gives the resolved recipe and the run's lasting id. A failing tracker never ends a run."""
 
     def __init__(self, names: Sequence[str], describe: Callable[[], tuple[Recipe, str]]) -> None:
         self.waiting, self.describe = [name for name in names if name in TRACKERS], describe

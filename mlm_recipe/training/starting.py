@@ -77,7 +77,8 @@ def announce(trainer: RunTrainer) -> dict[str, Any]:
     tokens = round(trainer.budget.planned_tokens() or trainer.parts.expected_tokens)
     epochs = None if stream.tokens > UNKNOWN_SIZE / 100 else tokens / stream.tokens
     passes = "" if epochs is None else f", {epochs:,.2f} epochs"
-    log.info(f"Expected: about {tokens:,} tokens{passes}, at a signal density of {density:.2f}.")
+    guess = " (a rough guess; --dry_run measures it)" if recipe.max_seconds else ""
+    log.info(f"Expected: {tokens:,} tokens{passes}{guess}, at a signal density of {density:.2f}.")
     length = f"{recipe.max_seconds:g} seconds" if recipe.max_seconds else count(args.max_steps, "step")
     log.info(
         f"Training for {length} on the {args.device.type} in {args.mixed_precision.replace('no', 'fp32')}."
