@@ -6,7 +6,8 @@ INSTALLED := $(VENV)/.installed
 .DEFAULT_GOAL := help
 LAUNCHERS := cpu multi_cpu single_gpu multi_gpu fsdp multi_node
 RECIPE ?= fast
-.PHONY: help install quickstart train $(LAUNCHERS) test lint format bench
+MODEL ?= runs/quickstart
+.PHONY: help install quickstart train $(LAUNCHERS) evaluate finetune compare report push test lint format bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -22,6 +23,21 @@ train: $(INSTALLED) ## Train RECIPE with the flags in ARGS
 
 $(LAUNCHERS): $(INSTALLED)
 	$(BIN)/accelerate launch --config_file accelerate_configs/$@.yaml $(LAUNCH) -m mlm_recipe train $(RECIPE) $(ARGS)
+
+evaluate: $(INSTALLED) ## Score MODEL on held-out text
+	$(BIN)/mlm-recipe evaluate $(MODEL) $(ARGS)
+
+finetune: $(INSTALLED) ## Score MODEL on the labelled task in ARGS
+	$(BIN)/mlm-recipe finetune $(MODEL) $(ARGS)
+
+compare: $(INSTALLED) ## Compare the variants of RECIPE in ARGS
+	$(BIN)/mlm-recipe compare $(RECIPE) $(ARGS)
+
+report: $(INSTALLED) ## Write MODEL's report.html again
+	$(BIN)/mlm-recipe report $(MODEL) $(ARGS)
+
+push: $(INSTALLED) ## Upload MODEL to the private Hub repository REPO
+	$(BIN)/mlm-recipe push $(MODEL) $(REPO) $(ARGS)
 
 test: $(INSTALLED) ## Run the tests
 	$(BIN)/python -m pytest $(ARGS)

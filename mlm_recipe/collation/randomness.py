@@ -31,6 +31,7 @@ class Purpose(enum.IntEnum):
     SAMPLE = 13
     BLOCK = 14
     DROPOUT = 15
+    WORD_ORDER = 16
 
 
 def hashed(*address: Integers) -> np.ndarray:

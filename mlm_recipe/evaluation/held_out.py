@@ -25,6 +25,8 @@ def with_own_text(model: str, keys: dict[str, Any]) -> dict[str, Any]:
     if any(keys.get(key) for key in SOURCES) or not path.is_file():
         return keys
     stored = load_recipe(path).to_dict()
+    if stored["objective"] == "mlm":  # a generator has no pair head
+        keys = {"pair_task": stored["pair_task"]} | keys
     return {
         key: stored[key] for key in (*TEXT_KEYS, *MASK_KEYS, "deduplicate", "streaming") if key in stored
     } | keys

@@ -9,7 +9,7 @@ import yaml
 
 from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError, summary
-from mlm_recipe.training.health import LEARNED_MARGIN, loss_to_judge
+from mlm_recipe.training.health import LEARNED_MARGIN, ignores_word_order, loss_to_judge
 from mlm_recipe.training.run_folder import METRICS_FILE, RESULTS_FILE
 
 FINDINGS_FILE, FINDINGS_VERSION = "findings.json", 1
@@ -77,9 +77,15 @@ class RunRecord:
                 f"{state}The model sees what it predicts, so its loss of {loss:.2f} is copying.",
             )
         what = {"mlm": "on masked tokens", "rtd": "on its generator's masked tokens", "clm": "on next tokens"}
-        figures = f"a held-out loss of {loss:.2f} {what[self.objective]}, against {baseline:.2f} for word frequencies"
+        figures = f"a held-out loss of {loss:.2f} {what[self.objective]}, "
+        figures += f"against {baseline:.2f} for word frequencies"
         if loss > baseline - LEARNED_MARGIN:
             return "poor", f"{state}The model is no better than word frequencies: {figures}."
+        if evidence := ignores_word_order(latest):
+            return (
+                "poor",
+                f"{state}The model is no better than word frequencies: {evidence}. It has {figures}.",
+            )
         if self.objective == "rtd":
             detection, trivial = latest["eval_rtd_loss"], latest["eval_rtd_baseline_loss"]
             figures = f"a detection loss of {detection:.3f} against a trivial {trivial:.3f}, and {figures}"

@@ -26,6 +26,7 @@ SCORES = {
     "eval_clm_loss": "Held-out next-token loss",
     "eval_clm_accuracy": "Held-out next-token accuracy",
     "word_frequency_loss": "Loss of word frequencies alone",
+    "eval_word_order_gain": "Rise in loss with the words shuffled",
     "eval_rtd_loss": "Held-out detection loss",
     "eval_rtd_baseline_loss": "Trivial detection loss",
     "eval_rtd_precision": "Detection precision",

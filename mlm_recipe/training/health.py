@@ -24,6 +24,13 @@ def loss_to_judge(metrics: dict[str, Any], objective: str) -> float | None:
     )
 
 
+def ignores_word_order(metrics: dict[str, Any]) -> str | None:
+    """The evidence, if the model's lead over frequencies comes from little more than finishing words."""
+    if (gain := metrics.get("eval_word_order_gain", math.inf)) >= LEARNED_MARGIN:
+        return None
+    return f"beyond finishing words, it gains only {max(0, gain):.2f} from their order"
+
+
 class Health(TrainerCallback):
     """Warns once of each trouble. `diagnose` gives those that hold now."""
 
@@ -81,14 +88,16 @@ class Health(TrainerCallback):
         is_due = (progress >= 1 and (is_fresh or not scored)) or (
             0.4 <= progress < 1 and logs[-1]["step"] >= 100
         )
-        if is_due and latest > self.baseline - LEARNED_MARGIN:
+        evidence = ignores_word_order(scored[-1]) if is_fresh else None
+        if latest > self.baseline - LEARNED_MARGIN:
+            evidence = f"a loss of {latest:.2f} against {self.baseline:.2f}"
+        if is_due and evidence:
             yield (
                 "stuck",
                 (
-                    f"The model is no better than word frequencies: a loss of {latest:.2f} against "
-                    f"{self.baseline:.2f}. Give it a larger budget or a smaller model, or try another "
-                    "learning rate. If that fails, check with 'mlm-recipe preview' that the words are in "
-                    "their natural order."
+                    f"The model is no better than word frequencies: {evidence}. Give it a larger budget or "
+                    "a smaller model, or try another learning rate. If that fails, check with 'mlm-recipe "
+                    "preview' that the words are in their natural order."
                 ),
             )
 

@@ -30,6 +30,8 @@ from mlm_recipe.training.schedules import stock_shape
 from mlm_recipe.training.shapes import checked_configs, with_rows_that_fit
 from mlm_recipe.training.starting import announce, starting_model
 
+MOST_PIECES_PER_WORD = 2.5
+
 
 class Run:
     """Making one checks all that can be checked before the long work, and writes nothing.
@@ -178,6 +180,9 @@ class Run:
             tokenizer=tokenizer,
             token_counts=corpus.token_counts,
             baseline=word_frequency_loss(corpus, None if recipe.objective == "clm" else recipe.never_mask),
+            # Not where a "word" is a phrase or a gene, whose inside is much of what there is to learn.
+            checks_word_order=not recipe.model_name_or_path
+            and corpus.texts[0].facts["pieces_per_word"] < MOST_PIECES_PER_WORD,
             expected_tokens=outlook.tokens,
             flops_per_token=outlook.flops_per_token,
             top_speed=workload.flops_per_second,

@@ -15,6 +15,7 @@ from transformers import PrinterCallback, ProgressCallback, TrainerState, Traini
 from mlm_recipe.collation.feed import Feed, HeldOut
 from mlm_recipe.collation.masking import Batch, Masker
 from mlm_recipe.collation.randomness import Purpose, hashed
+from mlm_recipe.collation.shuffling import ShuffledWords
 from mlm_recipe.collation.stream import RowStream
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import Stopped
@@ -48,6 +49,7 @@ class RunParts:
     tokenizer: Any
     token_counts: np.ndarray
     baseline: float  # the loss of word frequencies
+    checks_word_order: bool
     expected_tokens: float
     flops_per_token: float  # expected over the run
     top_speed: float  # one process's best rate of floating-point operations
@@ -219,10 +221,22 @@ class RunTrainer(PretrainingTrainer):
     def _held_out_metrics(self, data: list[HeldOut]) -> dict[str, float]:
         parts = [(each.name, each.weight, self._held_out_totals(each.streams)) for each in data]
         metrics = mixed_metrics(parts, self._pretraining_model.loss_weights)
+        if self.parts.checks_word_order and self.budget.progress(self.state.global_step) >= 1:
+            task = "clm" if self.recipe.objective == "clm" else "mlm"
+            shuffled = super()._held_out_totals(ShuffledWords(data[0].streams[0], self.processing_class))
+            losses = [
+                each[f"{task}_loss_sum"] / max(1, each[f"{task}_count"]) for each in (shuffled, parts[0][2])
+            ]
+            metrics["word_order_gain"] = losses[0] - losses[1]
         return metrics | ({"word_frequency_loss": self.parts.baseline} if "loss" in metrics else {})
 
-    def _held_out_batch(self, data: RowStream, positions: range) -> Batch:
-        return self.masker.held_out().batch(data.read(positions))
+    def _held_out_batch(self, data: RowStream | ShuffledWords, positions: range) -> Batch:
+        masker = self.masker.held_out()
+        return (
+            data.batch(masker, positions)
+            if isinstance(data, ShuffledWords)
+            else masker.batch(data.read(positions))
+        )
 
     def _held_out_totals(self, data: list[RowStream]) -> dict[str, float]:
         totals = super()._held_out_totals(data[0])

@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,8 +35,10 @@ def _filled(row: list[str]) -> int:
 
 
 def _sample(head: str, delimiter: str) -> list[list[str]]:
-    rows = list(itertools.islice(_reader(io.StringIO(head), delimiter), SAMPLED_ROWS))
-    return rows[:-1] if len(head) >= SAMPLED_CHARACTERS - 1 and len(rows) > 1 else rows
+    is_cut = len(head) >= SAMPLED_CHARACTERS - 1
+    quoting = _quoting(io.StringIO(head), delimiter, is_cut)
+    rows = list(itertools.islice(_reader(io.StringIO(head), delimiter, quoting), SAMPLED_ROWS))
+    return rows[:-1] if is_cut and len(rows) > 1 else rows
 
 
 def _could_be_header(row: list[str]) -> bool:
@@ -86,15 +88,16 @@ def _guessed_layout(head: str) -> Layout:
     return Layout(delimiter, [""] * width, 0)
 
 
-def _quoting(path: Path, encoding: str | None, layout: Layout) -> Any:
+def _quoting(lines: Iterable[str], delimiter: str, is_cut: bool = False) -> Any:
     """Scripts often write tabs, or one column, with no quoting at all. Then a quote is only text."""
-    if layout.delimiter not in ("\t", NO_DELIMITER):
+    if delimiter not in ("\t", NO_DELIMITER):
         return csv.QUOTE_MINIMAL
     try:
-        for _ in _reader(read_lines(path, encoding), layout.delimiter, strict=True):
+        for _ in _reader(lines, delimiter, strict=True):
             pass
-    except csv.Error:
-        return csv.QUOTE_NONE
+    except csv.Error as error:
+        if not (is_cut and "end of data" in str(error)):
+            return csv.QUOTE_NONE
     return csv.QUOTE_MINIMAL
 
 
@@ -106,7 +109,10 @@ def table_records(path: Path, encoding: str | None, columns: Sequence[str]) -> I
     if wanted is not None and (twins := [plain_name(name) for name in names].count(plain_name(wanted))) > 1:
         raise RecipeError(f"{path} has {twins} columns named '{wanted}'. Rename all but the one to read.")
     rows = _reader(
-        read_lines(path, encoding), layout.delimiter, _quoting(path, encoding, layout), strict=True
+        read_lines(path, encoding),
+        layout.delimiter,
+        _quoting(read_lines(path, encoding), layout.delimiter),
+        strict=True,
     )
     for number in itertools.count():
         line = rows.line_num + 1

@@ -1,0 +1,96 @@
+import json
+import shutil
+import statistics
+from pathlib import Path
+
+import pytest
+
+from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.evaluation import finetuning
+from mlm_recipe.evaluation.comparison import compare_scores
+from mlm_recipe.evaluation.variants import variants
+from tests.test_finetune import write_task
+
+
+@pytest.fixture
+def flags(small_run):
+    return {key: value for key, value in small_run.items() if key != "max_steps"} | {"output_dir": "out"}
+
+
+def results(folder):
+    return [json.loads(path.read_text()) for path in sorted(Path(folder).glob("seed-*/all_results.json"))]
+
+
+def test_variants_train_on_equal_budgets_and_resume(command, flags, monkeypatch):
+    monkeypatch.setattr(finetuning, "PROBE_STEPS", 20)
+    write_task("classification", "mood")
+    words = ["compare", "--json", "--vary", "mlm_probability=0.15,0.4", "--vary", "pair_task=none,sop"]
+    flags |= {"max_tokens": 900, "seeds": 2, "tasks": "mood"}
+    first = command(*words, **flags).json
+    label, runs = "mlm_probability=0.4, pair_task=sop", results("out/mlm_probability=0.4-pair_task=sop")
+    losses = [run["eval_mlm_loss"] for run in runs]
+    expected = {"mean": statistics.mean(losses), "std": statistics.stdev(losses)}
+    assert {key: first["variants"][label]["eval_mlm_loss"][key] for key in expected} == pytest.approx(
+        expected
+    )
+    assert {"mood accuracy", "pair head on nsp", "overlap rule on sop"} <= first["variants"][label].keys()
+    assert [each["train_tokens"]["mean"] for each in first["variants"].values()] == pytest.approx(
+        [900] * 4, rel=0.1
+    )
+    assert (
+        len({run["eval_signal_density"] for run in results("out/mlm_probability=0.15-pair_task=none") + runs})
+        == 1
+    )
+    assert label in Path("out/comparison.md").read_text() and label in Path("out/report.html").read_text()
+
+    shutil.rmtree("out/mlm_probability=0.4-pair_task=sop/seed-43")
+    again = command(*words, **flags)
+    assert again.err.count("already finished") == 7 and again.json["findings"] == first["findings"]
+
+
+def test_objectives_get_equal_flops_and_their_losses_are_not_ranked(command, flags):
+    outcome = command("compare", "--vary", "objective=mlm,rtd,clm", **flags, max_flops=2e8, seeds=1)
+    runs = [results(f"out/objective={name}")[0] for name in ("mlm", "rtd", "clm")]
+    assert [run["train_flops"] for run in runs] == pytest.approx([2e8] * 3, rel=0.05)
+    assert runs[0]["train_tokens"] > runs[1]["train_tokens"] and "do not all compare" in outcome.out
+    assert "is ahead" not in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [([4.1, 4.3], "within the spread over seeds of b"), ([4.5, 4.6], "a is best"), ([5], "one seed")],
+)
+def test_a_difference_within_the_spread_is_called_so(other, words):
+    runs = {
+        label: [{"eval_mlm_loss": loss} for loss in losses]
+        for label, losses in (("a", [4.0, 4.2]), ("b", other))
+    }
+    [finding] = compare_scores(runs, {"a": "", "b": ""})["findings"]
+    assert words in finding["text"] and finding["is_clear"] == ("best" in words)
+
+
+def test_a_field_of_a_mapping_can_vary():
+    found = variants(
+        [], ["model_config.hidden_size=32,64"], {"max_tokens": 9, "model_config": "{num_hidden_layers: 2}"}
+    )
+    assert [recipe.model_config for recipe in found.values()] == [
+        {"num_hidden_layers": 2, "hidden_size": n} for n in (32, 64)
+    ]
+
+
+def test_an_unfair_or_impossible_comparison_is_refused_before_any_run(command, flags):
+    command("compare", "bert", "roberta", **flags).refuses("equal budget")
+    command("compare", "fast", **flags, max_tokens=900).refuses("two variants")
+    command("compare", "--vary", "mlm_probabilty=0.1,0.2", **flags).refuses("'mlm_probability'")
+    command("compare", "--vary", "model_type=bert,gpt2", **flags, max_tokens=900).refuses("decoder")
+    command("compare", "--vary", "seed=1,2", **flags).refuses("--vary takes")
+    command("compare", "--vary", "packing=yes,no", **flags, max_tokens=900, tasks="absent").refuses("absent")
+    assert not Path("out").exists()
+
+
+def test_the_flags_of_run_mlm_keep_their_meaning():
+    old = {"train_file": "a.txt", "validation_file": "b.txt", "line_by_line": True, "do_train": True}
+    new = {"train_files": "a.txt", "eval_files": "b.txt", "document_separator": "line"}
+    assert load_recipe(**old, config_overrides="hidden_size=64") == load_recipe(
+        **new, model_config={"hidden_size": 64}
+    )
