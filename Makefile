@@ -7,7 +7,7 @@ INSTALLED := $(VENV)/.installed
 LAUNCHERS := cpu multi_cpu single_gpu multi_gpu fsdp multi_node
 RECIPE ?= fast
 MODEL ?= runs/quickstart
-.PHONY: help install quickstart train $(LAUNCHERS) evaluate finetune compare report push test lint format bench
+.PHONY: help install quickstart train $(LAUNCHERS) evaluate finetune compare report push test lint format docs bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -44,6 +44,9 @@ test: $(INSTALLED) ## Run the tests
 
 bench: $(INSTALLED) ## Race the stock script, for about 40 minutes (see docs/performance.md)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(INSTALLED) ## Write docs/keys.md from the options
+	$(BIN)/python -m mlm_recipe.config.reference > docs/keys.md
 
 lint: $(INSTALLED) ## Check style and types
 	$(BIN)/ruff check .

@@ -87,7 +87,7 @@ def diagnosis(losses, held_out=(), progress=0.5, **logs):
     usual = {"epoch": 0.5, "padding_share": 0, "data_wait_share": 0.02, "seconds": 60}
     history = [usual | logs | {"step": 50 * n, "mlm_loss": loss} for n, loss in enumerate(losses, 1)]
     history += [{"step": 50 * len(losses), "eval_mlm_loss": loss} for loss in held_out]
-    return Health(load_recipe(), None, 7.0, 8192).diagnose(history, progress)
+    return Health(load_recipe(), None, 7.0, 8192, True).diagnose(history, progress)
 
 
 @pytest.mark.parametrize(

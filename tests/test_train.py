@@ -126,7 +126,7 @@ def test_a_small_model_learns_far_more_than_word_frequencies(command, speeches):
     )
     results = command("train", "runs/default/recipe.yaml", "--json").json
     assert results["eval_mlm_loss"] < results["word_frequency_loss"] - 1.2
-    assert outcome.out.count("[MASK]") == outcome.out.count("guesses: ") == 5
+    assert outcome.out.count("[MASK]") - 1 == outcome.out.count("guesses: ") == 5
 
 
 def test_an_epoch_trains_on_each_token_once(command, small_run):

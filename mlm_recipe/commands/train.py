@@ -15,7 +15,7 @@ from mlm_recipe.corpus.facts import troubles
 from mlm_recipe.corpus.preparing import Corpus
 from mlm_recipe.evaluation.examples import FilledMask, filled_masks
 from mlm_recipe.files import write_json, write_text
-from mlm_recipe.messages import log
+from mlm_recipe.messages import count, log
 from mlm_recipe.models.language import KINDS
 from mlm_recipe.publishing.card import render_card
 from mlm_recipe.publishing.hub import check_login, push_model
@@ -122,5 +122,5 @@ def _summary(recipe: Recipe, results: dict[str, Any], examples: list[FilledMask]
     for example in examples[:SHOWN_EXAMPLES]:
         yield "\n  " + printable(example.text)
         yield "  " + printable(f"guesses: {example.guess_list}; answer: {example.answer}")
-    work = f"{results['step']:,} steps on {results['train_tokens']:,} tokens"
+    work = f"{count(results['step'], 'step')} on {results['train_tokens']:,} tokens"
     yield f"\nAfter {work}, the model and its report.html are in {folder}"

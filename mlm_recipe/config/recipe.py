@@ -102,7 +102,11 @@ class Recipe:
     tokenizer_type: Literal["wordpiece", "bpe", "unigram", "character"] | None = option(
         None, "The kind to train. bpe if unset."
     )
-    vocab_size: int | None = option(None, "Most tokens of the trained tokenizer. 8192 if unset.", least=6)
+    vocab_size: int | None = option(
+        None,
+        "Most tokens of the trained tokenizer. If unset, 8192 or as many as a small text can teach.",
+        least=6,
+    )
     lowercase: bool | None = option(None, "Make the trained tokenizer ignore case.")
     new_words: list[str] | None = option(None, "Words to give tokens of their own.")
     new_words_file: str | None = option(None, "A file of such words, one a line.", experiment=False)

@@ -79,7 +79,7 @@ class CorpusRequest:
         ]
         name = recipe.tokenizer_name or recipe.model_name_or_path
         self.given_tokenizer = load_tokenizer(name, recipe.objective) if name else None
-        self.training = (recipe.tokenizer_type or "bpe", recipe.vocab_size or 8192, bool(recipe.lowercase))
+        self.training = (recipe.tokenizer_type or "bpe", recipe.vocab_size, bool(recipe.lowercase))
         self.new_words = given_words(recipe)
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mlm-recipe")
         self.cache = Path(recipe.cache_dir or default).expanduser().absolute()
@@ -129,11 +129,10 @@ class CorpusRequest:
         """Trained or extended on training text alone."""
         tokenizer, mined = self.given_tokenizer, []
         if tokenizer is None or self.recipe.mined_words:
-            budget = max(SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN * self.training[1])
+            budget = max(SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN * (self.recipe.vocab_size or 0))
             trained = [survey for survey in self.surveys if survey.train]
             sample = [text for survey in trained for text in survey.sample(budget // len(trained))]
             if tokenizer is None:
-                log.info(f"Training a {self.training[0]} tokenizer of up to {self.training[1]:,} tokens.")
                 tokenizer = train_tokenizer(sample, *self.training)
             if self.recipe.mined_words:
                 mined = mine_words(sample, tokenizer, self.recipe.mined_words)

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 520, 280, 52, 18, 12, 42
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 420, 250, 50, 18, 12, 42
 MOST_POINTS = 200
 Point = tuple[float, float]
 

@@ -76,7 +76,11 @@ class RunRecord:
                 "poor",
                 f"{state}The model sees what it predicts, so its loss of {loss:.2f} is copying.",
             )
-        what = {"mlm": "on masked tokens", "rtd": "on its generator's masked tokens", "clm": "on next tokens"}
+        what = {
+            "mlm": "at [MASK] positions",
+            "rtd": "at its generator's [MASK] positions",
+            "clm": "on next tokens",
+        }
         figures = f"a held-out loss of {loss:.2f} {what[self.objective]}, "
         figures += f"against {baseline:.2f} for word frequencies"
         if loss > baseline - LEARNED_MARGIN:

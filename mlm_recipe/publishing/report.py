@@ -18,8 +18,8 @@ TEMPLATES = jinja2.Environment(
 )
 TEMPLATES.filters["short"] = short
 SCORES = {
-    "eval_mlm_loss": "Held-out masked loss",
-    "eval_mlm_accuracy": "Held-out masked accuracy",
+    "eval_mlm_loss": "Held-out loss, all targets",
+    "eval_mlm_accuracy": "Held-out accuracy",
     "eval_mlm_masked_loss": "Loss where a target was masked",
     "eval_mlm_random_loss": "Loss where it was a random token",
     "eval_mlm_kept_loss": "Loss where it was kept",
@@ -32,7 +32,7 @@ SCORES = {
     "eval_rtd_precision": "Detection precision",
     "eval_rtd_recall": "Detection recall",
     "eval_pair_accuracy": "Held-out pair accuracy",
-    "initial_eval_mlm_loss": "Held-out masked loss at the start",
+    "initial_eval_mlm_loss": "Held-out loss at the start",
     "initial_eval_general_mlm_loss": "Loss on general text at the start",
     "eval_general_mlm_loss": "Loss on general text",
     "signal_density": "Signal density",
@@ -95,7 +95,7 @@ def _charts(runs: Sequence[RunRecord]) -> Iterator[dict[str, Any] | None]:
     yield chart("Detection loss, in nats", axis, losses("rtd") + trivial)
     yield chart("Pair loss, in nats", axis, losses("pair"))
     yield chart(
-        "Signal density: scored positions for each real token",
+        "Signal density",
         axis,
         lines("signal_density", "training"),
         True,

@@ -34,9 +34,11 @@ def ignores_word_order(metrics: dict[str, Any]) -> str | None:
 class Health(TrainerCallback):
     """Warns once of each trouble. `diagnose` gives those that hold now."""
 
-    def __init__(self, recipe: Recipe, budget: Budget, baseline: float, vocab_size: int) -> None:
+    def __init__(
+        self, recipe: Recipe, budget: Budget, baseline: float, vocab_size: int, evaluates: bool
+    ) -> None:
         self.recipe, self.budget, self.baseline, self.blind = recipe, budget, baseline, math.log(vocab_size)
-        self.told: set[str] = set()
+        self.evaluates, self.told = evaluates, set[str]()
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         for name, message in self.diagnose(
@@ -85,7 +87,7 @@ class Health(TrainerCallback):
                 )
         is_fresh = bool(scored) and scored[-1]["step"] >= logs[-1]["step"]
         latest = (loss_to_judge(scored[-1], self.recipe.objective) if is_fresh else None) or means[-1]
-        is_due = (progress >= 1 and (is_fresh or not scored)) or (
+        is_due = (progress >= 1 and (is_fresh or not self.evaluates)) or (
             0.4 <= progress < 1 and logs[-1]["step"] >= 100
         )
         evidence = ignores_word_order(scored[-1]) if is_fresh else None

@@ -30,7 +30,7 @@ from mlm_recipe.training.schedules import stock_shape
 from mlm_recipe.training.shapes import checked_configs, with_rows_that_fit
 from mlm_recipe.training.starting import announce, starting_model
 
-MOST_PIECES_PER_WORD = 2.5
+MOST_PIECES_PER_WORD = 4
 
 
 class Run:
@@ -99,7 +99,9 @@ class Run:
         while True:
             try:
                 trainer = self.set_up(corpus)
-                if not is_quiet:
+                if is_quiet:
+                    trainer.remove_callback(trainer.health)
+                else:
                     announce(trainer)
                     log.info(f"Every setting is in {trainer.folder / 'recipe.yaml'}.")
                 trainer.run()

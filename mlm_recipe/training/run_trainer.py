@@ -76,7 +76,7 @@ class RunTrainer(PretrainingTrainer):
         self.masker = Masker.from_recipe(tokenizer, recipe)
         shares = args.gradient_accumulation_steps * args.world_size
         batches = MicroBatches(parts.feed.streams, self.masker, tokenizer.pad_token_id, shares)
-        self.health = Health(recipe, budget, parts.baseline, model.config.vocab_size)
+        self.health = Health(recipe, budget, parts.baseline, model.config.vocab_size, bool(parts.held_out))
         callbacks = [self.pacing, self.metrics_file, ProgressDisplay(budget), self.health]
         super().__init__(model, args, None, batches, parts.held_out, tokenizer, callbacks=callbacks)
         self.remove_callback(PrinterCallback)
