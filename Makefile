@@ -7,11 +7,16 @@ INSTALLED := $(VENV)/.installed
 LAUNCHERS := cpu multi_cpu single_gpu multi_gpu fsdp multi_node
 RECIPE ?= fast
 MODEL ?= runs/quickstart
-.PHONY: help install quickstart train $(LAUNCHERS) evaluate finetune compare report push test lint format docs bench
+SHARED ?= ../shared
+STUDY_DATA ?= --train_files $(SHARED)/data/wikipedia/train --tokenizer_name $(SHARED)/bench/wordpiece-8k \
+	--tasks $(addprefix $(SHARED)/data/tasks/,ud_ewt trec sst2)
+STUDIES := study-causal-mask study-masking-rate study-corruption study-pair-task study-signal-density
+.PHONY: help install quickstart train $(LAUNCHERS) evaluate finetune compare report push $(STUDIES) test lint format docs bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 	@echo '  These train through accelerate, with its flags in LAUNCH: $(LAUNCHERS)'
+	@echo '  These compare variants, on the text and tasks in STUDY_DATA: $(STUDIES)'
 
 install: $(INSTALLED) ## Create .venv with the tested versions
 
@@ -32,6 +37,14 @@ finetune: $(INSTALLED) ## Score MODEL on the labelled task in ARGS
 
 compare: $(INSTALLED) ## Compare the variants of RECIPE in ARGS
 	$(BIN)/mlm-recipe compare $(RECIPE) $(ARGS)
+
+study-causal-mask: VARIANTS = recipes/studies/causal_mask/*.yaml
+study-masking-rate: VARIANTS = recipes/studies/masking_rate.yaml --vary mlm_probability=0.15,0.3,0.4
+study-corruption: VARIANTS = recipes/studies/corruption.yaml --vary mask_replace_prob=0.8,1
+study-pair-task: VARIANTS = recipes/studies/pair_task.yaml --vary pair_task=none,nsp,sop
+study-signal-density: VARIANTS = recipes/studies/signal_density/*.yaml
+$(STUDIES): $(INSTALLED)
+	$(BIN)/mlm-recipe compare $(VARIANTS) $(STUDY_DATA) --output_dir runs/$@ $(ARGS)
 
 report: $(INSTALLED) ## Write MODEL's report.html again
 	$(BIN)/mlm-recipe report $(MODEL) $(ARGS)

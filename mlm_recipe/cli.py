@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import importlib
+import io
 import logging
 import os
 import shutil
@@ -187,6 +188,8 @@ class LogFormatter(logging.Formatter):
 
 
 def main(words: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show every script
     handler = logging.StreamHandler()
     handler.setFormatter(LogFormatter())
     log.handlers = [handler]

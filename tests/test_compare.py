@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import statistics
 from pathlib import Path
@@ -9,6 +10,7 @@ from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.evaluation import finetuning
 from mlm_recipe.evaluation.comparison import compare_scores
 from mlm_recipe.evaluation.variants import variants
+from tests.helpers import ROOT
 from tests.test_finetune import write_task
 
 
@@ -94,3 +96,13 @@ def test_the_flags_of_run_mlm_keep_their_meaning():
     assert load_recipe(**old, config_overrides="hidden_size=64") == load_recipe(
         **new, model_config={"hidden_size": 64}
     )
+
+
+@pytest.mark.parametrize("line", re.findall(r"VARIANTS = (.*)", (ROOT / "Makefile").read_text()))
+def test_each_study_runs(command, flags, line):
+    pattern, *vary = line.split()
+    del flags["model_config"]
+    found = command(
+        "compare", *sorted(ROOT.glob(pattern)), *vary, "--json", **flags, max_tokens=300, seeds=1
+    ).json
+    assert len(found["variants"]) in (2, 3)

@@ -110,7 +110,9 @@ def test_tagged_files_as_they_are_published(name, text):
 
 
 def test_tables_as_spreadsheets_save_them():
-    task = task_of("a.csv", "Scores;;\r\nSentence1;Sentence2;Score\r\nNA;b;3,5\r\nc;d;\r\ne;f;2\r\n;;\r\n")
+    task = task_of(
+        "a.csv", "Scores;;\r\nSentence1;Sentence2;Score\r\nNA;b;3,5\r\nc;d;\r\ne;f;2\r\n;;\r\nTotal;;5,5\r\n"
+    )
     assert (task.kind, task.train) == (
         "regression",
         [Example(("NA", "b"), (3.5,)), Example(("e", "f"), (2.0,))],

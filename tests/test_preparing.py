@@ -1,5 +1,6 @@
 """Preparing at scale, and what it says of the text."""
 
+import os
 import random
 from pathlib import Path
 
@@ -122,8 +123,6 @@ def test_an_interrupted_build_keeps_its_finished_files(many_files, monkeypatch):
 
 
 def test_a_remembered_digest_is_dropped_by_any_edit(monkeypatch, tokenizer_folder):
-    import os
-
     monkeypatch.setattr(digests, "SETTLED_SECONDS", -1)
     keys, path = {"train_files": "a.txt", "tokenizer_name": tokenizer_folder}, Path("a.txt")
     path.write_text("w1 w2")
@@ -144,6 +143,15 @@ def test_the_layout_of_many_documents_is_kept_on_disk(tokenizer, tokenizer_folde
     next(store.folder.glob("tape*ends.bin")).write_bytes(b"\0" * 8)
     rows = [DocumentRows(each, template, 32, True).rows(np.arange(3000), 0) for each in (store, copy)]
     assert np.array_equal(rows[0].input_ids, rows[1].input_ids)
+
+
+def test_a_read_only_corpus_gives_the_same_rows(command, small_run, monkeypatch):
+    flags = small_run | {"masking": "pmi", "word_splitter": "icu"}
+    expected = command("preview", "--json", **flags, cache_dir="writable").rows
+    folder = Path(command("prepare", "--json", **small_run).json["folder"])
+    before = snapshot(folder)
+    monkeypatch.setattr(os, "access", lambda path, mode, **_: mode != os.W_OK)
+    assert command("preview", "--json", **flags).rows == expected and snapshot(folder) == before
 
 
 def test_the_facts_of_a_worked_example(command, tokenizer_folder):

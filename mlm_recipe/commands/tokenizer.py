@@ -7,7 +7,7 @@ from pathlib import Path
 from mlm_recipe.commands.terminal import printable
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.preparing import CorpusRequest
-from mlm_recipe.files import publish, scratch_folder
+from mlm_recipe.files import filling, read_json
 from mlm_recipe.messages import RecipeError
 
 SAMPLE_CHARACTERS, SHOWN_TOKENS = 100_000, 30
@@ -20,17 +20,17 @@ def tokenizer(recipe: Recipe, as_json: bool) -> Iterator[str]:
             "The recipe names a tokenizer, so there is none to train. Add --tokenizer_type for a new one, or "
             "--new_words or --mined_words to extend it."
         )
-    present = {path.name for path in folder.iterdir()} if folder.exists() else set()
+    present = {path.name for path in folder.glob("[!.]*")} if folder.exists() else set()
     is_taken = RecipeError(f"{folder} holds other files or another tokenizer. Choose another --output_dir.")
     if present and ("tokenizer.json" not in present or "config.json" in present):
         raise is_taken
     trained = request.tokenizer()
-    with scratch_folder(folder) as draft:
-        trained.save_pretrained(draft)
-        if not present:
-            publish(draft, folder)
-        elif (draft / "tokenizer.json").read_bytes() != (folder / "tokenizer.json").read_bytes():
-            raise is_taken
+    if not present:
+        folder.mkdir(parents=True, exist_ok=True)
+        with filling(folder) as draft:
+            trained.save_pretrained(draft)
+    elif json.loads(trained.backend_tokenizer.to_str()) != read_json(folder / "tokenizer.json"):
+        raise is_taken
 
     sample = [text for survey in request.surveys for text in survey.sample(SAMPLE_CHARACTERS)]
     encoded = trained(sample, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids

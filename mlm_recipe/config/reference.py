@@ -9,8 +9,8 @@ from mlm_recipe.config.values import without_none
 
 OPENING = """# Recipe keys
 
-`make docs` writes this page from the options. Each key is also a flag. An unfinished run resumes with other values
-of those marked *, as long as they lead to the same text, tokenizer and starting model."""
+`make docs` writes this page from the options. Each key is also a flag. An unfinished run resumes with
+other values of those marked *, as long as they lead to the same text, tokenizer and starting model."""
 
 
 def _lines() -> Iterator[str]:

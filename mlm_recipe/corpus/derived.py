@@ -1,5 +1,6 @@
 """Arrays that follow from a store: worked out once, and kept beside it if it is on disk."""
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,15 +14,18 @@ from mlm_recipe.corpus.store import TokenStore, map_array
 from mlm_recipe.files import atomic_file
 
 
-def derived_file(store: TokenStore, name: str, blocks: Callable[[], Iterable[np.ndarray]]) -> Path:
-    """A second file holds the size, so that one cut short by a copy is made again."""
-    assert store.folder is not None
+def derived_file(store: TokenStore, name: str, blocks: Callable[[], Iterable[np.ndarray]]) -> Path | None:
+    """None if it cannot be kept. A second file holds its size, so that one cut short is made again."""
+    if store.folder is None:
+        return None
     path, seal = store.folder / f"{name}.bin", store.folder / f"{name}.size"
 
     def is_whole() -> bool:
         return path.exists() and seal.exists() and seal.read_bytes() == str(path.stat().st_size).encode()
 
     if not is_whole():
+        if not os.access(store.folder, os.W_OK):  # a corpus may be shared read-only
+            return None
         with FileLock(path.with_name(f".{name}.lock")):
             if not is_whole():
                 with atomic_file(path) as file:
@@ -50,6 +54,6 @@ class Table:
 def derived_table(
     store: TokenStore, name: str, columns: int, blocks: Callable[[], Iterable[np.ndarray]]
 ) -> Table:
-    if store.folder is None or store.documents + len(store.ids) // 100 < 20_000:  # as quick to work out again
-        return Table(np.concatenate([block.ravel() for block in blocks()]), columns)
-    return Table(derived_file(store, name, lambda: (block.astype("<i8") for block in blocks())), columns)
+    is_large = store.documents + len(store.ids) // 100 >= 20_000  # or it is as quick to work out again
+    path = is_large and derived_file(store, name, lambda: (block.astype("<i8") for block in blocks()))
+    return Table(path or np.concatenate([block.ravel() for block in blocks()]), columns)

@@ -114,8 +114,7 @@ class CorpusRequest:
         if corpus is not None:
             log.info(f"Reusing the prepared corpus in {folder}.")
         else:
-            if not self.cache.exists():
-                _ = self.surveys  # so that bad input leaves not even the folder
+            _ = self.surveys  # first, so that bad input leaves nothing behind
             self.cache.mkdir(parents=True, exist_ok=True)
             with lock:  # other runs wait here, then find the work done
                 if self._open(folder) is None:

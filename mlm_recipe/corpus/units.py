@@ -86,9 +86,8 @@ def _choose_splitter(stores: Sequence[TokenStore], spelling: Spelling, masking: 
 
 
 def _marked(store: TokenStore, name: str, find: Callable[[], Iterator[np.ndarray]]) -> TokenStore:
-    if store.folder is None:
-        return dataclasses.replace(store, opens_word=np.concatenate(list(find())))
-    derived_file(store, name, find)
+    if derived_file(store, name, find) is None or store.folder is None:
+        return dataclasses.replace(store, opens_word=np.concatenate(list(find())), folder=None)
     return TokenStore.open(store.folder, store.ids.dtype.str, name)
 
 

@@ -56,7 +56,7 @@ class TaskFitter:
 
     def score(self, seed: int, is_trained: bool = True) -> dict[str, float]:
         set_seed(seed)
-        encoder = self.trained if is_trained else AutoModel.from_config(self.config)
+        encoder = self.trained if is_trained else AutoModel.from_config(self.config, dtype=torch.float32)
         generator = torch.Generator().manual_seed(seed)
         outputs = (
             self._probe(encoder, generator)

@@ -190,7 +190,7 @@ def _examples(records: list[Placed], texts: list[str], label: str) -> list[Examp
         words, answers = (values[0], answer) if isinstance(answer, list) else (values, [answer])
         labels = tuple("" if each is None or each != each else str(each).strip() for each in answers)
         example = Example(tuple(tidy("" if text is None else str(text)) for text in words), labels)
-        if all(labels) and any(example.texts):
+        if all(labels) and (any if isinstance(answer, list) else all)(example.texts):
             examples.append(example)
     if skipped := len(records) - len(examples):
         log.warning(f"Skipped {count(skipped, 'example')} with no text or no label.")

@@ -1,0 +1,11 @@
+# The same with no causal mask, so that the model sees the token that it should predict.
+#
+#   make study-causal-mask
+
+objective: clm
+bidirectional_clm: true
+model_type: bert
+model_config: {num_hidden_layers: 2, hidden_size: 128}
+softmax_candidates: 512
+global_batch_size: 16
+max_tokens: 8e6

@@ -1,0 +1,8 @@
+# Varies mask_replace_prob: 0.8 is the 80/10/10 split, and 1 is the mask token alone.
+#
+#   make study-corruption
+
+model_config: {num_hidden_layers: 2, hidden_size: 128}
+softmax_candidates: 512
+global_batch_size: 16
+max_tokens: 9e6

@@ -1,0 +1,8 @@
+# Varies mlm_probability over 0.15, 0.3 and 0.4.
+#
+#   make study-masking-rate
+
+model_config: {num_hidden_layers: 2, hidden_size: 128}
+softmax_candidates: 512
+global_batch_size: 16
+max_tokens: 6e6

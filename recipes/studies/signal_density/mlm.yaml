@@ -1,0 +1,11 @@
+# Masked LM at 15%, on the same backbone and compute as the two recipes beside it.
+#
+#   make study-signal-density
+
+objective: mlm
+mlm_probability: 0.15
+model_type: bert
+model_config: {num_hidden_layers: 2, hidden_size: 128}
+softmax_candidates: 512
+global_batch_size: 16
+max_flops: 1.3e13
