@@ -8,6 +8,7 @@ from transformers import TrainingArguments
 
 from mlm_recipe.config.loading import KEY_TYPES, bundled_recipes, dump_recipe, load_recipe
 from mlm_recipe.config.recipe import OPTIONS, corruption_shares
+from mlm_recipe.config.run_mlm import TRANSLATED
 from mlm_recipe.config.trainer_keys import PASSED_ON, REFUSED
 
 
@@ -72,7 +73,7 @@ def test_an_unset_share_takes_what_is_left(given, shares):
 
 def test_every_trainer_argument_is_honoured_or_refused():
     fields = {field.name for field in dataclasses.fields(TrainingArguments)}
-    assert fields - KEY_TYPES.keys() - REFUSED.keys() == set()
+    assert fields - KEY_TYPES.keys() - REFUSED.keys() - TRANSLATED.keys() == set()
     assert {key for key in PASSED_ON.keys() - fields if "checkpointing" not in key} == set()
     assert not KEY_TYPES.keys() & REFUSED.keys() and not OPTIONS.keys() & PASSED_ON.keys()
 
