@@ -53,7 +53,7 @@ push: $(INSTALLED) ## Upload MODEL to the private Hub repository REPO
 	$(BIN)/mlm-recipe push $(MODEL) $(REPO) $(ARGS)
 
 test: $(INSTALLED) ## Run the tests
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 bench: $(INSTALLED) ## Race the stock script, for about 40 minutes (see docs/performance.md)
 	$(BIN)/python -m benchmarks $(ARGS)

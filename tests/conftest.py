@@ -1,3 +1,4 @@
+import functools
 import json
 import logging
 import os
@@ -6,12 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may depend on a hub
+os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from mlm_recipe import cli
 from mlm_recipe.corpus.tokenizer_training import train_tokenizer
+from mlm_recipe.training import hardware
 from tests.helpers import TINY, word_tokenizer
 
 settings.register_profile(
@@ -23,6 +26,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+hardware.matrix_speed = functools.cache(hardware.matrix_speed)  # one probe serves hundreds of runs
 
 
 class Outcome(NamedTuple):

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.corpus.encoding import DocumentEncoder
 from mlm_recipe.corpus.preparing import CorpusRequest
-from mlm_recipe.corpus.tokenizer import special_ids
+from mlm_recipe.corpus.tokenizer import special_ids, tokenizer_fingerprint
 from mlm_recipe.corpus.tokenizer_training import train_tokenizer
 from tests.helpers import documents_of, word_tokenizer
 
@@ -134,6 +134,13 @@ def test_a_saved_truncation_setting_loses_no_text(text_file):
     assert prepared(train_files=text_file, tokenizer_name="t").facts["tokens"] == len(
         text_file.read_text().split()
     )
+
+
+def test_using_a_tokenizer_does_not_change_its_fingerprint():
+    tokenizer = word_tokenizer()
+    before = tokenizer_fingerprint(tokenizer)
+    tokenizer(["w1", "w2 w3"], padding=True, truncation=True, max_length=3)
+    assert tokenizer_fingerprint(tokenizer) == before != tokenizer_fingerprint(word_tokenizer(99))
 
 
 def test_ids_past_sixteen_bits_survive():

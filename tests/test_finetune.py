@@ -6,11 +6,12 @@ import pytest
 
 from mlm_recipe.config.command_options import FinetuneOptions
 from mlm_recipe.evaluation import finetuning
-from mlm_recipe.evaluation.task_metrics import task_scores
 from mlm_recipe.evaluation.task_rows import word_rows
 from mlm_recipe.evaluation.tasks import Example, hub_task, load_task, task_files
 from tests.helpers import SHARED, needs_shared
 from tests.test_adapting import save_stock
+
+pytest.importorskip("evaluate")
 
 
 def write_task(kind, folder="."):
@@ -62,6 +63,8 @@ def test_the_same_seed_gives_the_same_scores_and_the_control_is_untrained(comman
 
 
 def test_metrics_of_worked_examples():
+    from mlm_recipe.evaluation.task_metrics import task_scores
+
     found = task_scores("classification", [["a"], ["a"], ["b"], ["b"]], [["a"], ["b"], ["b"], ["b"]])
     assert found == pytest.approx(
         {"accuracy": 0.75, "macro_f1": (2 / 3 + 0.8) / 2, "matthews_correlation": 3**-0.5}

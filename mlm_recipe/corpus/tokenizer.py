@@ -1,6 +1,7 @@
 """Loads a given tokenizer, and says what a tokenizer needs for pretraining."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -82,5 +83,7 @@ def id_count(tokenizer: Any) -> int:
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> str:
-    description = tokenizer.backend_tokenizer.to_str() + repr(special_ids(tokenizer))
+    # Without the settings that any call changes, and that preparing ignores.
+    settings = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    description = json.dumps([settings, special_ids(tokenizer)], sort_keys=True)
     return hashlib.sha256(description.encode()).hexdigest()

@@ -64,5 +64,6 @@ class Team:
 
     def leave(self) -> None:
         if self.group is not None:
-            self.gather(None)
+            distributed.barrier(self.group)
             distributed.destroy_process_group()
+            self.group = None  # which ends its threads; one that outlives the interpreter aborts the process
