@@ -74,7 +74,7 @@ def test_two_processes_train_as_one_does(command, small_run):
         assert command("train", **flags | {"output_dir": f"{name}-alone"}).code == 0
     shutil.copytree("nsp-alone", "grown")
     interrupt("grown", 3)
-    timed = {"train_files": small_run["train_files"], "max_seconds": 3, "precision": "fp32", "ddp_timeout": 3}
+    timed = {"train_files": small_run["train_files"], "max_seconds": 3, "precision": "fp32"}
     extra = {"grown": runs["nsp"], "timed": timed, "refused": runs["nsp"] | {"train_files": "absent"}}
     said = launch_all("multi_cpu", runs | extra)
 
@@ -94,16 +94,16 @@ def test_two_processes_train_as_one_does(command, small_run):
 
 
 def test_two_nodes_wait_for_a_slow_corpus_and_resume_exactly(command, small_run):
-    flags = small_run | BASE | OBJECTIVES["nsp"] | {"ddp_timeout": 15}
+    flags = small_run | BASE | OBJECTIVES["nsp"]
     noisy = flags | {"model_config": TINY | {"hidden_dropout_prob": 0.2}, "optim": "muon"}
-    launch_all("multi_node", {"nodes": flags, "noisy": noisy}, nodes=2, BUILD_SECONDS="0")
+    launch_all("multi_node", {"nodes": flags, "noisy": noisy}, nodes=2)
     command("train", **flags)
     assert Path("builds.txt").read_text().split() == ["0", "1"]  # each node has a cache of its own
     assert_same_run("nodes", "run")
     expected = weights("noisy")
     interrupt("noisy", 3)
     shutil.rmtree("node-0")
-    launch_all("multi_cpu", {"noisy": noisy | {"ddp_timeout": 4}}, BUILD_SECONDS="6")
+    launch_all("multi_cpu", {"noisy": noisy | {"ddp_timeout": 10}}, BUILD_SECONDS="12")
     torch.testing.assert_close(weights("noisy"), expected, atol=0, rtol=0)
 
 
