@@ -5,4 +5,5 @@
 model_config: {num_hidden_layers: 2, hidden_size: 128}
 softmax_candidates: 512
 global_batch_size: 16
-max_tokens: 9e6
+max_tokens: 4.5e6
+eval_steps: 0.25

@@ -5,4 +5,5 @@
 model_config: {num_hidden_layers: 2, hidden_size: 128}
 softmax_candidates: 512
 global_batch_size: 16
-max_tokens: 6e6
+max_tokens: 3e6
+eval_steps: 0.25

@@ -6,6 +6,10 @@ objective: clm
 bidirectional_clm: true
 model_type: bert
 model_config: {num_hidden_layers: 2, hidden_size: 128}
+# Stock weights, so that only training can teach it to copy or give it useful vectors.
+attention_init: stock
+embedding_init: stock
 softmax_candidates: 512
 global_batch_size: 16
-max_tokens: 8e6
+max_tokens: 2e6
+eval_steps: 0.25

@@ -7,4 +7,5 @@ model_type: bert
 model_config: {num_hidden_layers: 2, hidden_size: 128}
 softmax_candidates: 512
 global_batch_size: 16
-max_flops: 1.3e13
+max_flops: 6e12
+eval_steps: 0.25
