@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.harness import Bench
 from mlm_recipe.evaluation.spread import with_spread
-from mlm_recipe.evaluation.tasks import task_files
+from mlm_recipe.evaluation.task_records import task_files
 
 TASKS = ("ud_ewt", "wnut17", "sst2", "trec", "cola", "stsb")
 EVALUATED = (

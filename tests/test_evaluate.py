@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from mlm_recipe.evaluation.scorer import Scorer
+from mlm_recipe.training.tally import to_metrics
 from tests.helpers import SHARED, needs_shared
 from tests.test_adapting import save_stock
 
@@ -93,7 +94,14 @@ def test_on_the_same_masks_it_agrees_with_the_shared_scorer():
         "input_ids": rows.masked_fill(is_target, tokenizer.mask_token_id),
         "labels": rows.masked_fill(~is_target, -100),
     }
-    ours = Scorer("origin", {}).metrics([batch])
+    scorer = Scorer("origin", {})
+
+    class Fixed(list):
+        def batch(self, positions):
+            return {name: values[positions] for name, values in batch.items()}
+
+    totals = scorer.held_out_pass.totals(Fixed(rows))
+    ours = to_metrics(totals, {}) | {"targets": totals["mlm_count"]}
     expected = judge["score"]("origin", text, 40, 0)
     assert [ours["mlm_loss"], ours["mlm_accuracy"], ours["targets"]] == pytest.approx(
         list(expected.values()), abs=1e-4

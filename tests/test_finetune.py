@@ -6,8 +6,9 @@ import pytest
 
 from mlm_recipe.config.command_options import FinetuneOptions
 from mlm_recipe.evaluation import finetuning
+from mlm_recipe.evaluation.task_records import hub_task, task_files
 from mlm_recipe.evaluation.task_rows import word_rows
-from mlm_recipe.evaluation.tasks import Example, hub_task, load_task, task_files
+from mlm_recipe.evaluation.tasks import Example, load_task
 from tests.helpers import SHARED, needs_shared
 from tests.test_adapting import save_stock
 

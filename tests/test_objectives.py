@@ -16,6 +16,7 @@ from transformers import (
 )
 
 from mlm_recipe import PretrainingCollator, PretrainingTrainer, RecipeError, build_model
+from mlm_recipe.collation.collator import FixedExamples
 from mlm_recipe.collation.masking import Masker
 from mlm_recipe.collation.stream import training_stream
 from mlm_recipe.config.loading import load_recipe
@@ -161,7 +162,7 @@ def test_held_out_loss_is_given_for_each_kind_of_corruption(tokenizer):
     )
     metrics, batch = (
         trainer.evaluate(examples),
-        PretrainingCollator(tokenizer)._batch_at(examples, range(180)),
+        FixedExamples(examples, PretrainingCollator(tokenizer)).batch(range(180)),
     )
     logits, seen, labels = model.stock(**batch).logits, batch["input_ids"], batch["labels"]
     kinds = {

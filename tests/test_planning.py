@@ -96,12 +96,13 @@ def test_a_plan_builds_and_is_final(model_type, machine, seconds, tmp_path):
 
 
 def test_a_growing_batch_doubles():
-    batches = BatchPlan(size=12, initial_size=2, growth_steps=6, total_rows=57)
+    batches = BatchPlan(size=12, initial_size=2, growth_steps=6)
+    batches.total_rows = 57
     assert [len(batches.rows(step)) for step in range(10)] == [2, 2, 4, 4, 8, 8, 12, 12, 5, 0]
 
 
 @given(st.integers(1, 40), st.integers(0, 300), st.integers(0, 30))
 def test_steps_read_consecutive_rows_in_batches_that_never_shrink(initial, more, growth_steps):
-    steps = [BatchPlan(initial + more, initial, growth_steps, None).rows(step) for step in range(32)]
+    steps = [BatchPlan(initial + more, initial, growth_steps).rows(step) for step in range(32)]
     assert steps[0].start == 0 and len(steps[0]) >= initial and len(steps[growth_steps]) == initial + more
     assert all(a.stop == b.start and len(a) <= len(b) for a, b in itertools.pairwise(steps))

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForMaskedLM, TrainingArguments
 
 from mlm_recipe import PretrainingCollator, PretrainingTrainer, RecipeError, build_model
+from mlm_recipe.collation.collator import FixedExamples
 from tests.helpers import CLS, SEP, tiny_config
 
 # Very unequal lengths, so that a mean over rows or batches differs from a mean over targets.
@@ -63,7 +64,7 @@ def test_held_out_loss_is_per_target_at_any_batch_size(tokenizer, rows):
     model = build_model("bert", tokenizer, model_config=tiny_config("bert") | {"hidden_dropout_prob": 0.5})
     metrics = trainer_for(model, tokenizer, per_device_eval_batch_size=rows).evaluate()
     assert model.training
-    batch = PretrainingCollator(tokenizer)._batch_at(EXAMPLES, range(8))
+    batch = FixedExamples(EXAMPLES, PretrainingCollator(tokenizer)).batch(range(8))
     assert (
         metrics["eval_loss"]
         == metrics["eval_mlm_loss"]

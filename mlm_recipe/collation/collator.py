@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -103,12 +103,17 @@ class PretrainingCollator:
             batch |= dict.fromkeys(PAIR_LABEL_NAMES, batch["next_sentence_label"])
         return batch
 
-    def _held_out(self) -> Self:
-        fixed = copy.copy(self)
-        fixed._masker = self._masker.held_out()
-        return fixed
 
-    def _batch_at(self, dataset: Any, positions: range) -> Batch:
-        """With masks that follow from the examples' places alone."""
+class FixedExamples:
+    """A user's held-out data set, with masks that follow from the examples' places alone."""
+
+    def __init__(self, dataset: Any, collator: PretrainingCollator) -> None:
+        self.dataset, self.collator = dataset, copy.copy(collator)
+        self.collator._masker = collator._masker.held_out()
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def batch(self, positions: range) -> Batch:
         keys = hashed(Purpose.ROW, HELD_OUT_SEED, np.asarray(positions))
-        return self._collate(list(as_examples(dataset[position] for position in positions)), keys)
+        return self.collator._collate(list(as_examples(self.dataset[at] for at in positions)), keys)

@@ -6,7 +6,7 @@ from mlm_recipe.collation.mixing import MixedStream
 from mlm_recipe.collation.stream import RowStream, Stream, held_out_streams, training_stream
 from mlm_recipe.collation.streamed import StreamedRows, StreamedText
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.preparing import Corpus
+from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.corpus.streaming import BlockReader
 from mlm_recipe.corpus.units import corpus_units
 from mlm_recipe.messages import log

@@ -1,10 +1,6 @@
-"""A control for held-out rows: the same targets, with the words of each document in a random order.
+"""Held-out batches, whose masks follow from the rows' places alone."""
 
-Finishing a word from its own pieces already beats token frequencies. A model that scores no worse here has
-learned nothing else.
-"""
-
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,20 +12,40 @@ from mlm_recipe.corpus.spelling import Spelling
 JOINERS = ("'", "’", "-")
 
 
-class ShuffledWords:
-    def __init__(self, stream: RowStream, tokenizer: Any) -> None:
-        self.stream = RowStream(stream.layout, stream.seed, limit=len(stream), with_words=True)
+class FixedBatches(Protocol):
+    def __len__(self) -> int: ...
+
+    def batch(self, positions: range) -> Batch: ...
+
+
+class MaskedRows:
+    def __init__(self, stream: RowStream, masker: Masker) -> None:
+        self.stream, self.masker = stream, masker.held_out()
+
+    def __len__(self) -> int:
+        return len(self.stream)
+
+    def batch(self, positions: range) -> Batch:
+        return self.masker.batch(self.stream.read(positions))
+
+
+class ShuffledWords(MaskedRows):
+    """A control: the same targets, with the words of each document in a random order.
+
+    Finishing a word from its own pieces already beats token frequencies. A model that scores no worse here
+    has learned nothing else.
+    """
+
+    def __init__(self, stream: RowStream, masker: Masker, tokenizer: Any) -> None:
+        super().__init__(RowStream(stream.layout, stream.seed, limit=len(stream), with_words=True), masker)
         self.spelling = Spelling(tokenizer)
         self.joins = np.array(
             [piece.decode(errors="ignore").strip() in JOINERS for piece in self.spelling.pieces]
         )
 
-    def __len__(self) -> int:
-        return len(self.stream)
-
-    def batch(self, masker: Masker, positions: range) -> Batch:
+    def batch(self, positions: range) -> Batch:
         rows, spelling = self.stream.read(positions), self.spelling
-        ids, batch = rows.input_ids, masker.batch(rows)
+        ids, batch = rows.input_ids, self.masker.batch(rows)
         # Punctuation stays with the word before it.
         opens = spelling.has_letter_or_digit[ids] & rows.opens_word & ~self.joins[np.roll(ids, 1, axis=1)]
         row, column = np.nonzero(~spelling.is_special[ids])

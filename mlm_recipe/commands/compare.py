@@ -15,9 +15,10 @@ from mlm_recipe.evaluation.variants import budget_of, folder_name, variants
 from mlm_recipe.files import write_json, write_text
 from mlm_recipe.messages import RecipeError, count, log
 from mlm_recipe.publishing.record import RunRecord
-from mlm_recipe.publishing.report import render_report
+from mlm_recipe.publishing.report import REPORT_FILE, render_report
 from mlm_recipe.training.arguments import world_size
 from mlm_recipe.training.run import Run
+from mlm_recipe.training.run_folder import RUN_FILE
 
 COMPARISON_VERSION = 1
 
@@ -31,7 +32,7 @@ def compare(
         )
     found = variants(recipes, options.vary or [], keys)
     folder = Path(str(next(iter(found.values())).output_dir)).expanduser()
-    if (folder / "run.json").exists():
+    if (folder / RUN_FILE).exists():
         raise RecipeError(f"{folder} holds a run. Choose another --output_dir for the comparison.")
     # Seed by seed, so that a machine's drift falls on all variants alike.
     runs = [
@@ -58,7 +59,7 @@ def compare(
     write_json(folder / "comparison.json", comparison := {"format_version": COMPARISON_VERSION} | comparison)
     write_text(folder / "comparison.md", _markdown(comparison))
     records = [RunRecord.read(Path(str(recipe.output_dir)), label) for label, recipe in runs]
-    write_text(folder / "report.html", render_report(records, comparison))
+    write_text(folder / REPORT_FILE, render_report(records, comparison))
     if as_json:
         yield json.dumps(comparison)
         return

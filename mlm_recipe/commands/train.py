@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,18 @@ from mlm_recipe.config.command_options import TrainOptions
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.facts import troubles
-from mlm_recipe.corpus.preparing import Corpus
+from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.evaluation.examples import FilledMask, filled_masks
-from mlm_recipe.files import write_json, write_text
+from mlm_recipe.files import read_json, write_json, write_text
 from mlm_recipe.messages import count, log
 from mlm_recipe.models.language import KINDS
 from mlm_recipe.publishing.card import render_card
 from mlm_recipe.publishing.hub import check_login, push_model
 from mlm_recipe.publishing.record import FINDINGS_FILE, FINDINGS_VERSION, RunRecord
-from mlm_recipe.publishing.report import render_report
+from mlm_recipe.publishing.report import REPORT_FILE, render_report
 from mlm_recipe.publishing.tracking import Tracking
 from mlm_recipe.training.callbacks import describe_scores
+from mlm_recipe.training.results import final_results
 from mlm_recipe.training.run import Run
 from mlm_recipe.training.run_trainer import RunTrainer
 from mlm_recipe.training.trial import estimate
@@ -55,8 +57,8 @@ def run_recipe(recipe: Recipe) -> tuple[dict[str, Any], list[FilledMask]] | None
                 run.callbacks.append(tracking)
                 corpus = run.prepare()
                 trainer = run.train(corpus)
-                results = trainer.results()
-                examples = run.team.first(lambda: _describe_run(trainer, corpus, trainer.results()))
+                results = final_results(trainer)
+                examples = run.team.first(partial(_describe_run, trainer, corpus, results))
                 run.finish(results)
                 tracking.finish(results, examples)
     if not run.team.is_main:
@@ -84,9 +86,8 @@ def _describe_run(trainer: RunTrainer, corpus: Corpus, results: dict[str, Any]) 
     }
     write_json(folder / FINDINGS_FILE, findings)
     record = RunRecord.read(folder).finished(results)
-    config = json.loads((folder / "config.json").read_bytes())
-    write_text(folder / "README.md", render_card(config, record))
-    write_text(folder / "report.html", render_report([record]))
+    write_text(folder / "README.md", render_card(read_json(folder / "config.json"), record))
+    write_text(folder / REPORT_FILE, render_report([record]))
     return examples if store is text.held_out else []
 
 

@@ -17,6 +17,7 @@ from mlm_recipe.corpus.sentences import sentence_starts
 from mlm_recipe.corpus.store import TokenStore
 
 LONGEST_SEGMENT = 250_000  # characters; a tokenizer needs hundreds of bytes for each
+BATCH_CHARACTERS, CHARACTERS_PER_TEXT = 1_000_000, 50  # encoded at once; and what any text costs
 MOST_WORDS, MOST_TOKENS = 400_000, 3_000_000  # remembered at once
 # Tokenizers treat a run of white space as a whole, so only a lone space is a safe place to cut.
 SPACE_IN_A_RUN = re.compile(r" (?:(?!\S)|(?<=\s ))")

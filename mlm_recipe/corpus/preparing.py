@@ -4,66 +4,27 @@ import hashlib
 import json
 import os
 import shutil
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from filelock import FileLock
 
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus import facts as text_facts
-from mlm_recipe.corpus.encoding import DocumentEncoder
+from mlm_recipe.corpus.building import fill_corpus
 from mlm_recipe.corpus.new_words import given_words, mine_words, with_words
+from mlm_recipe.corpus.prepared import CORPUS_VERSION, Corpus, describe, read_texts
 from mlm_recipe.corpus.reading.digests import FileDigests
-from mlm_recipe.corpus.reading.sources import SampledSource, Source, open_sources
-from mlm_recipe.corpus.store import TokenStore
-from mlm_recipe.corpus.survey import TextSurvey, held_out_hashes, survey_texts
-from mlm_recipe.corpus.tokenizer import id_count, load_tokenizer, tokenizer_fingerprint
+from mlm_recipe.corpus.reading.sources import SampledSource, open_sources
+from mlm_recipe.corpus.survey import TextSurvey, survey_texts
+from mlm_recipe.corpus.tokenizer import load_tokenizer, tokenizer_fingerprint
 from mlm_recipe.corpus.tokenizer_training import train_tokenizer
-from mlm_recipe.corpus.writing import JOURNAL_FILE, SIDES, CorpusWriter, store_folder
-from mlm_recipe.files import atomic_folder, publish, read_json, unfinished, write_json
+from mlm_recipe.files import atomic_folder, publish, unfinished
 from mlm_recipe.machine import usable_cores
-from mlm_recipe.messages import RecipeError, count, log
+from mlm_recipe.messages import RecipeError, log
 
-CORPUS_VERSION = 1
 SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN = 50_000_000, 2000  # to train a tokenizer on
-
-
-@dataclass(frozen=True)
-class Text:
-    """One of a recipe's corpora. A lone one has no name. When streaming, `train` is a sample of `source`."""
-
-    name: str
-    weight: float  # its share of the rows
-    source: Source | None
-    train: TokenStore
-    held_out: TokenStore
-    token_counts: np.ndarray  # over the training text
-    facts: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Corpus:
-    folder: Path
-    tokenizer: Any
-    texts: list[Text]
-    facts: dict[str, Any]
-
-    @property
-    def trained(self) -> list[Text]:
-        return [text for text in self.texts if text.weight]
-
-    @property
-    def token_counts(self) -> np.ndarray:
-        """As the weights mix them."""
-        total = sum(len(text.train.ids) for text in self.trained)
-        return np.sum([t.token_counts * (t.weight * total / len(t.train.ids)) for t in self.trained], axis=0)
-
-    def held_out_hashes(self) -> np.ndarray:
-        return np.load(self.folder / "held_out_hashes.npy")
 
 
 class CorpusRequest:
@@ -121,7 +82,7 @@ class CorpusRequest:
                     self._build(folder)
             corpus = self._read(folder)
         self.digests.remember()
-        self._describe(corpus)
+        describe(corpus, self.entries, self.given_tokenizer is not None)
         return corpus
 
     def tokenizer(self) -> Any:
@@ -150,7 +111,7 @@ class CorpusRequest:
         )
 
     def _build(self, folder: Path) -> None:
-        draft, surveys = unfinished(folder), self.surveys
+        draft = unfinished(folder)
         try:
             if not (draft / "tokenizer").exists():
                 shutil.rmtree(draft, ignore_errors=True)
@@ -160,43 +121,9 @@ class CorpusRequest:
         except RecipeError:
             shutil.rmtree(draft, ignore_errors=True)
             raise
-        id_type = "<u2" if id_count(tokenizer) <= 2**16 else "<u4"
-        with CorpusWriter(draft, surveys, id_type) as writer:
-            workers = self.recipe.preprocessing_num_workers or usable_cores()
-            token_digest = writer.write(DocumentEncoder(tokenizer), workers)
-        texts = [self._measure(draft, number, id_type, tokenizer) for number in range(len(surveys))]
-        np.save(draft / "held_out_hashes.npy", held_out_hashes(surveys))
-        facts = {"format_version": CORPUS_VERSION, "id_type": id_type, "token_digest": token_digest}
-        write_json(draft / "corpus.json", facts | {"texts": texts})
-        (draft / JOURNAL_FILE).unlink(missing_ok=True)
+        workers = self.recipe.preprocessing_num_workers or usable_cores()
+        fill_corpus(draft, self.surveys, self.entries, tokenizer, workers)
         publish(draft, folder)
-
-    def _measure(self, draft: Path, number: int, id_type: str, tokenizer: Any) -> dict[str, Any]:
-        survey, unknown = self.surveys[number], tokenizer.unk_token_id
-        train, held_out = (TokenStore.open(store_folder(draft, number, side), id_type) for side in SIDES)
-        counts = text_facts.count_tokens(train, id_count(tokenizer))
-        if survey.train and counts.sum() == (0 if unknown is None else counts[unknown]):
-            shutil.rmtree(draft, ignore_errors=True)
-            raise RecipeError(
-                f"No text was found in {survey.train.source.name} that the tokenizer knows. Use another "
-                "tokenizer, or train one with --tokenizer_type bpe."
-            )
-        np.save(draft / str(number) / "token_counts.npy", counts)
-        facts = text_facts.measure(train, held_out, unknown)
-        is_deduplicated = self.entries[number].recipe.deduplicate
-        left_out = {
-            "Duplicate documents left out": survey.duplicates * is_deduplicated,
-            "Training documents left out because they are also held out": survey.leaked,
-            "Documents skipped because they gave no token": survey.kept - facts["documents"],
-        }
-        notes = [note for source in survey.sources for note in source.notes]
-        return facts | {
-            "duplicate_documents": survey.duplicates,
-            "is_deduplicated": is_deduplicated,
-            "documents_also_held_out": survey.leaked,
-            "is_sample": survey.train is not None and survey.train.source.is_sample,
-            "notes": notes + [f"{reason}: {times:,}." for reason, times in left_out.items() if times],
-        }
 
     def _open(self, folder: Path) -> Corpus | None:
         """The cached corpus, unless it is absent or damaged."""
@@ -206,47 +133,8 @@ class CorpusRequest:
             return None
 
     def _read(self, folder: Path) -> Corpus:
-        facts = read_json(folder / "corpus.json")
-        stores = [
-            [TokenStore.open(store_folder(folder, number, side), facts["id_type"]) for side in SIDES]
-            for number in range(len(self.entries))
-        ]
-        weights = [
-            len(s[0].ids) if e.weight is None else e.weight for e, s in zip(self.entries, stores, strict=True)
-        ]
-        texts = [
-            Text(
-                entry.name,
-                weights[number] / sum(weights),
-                self.whole[number][0],
-                stores[number][0],
-                stores[number][1],
-                np.load(folder / str(number) / "token_counts.npy"),
-                facts["texts"][number],
-            )
-            for number, entry in enumerate(self.entries)
-        ]
-        totals = {key: sum(text.facts[key] for text in texts) for key in ("documents", "tokens")}
-        return Corpus(folder, self._saved_tokenizer(folder), texts, facts | totals)
-
-    def _describe(self, corpus: Corpus) -> None:
-        for text, entry in zip(corpus.texts, self.entries, strict=True):
-            name, percentage = f"{text.name}: " if text.name else "", entry.recipe.validation_split_percentage
-            for note in text.facts["notes"]:
-                log.info(name + note)
-            training = "A sample of the training text" if text.facts["is_sample"] else "Training text"
-            for side, store in ((training, text.train), ("Held-out text", text.held_out)):
-                if store.documents:
-                    sizes = f"{count(store.documents, 'document')}, {count(len(store.ids), 'token')}"
-                    log.info(f"{name}{side}: {sizes}.")
-            if not text.held_out.documents and percentage:
-                log.warning(
-                    f"{name}The corpus is too small to hold out {percentage:g}% of its documents, so all "
-                    "of it is trained on and there are no held-out scores. For scores, give --eval_files, a "
-                    "larger --validation_split_percentage or a finer --document_separator."
-                )
-            for trouble in text_facts.troubles(text.facts, self.given_tokenizer is not None):
-                log.warning(name + trouble)
+        texts, facts = read_texts(folder, self.entries, [train for train, _ in self.whole])
+        return Corpus(folder, self._saved_tokenizer(folder), texts, facts)
 
 
 def _digest(value: Any) -> str:

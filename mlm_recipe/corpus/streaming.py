@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlm_recipe.corpus.encoding import DocumentEncoder, segments
+from mlm_recipe.corpus.encoding import BATCH_CHARACTERS, CHARACTERS_PER_TEXT, DocumentEncoder, segments
 from mlm_recipe.corpus.reading.sources import Source
 from mlm_recipe.corpus.store import TokenStore
 from mlm_recipe.corpus.survey import text_hash
 
-BLOCK_CHARACTERS, BATCH_CHARACTERS = 16_000_000, 1_000_000
+BLOCK_CHARACTERS = 16_000_000
 
 
 class Cursor(NamedTuple):
@@ -61,7 +61,7 @@ class BlockReader:
             if size >= len(batches) * BATCH_CHARACTERS:
                 batches.append([])
             batches[-1].append(text)
-            if (size := size + len(text) + 50) >= BLOCK_CHARACTERS:
+            if (size := size + len(text) + CHARACTERS_PER_TEXT) >= BLOCK_CHARACTERS:
                 after = Cursor(cursor.block + 1, cursor.epoch, part, number + 1)
                 self._open = after, reading
                 break

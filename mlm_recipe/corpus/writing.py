@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from mlm_recipe.corpus.encoding import DocumentEncoder, segments
+from mlm_recipe.corpus.encoding import BATCH_CHARACTERS, CHARACTERS_PER_TEXT, DocumentEncoder, segments
 from mlm_recipe.corpus.store import TokenStore, array_types
 from mlm_recipe.corpus.survey import TextSurvey
 from mlm_recipe.corpus.workers import encode_batches
@@ -19,7 +19,7 @@ from mlm_recipe.files import read_json, write_json
 from mlm_recipe.messages import count, log
 
 SIDES = ("train", "held_out")  # by fate
-BATCH_CHARACTERS, CHARACTERS_PER_WORKER = 1_000_000, 8_000_000
+CHARACTERS_PER_WORKER = 8_000_000
 JOURNAL_FILE = "journal.json"
 
 
@@ -102,7 +102,7 @@ class CorpusWriter(ExitStack):
                     continue
                 for document, fate in source.read(part):
                     for place, segment in enumerate(segments(document)):
-                        if pieces.characters + 50 * len(texts) >= BATCH_CHARACTERS:  # each text has a cost
+                        if pieces.characters + CHARACTERS_PER_TEXT * len(texts) >= BATCH_CHARACTERS:
                             yield pieces, texts, language
                             pieces, texts = Pieces(number), []
                         texts.append(segment)

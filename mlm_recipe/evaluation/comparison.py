@@ -13,8 +13,10 @@ from mlm_recipe.evaluation.finetuning import TaskFitter
 from mlm_recipe.evaluation.held_out import MASK_KEYS, held_out_scores, with_own_text
 from mlm_recipe.evaluation.scorer import Scorer
 from mlm_recipe.evaluation.spread import Summary, is_clear, summarised, with_spread
-from mlm_recipe.evaluation.tasks import load_task, task_files
+from mlm_recipe.evaluation.task_records import task_files
+from mlm_recipe.evaluation.tasks import load_task
 from mlm_recipe.files import read_json, write_json
+from mlm_recipe.training.run_folder import RUN_FILE
 
 SCORES_FILE = "scores.json"
 # From a run's results. Losses compare only between variants that are scored on the same targets.
@@ -81,7 +83,7 @@ def _pair_scores(folder: str, task: str) -> dict[str, float]:
 
 def targets_of(recipe: Recipe) -> str:
     """Equal for runs whose held-out losses are over the same targets."""
-    stored = read_json(Path(str(recipe.output_dir), "run.json").expanduser())
+    stored = read_json(Path(str(recipe.output_dir), RUN_FILE).expanduser())
     masks = [
         getattr(recipe, key)
         for key in (*MASK_KEYS, "max_seq_length", "max_eval_samples", "bidirectional_clm")

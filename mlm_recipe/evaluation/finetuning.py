@@ -20,7 +20,7 @@ from mlm_recipe.evaluation.spread import summarised
 from mlm_recipe.evaluation.task_rows import Row, batches, text_rows, vectors, word_rows
 from mlm_recipe.evaluation.tasks import Example, Task
 from mlm_recipe.messages import RecipeError, log
-from mlm_recipe.models.backbones import backbone_of, is_causal, shape_of
+from mlm_recipe.models.backbones import is_causal, longest_row, shape_of
 from mlm_recipe.models.dropout import use_quick_dropout
 from mlm_recipe.models.pretrained import load_stock, missing_heads, stored_config
 from mlm_recipe.training import hardware
@@ -40,10 +40,7 @@ class TaskFitter:
         self.is_mixed = hardware.choose_precision(options.precision, self.device) == "bf16"
         self.trained, missing = load_stock(AutoModel, name, self.config)
         missing_heads(name, self.trained, missing)
-        most = min(
-            self.tokenizer.model_max_length, backbone_of(self.config.model_type).most_positions(self.config)
-        )
-        self.length = min(options.max_seq_length, most)
+        self.length = min(options.max_seq_length, longest_row(self.config, self.tokenizer))
         labels = [label for example in task.train for label in example.labels]
         if self.classes:
             numbers = {label: number for number, label in enumerate(self.classes)}

@@ -14,6 +14,7 @@ from mlm_recipe.evaluation.likelihood import pseudo_perplexities, sample_sentenc
 from mlm_recipe.evaluation.overlap import overlap_rule_accuracy
 from mlm_recipe.evaluation.scorer import Scorer
 from mlm_recipe.messages import RecipeError
+from mlm_recipe.training.run_folder import RECIPE_FILE
 
 SOURCES = ("eval_files", "train_files", "dataset_name")
 MASK_KEYS = ("never_mask", "eval_mlm_probability", "eval_mask_replace_prob", "eval_random_replace_prob")
@@ -21,7 +22,7 @@ MASK_KEYS = ("never_mask", "eval_mlm_probability", "eval_mask_replace_prob", "ev
 
 def with_own_text(model: str, keys: dict[str, Any]) -> dict[str, Any]:
     """Where no text is named, a run is scored as it was in training."""
-    path = Path(model, "recipe.yaml").expanduser()
+    path = Path(model, RECIPE_FILE).expanduser()
     if any(keys.get(key) for key in SOURCES) or not path.is_file():
         return keys
     stored = load_recipe(path).to_dict()
@@ -43,12 +44,8 @@ def held_out_scores(scorer: Scorer, pseudo_sentences: int) -> dict[str, float]:
     if not text.held_out.documents:
         raise RecipeError("There is no held-out text that the tokenizer knows. Give some with --eval_files.")
     rows, *pairs = held_out_streams(text.held_out, tokenizer, recipe, not scorer.model.backbone.is_general)
-    metrics = scorer.held_out_metrics(rows) | {"unknown_share": text.facts["unknown_share"]}
+    metrics = scorer.held_out_metrics([rows, *pairs]) | {"unknown_share": text.facts["unknown_share"]}
     for stream in pairs:
-        metrics |= {
-            key: value for key, value in scorer.held_out_metrics(stream).items() if key.startswith("pair_")
-        }
-        metrics["loss"] += metrics["pair_loss"]
         counts = count_tokens(text.held_out, id_count(tokenizer))
         metrics["overlap_rule_accuracy"] = overlap_rule_accuracy(
             stream, Template.of(tokenizer, pair=True), counts

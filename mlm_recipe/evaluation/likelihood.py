@@ -11,7 +11,7 @@ import numpy as np
 
 from mlm_recipe.collation.masking import UNSCORED
 from mlm_recipe.collation.template import Template
-from mlm_recipe.corpus.encoding import DocumentEncoder, segments
+from mlm_recipe.corpus.encoding import segments
 from mlm_recipe.corpus.reading.labelled import read_records
 from mlm_recipe.corpus.reading.records import named_column
 from mlm_recipe.corpus.sentences import sentence_starts
@@ -31,7 +31,7 @@ def sentence_losses(scorer: Scorer, sentences: Sequence[str], by_word: bool) -> 
     `by_word` also hides a token's later pieces, so that a word's loss is that of the whole word, however
     it is cut up (Kauf and Ivanova 2023).
     """
-    store, totals = DocumentEncoder(scorer.tokenizer).encode(sentences), np.zeros(len(sentences))
+    store, totals = scorer.encoder.encode(sentences), np.zeros(len(sentences))
     template = Template.of(scorer.tokenizer, pair=False)
     room, edges = template.room(min(scorer.longest, 512)), store.document_starts
     pieces = [

@@ -174,5 +174,9 @@ def known_backbone(model_type: str) -> Backbone:
     return BACKBONES[model_type]
 
 
+def longest_row(config: Any, tokenizer: Any) -> int:
+    return int(min(tokenizer.model_max_length, backbone_of(config.model_type).most_positions(config)))
+
+
 def is_causal(config: Any) -> bool:
     return backbone_of(config.model_type).causal or bool(getattr(config, "is_decoder", False))

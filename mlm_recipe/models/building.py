@@ -8,8 +8,10 @@ from transformers import AutoModelForMaskedLM
 from mlm_recipe.config.checks import check_mix, checked_value
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenizer import check_tokenizer, ordinary_table
+from mlm_recipe.models.backbones import backbone_of
 from mlm_recipe.models.configuring import network_configs
 from mlm_recipe.models.detection import ReplacedTokenDetector, discriminator_class
+from mlm_recipe.models.general import GeneralLanguageModel
 from mlm_recipe.models.language import LanguageModel, language_class
 from mlm_recipe.models.pretraining import PretrainingModel
 
@@ -62,14 +64,21 @@ def build_model(
 def new_model(recipe: Recipe, tokenizer: Any, max_seq_length: int | None) -> PretrainingModel:
     """The recipe has a `model_type`."""
     config, *generator_config = network_configs(recipe, tokenizer, max_seq_length)
-    has_pair_task = recipe.pair_task != "none"
-    mask_id = tokenizer.mask_token_id
     if recipe.objective != "rtd":
-        stock = language_class(config, has_pair_task).from_config(config)
-        return LanguageModel(stock, recipe.objective, has_pair_task, mask_id)
+        stock = language_class(config, recipe.pair_task != "none").from_config(config)
+        return with_objective(recipe, tokenizer, stock)
     kind = discriminator_class(config)
     stock = kind.from_config(config) if hasattr(kind, "from_config") else kind(config)
-    generator = LanguageModel(AutoModelForMaskedLM.from_config(*generator_config), "mlm", False, mask_id)
-    return ReplacedTokenDetector(
-        stock, generator, recipe.rtd_loss_weight, has_pair_task, ordinary_table(tokenizer)
-    )
+    return with_objective(recipe, tokenizer, stock, AutoModelForMaskedLM.from_config(*generator_config))
+
+
+def with_objective(recipe: Recipe, tokenizer: Any, stock: Any, generator: Any = None) -> PretrainingModel:
+    """Wraps stock models, new or trained."""
+    has_pair_task, mask_id = recipe.pair_task != "none", tokenizer.mask_token_id
+    if recipe.objective == "rtd":
+        filler = LanguageModel(generator, "mlm", False, mask_id)
+        return ReplacedTokenDetector(
+            stock, filler, recipe.rtd_loss_weight, has_pair_task, ordinary_table(tokenizer)
+        )
+    kind = GeneralLanguageModel if backbone_of(stock.config.model_type).is_general else LanguageModel
+    return kind(stock, recipe.objective, has_pair_task, mask_id)

@@ -13,13 +13,12 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModel, Aut
 from transformers.utils import cached_file, logging
 
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.tokenizer import ordinary_table
 from mlm_recipe.messages import RecipeError, log, suggestion, summary
 from mlm_recipe.models.backbones import BACKBONES, backbone_of
+from mlm_recipe.models.building import with_objective
 from mlm_recipe.models.configuring import SIZE_FIELDS, check_use, generator_config
-from mlm_recipe.models.detection import GENERATOR_FOLDER, ReplacedTokenDetector, discriminator_class
-from mlm_recipe.models.general import GeneralLanguageModel
-from mlm_recipe.models.language import LanguageModel, language_class
+from mlm_recipe.models.detection import GENERATOR_FOLDER, discriminator_class
+from mlm_recipe.models.language import language_class
 from mlm_recipe.models.pretraining import PretrainingModel, SideHead
 from mlm_recipe.models.vocabulary import fit_vocabulary
 
@@ -133,33 +132,23 @@ def _generator_source(recipe: Recipe, name: str) -> str | None:
 def pretrained_model(recipe: Recipe, name: str, tokenizer: Any, own_tokenizer: Any) -> PretrainingModel:
     """`own_tokenizer` is the one that the weights were trained with; `tokenizer` may add words to it."""
     config, *others = pretrained_configs(recipe, name)
-    has_pair_task, mask_id = (
-        recipe.pair_task != "none",
-        tokenizer.mask_token_id,
-    )
-    model: PretrainingModel
     if recipe.objective == "rtd":
         stock, missing = load_stock(discriminator_class(config), name, config)
-        if (source := _generator_source(recipe, name)) is None:
-            log.warning(
-                f"'{name}' comes with no generator, so a new one is trained. See generator_name_or_path."
-            )
-            filler = AutoModelForMaskedLM.from_config(*others)
-        else:
-            filler, _ = load_stock(AutoModelForMaskedLM, source, *others)
-        for network in (stock, filler):
-            fit_vocabulary(network, tokenizer, own_tokenizer)
-        generator = LanguageModel(filler, "mlm", False, mask_id)
-        model = ReplacedTokenDetector(
-            stock, generator, recipe.rtd_loss_weight, has_pair_task, ordinary_table(tokenizer)
-        )
     else:
-        stock, missing = _language_stock(name, config, has_pair_task)
-        fit_vocabulary(stock, tokenizer, own_tokenizer)
-        kind = GeneralLanguageModel if backbone_of(config.model_type).is_general else LanguageModel
-        model = kind(stock, recipe.objective, has_pair_task, mask_id)
+        stock, missing = _language_stock(name, config, recipe.pair_task != "none")
+    networks = [stock, *(_stock_generator(recipe, name, each) for each in others)]
+    for network in networks:
+        fit_vocabulary(network, tokenizer, own_tokenizer)
+    model = with_objective(recipe, tokenizer, *networks)
     model.untrained_heads = missing_heads(name, stock, missing) + _load_side_heads(model, name)
     return model
+
+
+def _stock_generator(recipe: Recipe, name: str, config: Any) -> Any:
+    if (source := _generator_source(recipe, name)) is not None:
+        return load_stock(AutoModelForMaskedLM, source, config)[0]
+    log.warning(f"'{name}' comes with no generator, so a new one is trained. See generator_name_or_path.")
+    return AutoModelForMaskedLM.from_config(config)
 
 
 def _language_stock(name: str, config: Any, has_pair_task: bool) -> tuple[Any, set[str]]:

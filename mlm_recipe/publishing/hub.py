@@ -80,7 +80,6 @@ def check_login(repo_id: str) -> str:
 
 def push_model(folder: Path, repo_id: str, is_public: bool) -> str:
     """In one commit, so that the repository never holds half a model. Returns its address."""
-    files_to_upload(folder, repo_id)
     api, repo_id = HfApi(), check_login(repo_id)
     files = files_to_upload(folder, repo_id)
 

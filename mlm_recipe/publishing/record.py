@@ -10,7 +10,7 @@ import yaml
 from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError, summary
 from mlm_recipe.training.health import LEARNED_MARGIN, ignores_word_order, loss_to_judge
-from mlm_recipe.training.run_folder import METRICS_FILE, RESULTS_FILE
+from mlm_recipe.training.run_folder import METRICS_FILE, RECIPE_FILE, RESULTS_FILE
 
 FINDINGS_FILE, FINDINGS_VERSION = "findings.json", 1
 
@@ -32,14 +32,13 @@ class RunRecord:
                 f"{folder} has no {METRICS_FILE}. Give the output_dir of a run that has started."
             )
         try:
-            lines = (
-                (folder / METRICS_FILE).read_text(encoding="utf-8").split("\n")[:-1]
-            )  # the rest is being written
+            # What follows the last line break is still being written.
+            lines = (folder / METRICS_FILE).read_text(encoding="utf-8").split("\n")[:-1]
             results, findings = (
                 read_json(folder / n) if (folder / n).exists() else None
                 for n in (RESULTS_FILE, FINDINGS_FILE)
             )
-            recipe = yaml.safe_load((folder / "recipe.yaml").read_bytes())
+            recipe = yaml.safe_load((folder / RECIPE_FILE).read_bytes())
             return cls(
                 name or folder.resolve().name, recipe, list(map(json.loads, lines)), results, findings or {}
             )

@@ -8,6 +8,7 @@ import jinja2
 from mlm_recipe.publishing.charts import Line, Point, chart, short
 from mlm_recipe.publishing.record import RunRecord
 
+REPORT_FILE = "report.html"
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("mlm_recipe.publishing"),
     autoescape=jinja2.select_autoescape(["html"]),
@@ -94,12 +95,7 @@ def _charts(runs: Sequence[RunRecord]) -> Iterator[dict[str, Any] | None]:
     trivial = [line._replace(label="trivial", colour=-1) for line in lines("rtd_baseline_loss", "", "dashed")]
     yield chart("Detection loss, in nats", axis, losses("rtd") + trivial)
     yield chart("Pair loss, in nats", axis, losses("pair"))
-    yield chart(
-        "Signal density",
-        axis,
-        lines("signal_density", "training"),
-        True,
-    )
+    yield chart("Signal density", axis, lines("signal_density", "training"), True)
     yield chart("Throughput, in tokens a second", axis, lines("tokens_per_second", "training"), True)
 
 

@@ -12,7 +12,7 @@ from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.detection import GENERATOR_FOLDER
 from mlm_recipe.publishing.card import for_repository, hub_name, render_card
-from mlm_recipe.training.run_folder import FILE_KEYS, FOLDER_KEYS, RESULTS_FILE
+from mlm_recipe.training.run_folder import FILE_KEYS, FOLDER_KEYS, RECIPE_FILE, RESULTS_FILE
 
 AS_THEY_ARE = re.compile(
     r".+\.safetensors(\.index\.json)?|tokenizer\.json|vocab\.(txt|json)|merges\.txt|.+\.model"
@@ -42,9 +42,9 @@ def files_to_upload(folder: Path, repo_id: str) -> dict[str, Path | bytes]:
             and not path.name.startswith((".", "optimizer"))
         ):
             files[name] = path
-    if (folder / "recipe.yaml").is_file():
-        recipe = _shareable(yaml.safe_load((folder / "recipe.yaml").read_bytes()))
-        files["recipe.yaml"] = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).encode()
+    if (folder / RECIPE_FILE).is_file():
+        recipe = _shareable(yaml.safe_load((folder / RECIPE_FILE).read_bytes()))
+        files[RECIPE_FILE] = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).encode()
     if (folder / RESULTS_FILE).is_file():
         files[RESULTS_FILE] = folder / RESULTS_FILE
     has_card = (folder / "README.md").is_file()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlm_recipe.corpus.preparing import Corpus
+from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.corpus.tokenizer import maskable_table
 
 MOST_TOKENS = 5_000_000

@@ -23,9 +23,9 @@ class BatchPlan:
     A growing batch doubles at even intervals, so that a compiled model meets only a few shapes.
     """
 
-    def __init__(self, size: int, initial_size: int, growth_steps: int, total_rows: int | None) -> None:
+    def __init__(self, size: int, initial_size: int, growth_steps: int) -> None:
         self.size, self.initial_size = size, initial_size
-        self.total_rows = total_rows  # the last step stops there
+        self.total_rows: int | None = None  # the last step stops there
         self.resumed_at = 0, 0  # a step and its first row; the step before may have ended a smaller budget
         doublings = math.ceil(math.log2(size / initial_size)) if growth_steps else 0
         # The steps of each stage, and the rows that its batch lacks.
@@ -68,7 +68,7 @@ class Budget:
         size = recipe.global_batch_size
         assert size is not None
         self.batches = BatchPlan(
-            size, min(size, recipe.initial_batch_size or size), recipe.batch_growth_steps or 0, None
+            size, min(size, recipe.initial_batch_size or size), recipe.batch_growth_steps or 0
         )
         self.max_steps, self.max_seconds = recipe.max_steps or ENDLESS, recipe.max_seconds
         if resumed is not None:

@@ -1,13 +1,15 @@
-"""When a run logs, evaluates, saves and stops, and how it shows that."""
+"""When a run steps, logs, evaluates, saves and stops, and how it shows that."""
 
 import json
 import math
 from pathlib import Path
 from typing import Any
 
+import torch
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
+from mlm_recipe.collation.randomness import Purpose, hashed
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.files import write_text
 from mlm_recipe.messages import log
@@ -19,6 +21,20 @@ SECONDS_BETWEEN_LINES = 15
 BASELINES = dict.fromkeys(("mlm", "clm"), ("word frequencies", "word_frequency_loss"))
 BASELINES["rtd"] = ("trivial", "rtd_baseline_loss")
 TASK_LABELS = {"mlm": "masked", "clm": "next-token", "rtd": "detection", "pair": "pair"}
+
+
+class StepStart(TrainerCallback):
+    """A step's rate and its dropout follow from its number, so neither is saved."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any, **_: Any) -> None:
+        lr_scheduler.set_step(state.global_step)
+        seed = int(hashed(Purpose.DROPOUT, self.seed, state.global_step, args.process_index)[0] >> 1)
+        torch.default_generator.manual_seed(seed)
+        if args.device.type != "cpu":
+            torch.get_device_module(args.device).manual_seed(seed)
 
 
 class Pacing(TrainerCallback):

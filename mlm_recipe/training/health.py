@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from transformers import TrainerCallback
@@ -54,68 +54,67 @@ class Health(TrainerCallback):
         if not logs:
             return {}
         scored = [entry for entry in history[-LOGS_KEPT:] if f"eval_{key}" in entry]
-        learning = next(self._learning(logs, scored, key, progress), None)
-        return dict([*([learning] if learning else []), *self._waste(logs[-SMOOTHED_LOGS:])])
-
-    def _learning(
-        self, logs: list[Any], scored: list[Any], key: str, progress: float
-    ) -> Iterator[tuple[str, str]]:
-        """The likeliest cause first."""
-        losses, held_out = [entry[key] for entry in logs], [entry[f"eval_{key}"] for entry in scored]
-        size = min(SMOOTHED_LOGS, 1 + len(losses) // 4)
+        losses, size = [entry[key] for entry in logs], min(SMOOTHED_LOGS, 1 + len(logs) // 4)
         means = [statistics.fmean(losses[at : at + size]) for at in range(len(losses) - size + 1)]
-        if means[-1] > min(min(means) + DIVERGED_RISE, self.blind + 3 * DIVERGED_RISE):
-            yield (
-                "diverging",
-                (
-                    f"The run is diverging: its loss is {means[-1]:.2f}, and has been as low as "
-                    f"{min(means):.2f}. Lower learning_rate and muon_learning_rate, or raise warmup_steps."
-                ),
-            )
-        if held_out and (epochs := logs[-1]["epoch"]) > 1.5:
-            has_risen = (
-                held_out[-1] > min(held_out) + OVERFIT_RISE and means[-1] < held_out[-1] - OVERFIT_RISE
-            )
-            if has_risen or held_out[-1] - means[-1] > OVERFIT_GAP:
-                yield (
-                    "overfitting",
-                    (
-                        f"The run is overfitting after {epochs:.0f} epochs: its loss is {means[-1]:.2f} on "
-                        f"training text and {held_out[-1]:.2f} on held-out text. Add text, shorten the "
-                        "budget, or add dropout in model_config."
-                    ),
-                )
-        is_fresh = bool(scored) and scored[-1]["step"] >= logs[-1]["step"]
-        latest = (loss_to_judge(scored[-1], self.recipe.objective) if is_fresh else None) or means[-1]
-        is_due = (progress >= 1 and (is_fresh or not self.evaluates)) or (
-            0.4 <= progress < 1 and logs[-1]["step"] >= 100
-        )
-        evidence = ignores_word_order(scored[-1]) if is_fresh else None
-        if latest > self.baseline - LEARNED_MARGIN:
-            evidence = f"a loss of {latest:.2f} against {self.baseline:.2f}"
-        if is_due and evidence:
-            yield (
-                "stuck",
-                (
-                    f"The model is no better than word frequencies: {evidence}. Give it a larger budget or "
-                    "a smaller model, or try another learning rate. If that fails, check with 'mlm-recipe "
-                    "preview' that the words are in their natural order."
-                ),
-            )
+        learning = {  # the likeliest cause first, and only one is told
+            "diverging": self._diverging(means),
+            "overfitting": _overfitting(means[-1], [entry[f"eval_{key}"] for entry in scored], logs[-1]),
+            "stuck": self._stuck(means[-1], logs[-1]["step"], scored, progress),
+        }
+        recent = logs[-SMOOTHED_LOGS:]
+        waste = {"padding": self._padding(recent), "waiting": self._waiting(recent)}
+        found = [[(name, text) for name, text in each.items() if text] for each in (learning, waste)]
+        return dict(found[0][:1] + found[1])
 
-    def _waste(self, logs: list[Any]) -> Iterator[tuple[str, str]]:
-        if (padding := statistics.fmean(entry["padding_share"] for entry in logs)) > MOST_PADDING:
-            can_pack = not self.recipe.packing and self.recipe.pair_task == "none"
-            fix = "Lower max_seq_length" + (", or turn packing on" if can_pack else "")
-            yield (
-                "padding",
-                f"{padding:.0%} of each batch is padding, which costs time and teaches nothing. {fix}.",
-            )
+    def _diverging(self, means: list[float]) -> str | None:
+        if not means[-1] > min(min(means) + DIVERGED_RISE, self.blind + 3 * DIVERGED_RISE):
+            return None
+        return (
+            f"The run is diverging: its loss is {means[-1]:.2f}, and has been as low as {min(means):.2f}. "
+            "Lower learning_rate and muon_learning_rate, or raise warmup_steps."
+        )
+
+    def _stuck(self, loss: float, step: int, scored: list[Any], progress: float) -> str | None:
+        fresh = scored[-1] if scored and scored[-1]["step"] >= step else {}
+        loss, evidence = loss_to_judge(fresh, self.recipe.objective) or loss, ignores_word_order(fresh)
+        if loss > self.baseline - LEARNED_MARGIN:
+            evidence = f"a loss of {loss:.2f} against {self.baseline:.2f}"
+        is_due = (fresh or not self.evaluates) if progress >= 1 else (progress >= 0.4 and step >= 100)
+        if not (is_due and evidence):
+            return None
+        return (
+            f"The model is no better than word frequencies: {evidence}. Give it a larger budget or a smaller "
+            "model, or try another learning rate. If that fails, check with 'mlm-recipe preview' that the "
+            "words are in their natural order."
+        )
+
+    def _padding(self, logs: list[Any]) -> str | None:
+        if (padding := statistics.fmean(entry["padding_share"] for entry in logs)) <= MOST_PADDING:
+            return None
+        fix = "Lower max_seq_length" + ("" if self.recipe.packing else ", or turn packing on")
+        if self.recipe.pair_task != "none":  # short documents leave a row empty, and so do long sentences
+            fix = "Pairs are whole sentences of one document, so choose a max_seq_length of several "
+            fix += "sentences that most documents fill"
+        return f"{padding:.0%} of each batch is padding, which costs time and teaches nothing. {fix}."
+
+    def _waiting(self, logs: list[Any]) -> str | None:
         waiting = statistics.fmean(entry.get("data_wait_share", 0) for entry in logs)
-        if waiting > MOST_WAITING and logs[-1]["seconds"] > SETTLED_SECONDS:
-            fix = "Turn streaming off" if self.recipe.streaming else "Raise dataloader_num_workers"
-            yield (
-                "waiting",
-                f"The run waits for data {waiting:.0%} of the time. {fix}, or keep the corpus on a faster "
-                "disk.",
-            )
+        if waiting <= MOST_WAITING or logs[-1]["seconds"] <= SETTLED_SECONDS:
+            return None
+        fix = "Turn streaming off" if self.recipe.streaming else "Raise dataloader_num_workers"
+        return (
+            f"The run waits for data {waiting:.0%} of the time. {fix}, or keep the corpus on a faster disk."
+        )
+
+
+def _overfitting(loss: float, held_out: list[float], latest: dict[str, Any]) -> str | None:
+    if not held_out or latest["epoch"] <= 1.5:
+        return None
+    has_risen = held_out[-1] > max(min(held_out), loss) + OVERFIT_RISE
+    if not (has_risen or held_out[-1] - loss > OVERFIT_GAP):
+        return None
+    return (
+        f"The run is overfitting after {latest['epoch']:.0f} epochs: its loss is {loss:.2f} on training text "
+        f"and {held_out[-1]:.2f} on held-out text. Add text, shorten the budget, or add dropout in "
+        "model_config."
+    )

@@ -30,7 +30,10 @@ MOST_BATCH_TOKENS = 2**21
 GROWTH_STEPS_NEEDED, GROWTH_SHARE = 1000, 0.4
 CANDIDATES_PER_WIDTH = 4
 # What is left of the probed speed of matrix products in a whole step, and the least time a layer takes.
-EFFICIENCY, CPU_BF16_EFFICIENCY = {"fp32": 0.55, "bf16": 0.25, "fp16": 0.25}, 0.16
+EFFICIENCY = {
+    "cpu": {"fp32": 0.55, "bf16": 0.16, "fp16": 0.25},
+    "accelerator": {"fp32": 0.55, "bf16": 0.25, "fp16": 0.25},
+}
 ACCELERATOR_SECONDS_PER_LAYER, ACCELERATOR_BATCH_TOKENS = 0.002, 16384
 EVALUATION_SHARE, MOST_EVALUATIONS = 0.015, 20
 
@@ -144,8 +147,7 @@ def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft
         rows = rows or _batch_rows(BASE_BATCH_TOKENS**2 * recipe.max_steps**2 / BASE_TOKENS, recipe, workload)
         tokens = float(recipe.max_steps * rows * length)
     elif recipe.max_seconds:
-        is_cpu_bf16 = (workload.device, workload.precision) == ("cpu", "bf16")
-        efficiency = CPU_BF16_EFFICIENCY if is_cpu_bf16 else EFFICIENCY[workload.precision]
+        efficiency = EFFICIENCY["cpu" if workload.device == "cpu" else "accelerator"][workload.precision]
         speed = workload.flops_per_second * efficiency * workload.processes / flops
         rows = rows or _batch_rows(speed * recipe.max_seconds, recipe, workload)
         if workload.device != "cpu":

@@ -11,7 +11,8 @@ from accelerate.utils import release_memory
 from mlm_recipe.collation.feed import Feed, held_out_sets
 from mlm_recipe.collation.template import Template
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.preparing import Corpus, CorpusRequest
+from mlm_recipe.corpus.prepared import Corpus
+from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.corpus.tokenizer import maskable_table
 from mlm_recipe.files import filling
 from mlm_recipe.messages import RecipeError, Stopped, count, log
@@ -23,9 +24,10 @@ from mlm_recipe.training import arguments, checkpoints, hardware, planning, shar
 from mlm_recipe.training.baselines import word_frequency_loss
 from mlm_recipe.training.budget import Budget
 from mlm_recipe.training.memory import DoesNotFit
+from mlm_recipe.training.parts import RunParts
 from mlm_recipe.training.processes import Team
-from mlm_recipe.training.run_folder import RunFolder, wait_until_visible
-from mlm_recipe.training.run_trainer import RunParts, RunTrainer
+from mlm_recipe.training.run_folder import RECIPE_FILE, RunFolder, wait_until_visible
+from mlm_recipe.training.run_trainer import RunTrainer
 from mlm_recipe.training.schedules import stock_shape
 from mlm_recipe.training.shapes import checked_configs, with_rows_that_fit
 from mlm_recipe.training.starting import announce, starting_model
@@ -103,7 +105,7 @@ class Run:
                     trainer.remove_callback(trainer.health)
                 else:
                     announce(trainer)
-                    log.info(f"Every setting is in {trainer.folder / 'recipe.yaml'}.")
+                    log.info(f"Every setting is in {trainer.folder / RECIPE_FILE}.")
                 trainer.run()
                 return trainer
             except torch.OutOfMemoryError as error:

@@ -21,6 +21,7 @@ from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.training.checkpoints import checkpoints_in
 
 RUN_VERSION = 1
+RUN_FILE, RECIPE_FILE = "run.json", "recipe.yaml"
 METRICS_FILE, RESULTS_FILE = "metrics.jsonl", "all_results.json"
 FILE_KEYS = ("train_files", "eval_files", "general_files")
 FOLDER_KEYS = (
@@ -78,7 +79,7 @@ class RunFolder:
         if not any(not entry.name.startswith(".") for entry in self.path.iterdir()):
             return None
         try:
-            stored = read_json(self.path / "run.json")
+            stored = read_json(self.path / RUN_FILE)
             is_newer = stored["format_version"] > RUN_VERSION
         except (OSError, ValueError, KeyError, TypeError):
             raise RecipeError(f"{self.path} is not empty and holds no mlm-recipe run. {ADVICE}") from None
@@ -106,7 +107,7 @@ class RunFolder:
         return found
 
     def _holds_work(self) -> bool:
-        ours = {"run.json", "recipe.yaml", METRICS_FILE, "wandb", "tensorboard"}
+        ours = {RUN_FILE, RECIPE_FILE, METRICS_FILE, "wandb", "tensorboard"}
         others = [
             entry
             for entry in self.path.iterdir()
@@ -175,10 +176,10 @@ class RunFolder:
             "asked": asked,
             "chosen": _experiment(chosen),
         }
-        write_json(self.path / "run.json", record)
+        write_json(self.path / RUN_FILE, record)
         portable = chosen.replace(
             **_portable(chosen.to_dict()),
             masking=absolute_scheme(chosen.masking),
             corpora={name: keys | _portable(keys) for name, keys in chosen.corpora.items()},
         )
-        write_text(self.path / "recipe.yaml", dump_recipe(portable))
+        write_text(self.path / RECIPE_FILE, dump_recipe(portable))

@@ -6,7 +6,7 @@ from transformers import set_seed
 
 from mlm_recipe.collation.streamed import UNKNOWN_SIZE
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.preparing import Corpus
+from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.messages import count, log
 from mlm_recipe.models.backbones import shape_of
 from mlm_recipe.models.building import new_model

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainingArguments
 
-from mlm_recipe.collation.collator import PretrainingCollator
+from mlm_recipe.collation.collator import FixedExamples, PretrainingCollator
 from mlm_recipe.collation.masking import Batch
 from mlm_recipe.corpus.tokenizer import ordinary_table
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.exporting import export
 from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.training.held_out import HeldOutPass
 from mlm_recipe.training.tally import Tally, count_scored, count_tokens, to_metrics
 
 
@@ -60,13 +61,11 @@ class PretrainingTrainer(Trainer):
             model.compile_backbone(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
             args = copy.copy(args)
             args.torch_compile, args.torch_compile_backend, args.torch_compile_mode = False, None, None
+        self._pretraining_model, self._own_collator, self._tokenizer = model, ours, tokenizer
         super().__init__(model, args, collator, train_dataset, eval_dataset, tokenizer, **kwargs)
         # Together with a count of items, this tells older Trainers not to divide the loss again.
         self.model_accepts_loss_kwargs = True
-        self._pretraining_model = model
-        self._held_out_collator = ours._held_out()
         self._is_ordinary = torch.from_numpy(ordinary_table(tokenizer))
-        self._pad_id = tokenizer.pad_token_id
         self._tally, self._tally_start, self._tokens_trained = Tally(), time.monotonic(), 0
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +79,7 @@ class PretrainingTrainer(Trainer):
         model, scored = self._pretraining_model, []
         for batch in batch_samples:
             batch["targets"] = model.find_targets(batch["labels"])
-            self._tally.add(tokens := count_tokens(batch, self._is_ordinary, self._pad_id))
+            self._tally.add(tokens := count_tokens(batch, self._is_ordinary, self._tokenizer.pad_token_id))
             scored.append([count_scored(batch, task, tokens["real_tokens"]) for task in model.loss_weights])
         counts = self._to_device(torch.tensor(scored).sum(0))
         processes = self.accelerator.num_processes
@@ -142,25 +141,13 @@ class PretrainingTrainer(Trainer):
         return metrics
 
     def _held_out_metrics(self, data: Any) -> dict[str, float]:
-        return to_metrics(self._held_out_totals(data), self._pretraining_model.loss_weights)
+        totals = self._held_out_pass().totals(FixedExamples(data, self._own_collator))
+        return to_metrics(totals, self._pretraining_model.loss_weights)
 
-    def _held_out_batch(self, data: Any, positions: range) -> Batch:
-        return self._held_out_collator._batch_at(data, positions)
-
-    @torch.no_grad()
-    def _held_out_totals(self, data: Any) -> dict[str, float]:
-        tally, size, model = Tally(), self.args.per_device_eval_batch_size, self._pretraining_model
-        was_training = model.training
-        model.eval()
-        for first in range(0, len(data), size * self.args.world_size):
-            mine = range(len(data))[first + size * self.args.process_index :][:size]
-            if mine or self.is_fsdp_enabled:  # every process must help to gather a sharded layer
-                batch = self._held_out_batch(data, mine or range(1))
-                with self.accelerator.autocast():
-                    sums = model(**self._prepare_inputs(batch))["sums"]
-                tally.add(sums | count_tokens(batch, self._is_ordinary, self._pad_id) if mine else {})
-        model.train(was_training)
-        return tally.totals(self.accelerator)
+    def _held_out_pass(self) -> HeldOutPass:
+        args, accelerator = self.args, self.accelerator
+        size, model = args.per_device_eval_batch_size, self._pretraining_model
+        return HeldOutPass(model, self._tokenizer, size, args.device, accelerator.autocast, accelerator)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         if self.args.should_save:

@@ -1,0 +1,99 @@
+"""A prepared corpus, as a run uses it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlm_recipe.config.mixture import Entry
+from mlm_recipe.corpus import facts as text_facts
+from mlm_recipe.corpus.reading.sources import Source
+from mlm_recipe.corpus.store import TokenStore
+from mlm_recipe.corpus.writing import SIDES, store_folder
+from mlm_recipe.files import read_json
+from mlm_recipe.messages import count, log
+
+CORPUS_VERSION = 1
+FACTS_FILE, COUNTS_FILE, HASHES_FILE = "corpus.json", "token_counts.npy", "held_out_hashes.npy"
+
+
+@dataclass(frozen=True)
+class Text:
+    """One of a recipe's corpora. A lone one has no name. When streaming, `train` is a sample of `source`."""
+
+    name: str
+    weight: float  # its share of the rows
+    source: Source | None
+    train: TokenStore
+    held_out: TokenStore
+    token_counts: np.ndarray  # over the training text
+    facts: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    folder: Path
+    tokenizer: Any
+    texts: list[Text]
+    facts: dict[str, Any]
+
+    @property
+    def trained(self) -> list[Text]:
+        return [text for text in self.texts if text.weight]
+
+    @property
+    def token_counts(self) -> np.ndarray:
+        """As the weights mix them."""
+        total = sum(len(text.train.ids) for text in self.trained)
+        return np.sum([t.token_counts * (t.weight * total / len(t.train.ids)) for t in self.trained], axis=0)
+
+    def held_out_hashes(self) -> np.ndarray:
+        return np.load(self.folder / HASHES_FILE)
+
+
+def read_texts(
+    folder: Path, entries: Sequence[Entry], sources: Sequence[Source | None]
+) -> tuple[list[Text], dict[str, Any]]:
+    """And the facts of them all."""
+    facts = read_json(folder / FACTS_FILE)
+    stores = [
+        [TokenStore.open(store_folder(folder, number, side), facts["id_type"]) for side in SIDES]
+        for number in range(len(entries))
+    ]
+    weights = [len(s[0].ids) if e.weight is None else e.weight for e, s in zip(entries, stores, strict=True)]
+    texts = [
+        Text(
+            entry.name,
+            weights[number] / sum(weights),
+            sources[number],
+            stores[number][0],
+            stores[number][1],
+            np.load(folder / str(number) / COUNTS_FILE),
+            facts["texts"][number],
+        )
+        for number, entry in enumerate(entries)
+    ]
+    totals = {key: sum(text.facts[key] for text in texts) for key in ("documents", "tokens")}
+    return texts, facts | totals
+
+
+def describe(corpus: Corpus, entries: Sequence[Entry], is_tokenizer_given: bool) -> None:
+    for text, entry in zip(corpus.texts, entries, strict=True):
+        name, percentage = f"{text.name}: " if text.name else "", entry.recipe.validation_split_percentage
+        for note in text.facts["notes"]:
+            log.info(name + note)
+        training = "A sample of the training text" if text.facts["is_sample"] else "Training text"
+        for side, store in ((training, text.train), ("Held-out text", text.held_out)):
+            if store.documents:
+                sizes = f"{count(store.documents, 'document')}, {count(len(store.ids), 'token')}"
+                log.info(f"{name}{side}: {sizes}.")
+        if not text.held_out.documents and percentage:
+            log.warning(
+                f"{name}The corpus is too small to hold out {percentage:g}% of its documents, so all "
+                "of it is trained on and there are no held-out scores. For scores, give --eval_files, a "
+                "larger --validation_split_percentage or a finer --document_separator."
+            )
+        for trouble in text_facts.troubles(text.facts, is_tokenizer_given):
+            log.warning(name + trouble)

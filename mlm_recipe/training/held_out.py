@@ -1,0 +1,55 @@
+"""Runs a model over held-out batches, during training or after it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from accelerate import DistributedType
+
+from mlm_recipe.collation.held_out import FixedBatches, MaskedRows
+from mlm_recipe.collation.masking import Masker
+from mlm_recipe.collation.stream import RowStream
+from mlm_recipe.corpus.tokenizer import ordinary_table
+from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.training.tally import Tally, count_tokens
+
+
+class HeldOutPass:
+    """Each row counts once, whatever the batch size. With an `accelerator`, all processes must take part."""
+
+    def __init__(
+        self,
+        model: PretrainingModel,
+        tokenizer: Any,
+        batch_size: int,
+        device: torch.device | str,
+        autocast: Callable[[], Any],
+        accelerator: Any = None,
+    ) -> None:
+        self.model, self.batch_size, self.device = model, batch_size, device
+        self.autocast, self.accelerator = autocast, accelerator
+        self.is_ordinary, self.pad_id = torch.from_numpy(ordinary_table(tokenizer)), tokenizer.pad_token_id
+
+    @torch.no_grad()
+    def totals(self, data: FixedBatches) -> dict[str, float]:
+        tally, size, accelerator = Tally(), self.batch_size, self.accelerator
+        rank, processes = (accelerator.process_index, accelerator.num_processes) if accelerator else (0, 1)
+        is_sharded = accelerator is not None and accelerator.distributed_type == DistributedType.FSDP
+        was_training = self.model.training
+        self.model.eval()
+        for first in range(0, len(data), size * processes):
+            mine = range(len(data))[first + size * rank :][:size]
+            if mine or is_sharded:  # every process must help to gather a sharded layer
+                batch = data.batch(mine or range(1))
+                with self.autocast():
+                    sums = self.model(**{name: value.to(self.device) for name, value in batch.items()})[
+                        "sums"
+                    ]
+                tally.add(sums | count_tokens(batch, self.is_ordinary, self.pad_id) if mine else {})
+        self.model.train(was_training)
+        return tally.totals(accelerator)
+
+    def text_totals(self, streams: Sequence[RowStream], masker: Masker) -> dict[str, float]:
+        """For a text's `held_out_streams`. Its pairs score only the pair head."""
+        totals, *pairs = (self.totals(MaskedRows(stream, masker)) for stream in streams)
+        return totals | {name: each[name] for each in pairs for name in each if name.startswith("pair_")}
