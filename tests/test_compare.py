@@ -44,6 +44,7 @@ def test_variants_train_on_equal_budgets_and_resume(command, flags, monkeypatch)
         == 1
     )
     assert label in Path("out/comparison.md").read_text() and label in Path("out/report.html").read_text()
+    assert "% of the steps" in Path("out/report.html").read_text()
 
     shutil.rmtree("out/mlm_probability=0.4-pair_task=sop/seed-43")
     again = command(*words, **flags)

@@ -83,11 +83,11 @@ def test_one_page_overlays_finished_and_unfinished_runs(command, small_run, brow
     command("report", "absent").refuses("absent", "metrics.jsonl")
 
 
-def diagnosis(losses, held_out=(), progress=0.5, **logs):
+def diagnosis(losses, held_out=(), progress=0.5, pair_task="none", **logs):
     usual = {"epoch": 0.5, "padding_share": 0, "data_wait_share": 0.02, "seconds": 60}
     history = [usual | logs | {"step": 50 * n, "mlm_loss": loss} for n, loss in enumerate(losses, 1)]
     history += [{"step": 50 * len(losses), "eval_mlm_loss": loss} for loss in held_out]
-    return Health(load_recipe(), None, 7.0, 8192, True).diagnose(history, progress)
+    return Health(load_recipe(pair_task=pair_task), None, 7.0, 8192, True).diagnose(history, progress)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,8 @@ def diagnosis(losses, held_out=(), progress=0.5, **logs):
         (diagnosis([8, 7.1, 7, 7, 6.98]), ["stuck"], "larger budget"),
         (diagnosis([7, 5, 4, 4, 6, 7, 8]), ["diverging"], "Lower learning_rate"),
         (diagnosis([7, 5, 4, 3], [5, 4.6, 4.9], epoch=9), ["overfitting"], "Add text"),
-        (diagnosis([6, 5], padding_share=0.6), ["padding"], "max_seq_length"),
+        (diagnosis([6, 5], padding_share=0.6), ["padding"], "Lower max_seq_length"),
+        (diagnosis([6, 5], padding_share=0.6, pair_task="sop"), ["padding"], "several sentences"),
         (diagnosis([6, 5], data_wait_share=0.5), ["waiting"], "dataloader_num_workers"),
     ],
 )

@@ -100,6 +100,16 @@ def test_a_larger_budget_goes_on_under_a_new_schedule(command, flags):
     assert "already finished" in command("train", "run/recipe.yaml").err
 
 
+def test_a_larger_budget_keeps_an_edited_card_and_only_that(command, small_run):
+    for steps in (2, 3):
+        command("train", **small_run | {"max_steps": steps})
+    assert list(Path("run").glob("README*")) == [Path("run/README.md")]
+    Path("run/README.md").write_text("My own words.")
+    assert "your edits" in command("train", **small_run | {"max_steps": 4}).err
+    assert [path.read_text() for path in Path("run").glob("README.*.md")] == ["My own words."]
+    assert "## Results" in Path("run/README.md").read_text()
+
+
 def test_more_epochs_skip_no_row(command, small_run):
     flags = {key: value for key, value in small_run.items() if key != "max_steps"} | {"global_batch_size": 10}
     one, two = (command("train", "--json", **flags, num_train_epochs=epochs).json for epochs in (1, 2))

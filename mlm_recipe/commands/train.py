@@ -18,7 +18,7 @@ from mlm_recipe.evaluation.examples import FilledMask, filled_masks
 from mlm_recipe.files import read_json, write_json, write_text
 from mlm_recipe.messages import count, log
 from mlm_recipe.models.language import KINDS
-from mlm_recipe.publishing.card import render_card
+from mlm_recipe.publishing.card import render_card, replace_card
 from mlm_recipe.publishing.hub import check_login, push_model
 from mlm_recipe.publishing.record import FINDINGS_FILE, FINDINGS_VERSION, RunRecord
 from mlm_recipe.publishing.report import REPORT_FILE, render_report
@@ -84,9 +84,11 @@ def _describe_run(trainer: RunTrainer, corpus: Corpus, results: dict[str, Any]) 
         "examples_from": "held-out" if store is text.held_out else "training",
         "examples": [example._asdict() for example in examples],
     }
-    write_json(folder / FINDINGS_FILE, findings)
-    record = RunRecord.read(folder).finished(results)
-    write_text(folder / "README.md", render_card(read_json(folder / "config.json"), record))
+    earlier = RunRecord.read(folder)
+    record = earlier.finished(results, findings)
+    card = render_card(read_json(folder / "config.json"), record)
+    mark = replace_card(folder, card, earlier.findings.get("card"))
+    write_json(folder / FINDINGS_FILE, findings | {"card": mark})
     write_text(folder / REPORT_FILE, render_report([record]))
     return examples if store is text.held_out else []
 

@@ -2,11 +2,14 @@
 
 import json
 import re
+import zlib
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from mlm_recipe.files import write_text
+from mlm_recipe.messages import log
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import TEMPLATES, score_rows
 
@@ -71,3 +74,18 @@ def render_card(config: dict[str, Any], run: RunRecord | None) -> str:
 def for_repository(card: str, repo_id: str) -> str:
     """Any edits to the card are kept."""
     return card.replace(LOCAL_MODEL_LINE, f"model_id = {json.dumps(repo_id)}")
+
+
+def replace_card(folder: Path, card: str, last_mark: str | None) -> str:
+    """Returns a mark of the card. One that has been edited since its own mark is kept beside it."""
+    path = folder / "README.md"
+    new, present = _mark(card.encode()), path.exists() and _mark(path.read_bytes())
+    if present and present not in (last_mark, new):
+        kept = path.replace(folder / f"README.edited-{present}.md")
+        log.warning(f"The model card is written anew. The one with your edits is now {kept}.")
+    write_text(path, card)
+    return new
+
+
+def _mark(content: bytes) -> str:
+    return f"{zlib.crc32(b' '.join(content.split())):08x}"  # whatever the line ends

@@ -45,8 +45,8 @@ class RunRecord:
         except (ValueError, yaml.YAMLError) as error:
             raise RecipeError(f"A record in {folder} is damaged: {summary(error)}. Restore it.") from None
 
-    def finished(self, results: dict[str, Any]) -> Self:
-        return replace(self, results=results)
+    def finished(self, results: dict[str, Any], findings: dict[str, Any]) -> Self:
+        return replace(self, results=results, findings=findings)
 
     @property
     def objective(self) -> str:

@@ -8,7 +8,7 @@ import jinja2
 from mlm_recipe.publishing.charts import Line, Point, chart, short
 from mlm_recipe.publishing.record import RunRecord
 
-REPORT_FILE = "report.html"
+REPORT_FILE, BUDGET_AXIS = "report.html", "% of the steps"
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("mlm_recipe.publishing"),
     autoescape=jinja2.select_autoescape(["html"]),
@@ -68,13 +68,16 @@ def score_rows(runs: Sequence[RunRecord]) -> list[list[str]]:
 
 
 def _points(run: RunRecord, key: str, axis: str) -> list[Point]:
-    return [(entry[axis], entry[key]) for entry in run.history if entry.get(key) is not None]
+    entries = [entry for entry in run.history if entry.get(key) is not None]
+    if axis == BUDGET_AXIS:
+        return [(100 * entry["step"] / run.history[-1]["step"], entry[key]) for entry in entries]
+    return [(entry[axis], entry[key]) for entry in entries]
 
 
-def _charts(runs: Sequence[RunRecord]) -> Iterator[dict[str, Any] | None]:
-    """Runs of one name, such as seeds, share a colour. Several runs are compared by time."""
-    axis, names = "step" if len(runs) == 1 else "seconds", list(dict.fromkeys(run.name for run in runs))
-    end = max((entry[axis] for run in runs for entry in run.history), default=1)
+def _charts(runs: Sequence[RunRecord], axis: str) -> Iterator[dict[str, Any] | None]:
+    """Runs of one name, such as seeds, share a colour."""
+    names = list(dict.fromkeys(run.name for run in runs))
+    end = max((x for run in runs for x, _ in _points(run, "step", axis)), default=1)
 
     def lines(key: str, label: str, style: str = "solid") -> list[Line]:
         named = (label if len(runs) == 1 else run.name for run in runs)
@@ -105,10 +108,13 @@ def render_report(runs: Sequence[RunRecord], comparison: dict[str, Any] | None =
     settings = list(dict.fromkeys(key for run in described for key in run.recipe))
     if len(described) > 1:
         settings = [key for key in settings if len({repr(run.recipe.get(key)) for run in described}) > 1]
+    axis = "step" if len(runs) == 1 else "seconds"
+    if comparison and not any(run.recipe.get("max_seconds") for run in runs):
+        axis = BUDGET_AXIS  # by time, the machine's drift would pull equal runs apart
     return TEMPLATES.get_template("report.html").render(
         runs=described,
         comparison=comparison,
-        charts=list(filter(None, _charts(runs))),
+        charts=list(filter(None, _charts(runs, axis))),
         scores=score_rows(described),
         settings=[[key, *(run.recipe.get(key, "–") for run in described)] for key in settings],
     )
