@@ -114,7 +114,8 @@ class Recipe:
 
     model_type: str | None = option(
         None,
-        "modernbert, bert, roberta, albert, electra or gpt2. Suits the objective if unset.",
+        "modernbert, bert, roberta, albert, electra, distilbert, xlm-roberta or gpt2. Suits the objective "
+        "if unset.",
         section="Model",
     )
     model_config: dict[str, Any] = option(
