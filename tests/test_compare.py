@@ -72,6 +72,14 @@ def test_a_difference_within_the_spread_is_called_so(other, words):
     assert words in finding["text"] and finding["is_clear"] == ("best" in words)
 
 
+def test_a_kind_of_target_is_reported_where_it_has_another_winner():
+    keys = ("eval_mlm_loss", "eval_mlm_masked_loss", "eval_mlm_kept_loss")
+    runs = {"split": [dict(zip(keys, (4, 4.5, 0.3), strict=True))]}
+    runs["mask alone"] = [dict(zip(keys, (5, 4.4, 6), strict=True))]
+    findings = compare_scores(runs, dict.fromkeys(runs, ""))["findings"]
+    assert {each["metric"]: each["best"] for each in findings} == {keys[0]: "split", keys[1]: "mask alone"}
+
+
 def test_a_field_of_a_mapping_can_vary():
     found = variants(
         [], ["model_config.hidden_size=32,64"], {"max_tokens": 9, "model_config": "{num_hidden_layers: 2}"}

@@ -16,18 +16,13 @@ from mlm_recipe.evaluation.spread import Summary, is_clear, summarised, with_spr
 from mlm_recipe.evaluation.task_records import task_files
 from mlm_recipe.evaluation.tasks import load_task
 from mlm_recipe.files import read_json, write_json
+from mlm_recipe.models.language import KINDS
 from mlm_recipe.training.run_folder import RUN_FILE
 
 SCORES_FILE = "scores.json"
 # From a run's results. Losses compare only between variants that are scored on the same targets.
-LOSSES = (
-    "eval_mlm_loss",
-    "eval_mlm_masked_loss",
-    "eval_mlm_random_loss",
-    "eval_mlm_kept_loss",
-    "eval_clm_loss",
-    "eval_rtd_loss",
-)
+BY_KIND = tuple(f"eval_mlm_{kind}_loss" for kind in KINDS)
+LOSSES = ("eval_mlm_loss", *BY_KIND, "eval_clm_loss", "eval_rtd_loss")
 COSTS = ("signal_density", "targets_per_gigaflop", "parameters", "train_tokens", "train_runtime")
 
 
@@ -120,21 +115,17 @@ def _findings(
     if len(set(targets.values())) > 1:
         text = "The variants are not all scored on the same targets, so their losses do not all compare."
         yield {"metric": None, "is_clear": False, "text": f"{text} Task scores (--tasks) do."}
-    for key in keys:
-        if key in COSTS or key in LOSSES[1:4] or key.startswith("overlap rule"):
-            continue
-        is_loss, scored = key in LOSSES, [label for label in summaries if key in summaries[label]]
+    lowest_in_all = set()
+    for key in (key for key in keys if key not in COSTS and not key.startswith("overlap rule")):
+        is_loss, scored = key in LOSSES, {label: s[key] for label, s in summaries.items() if key in s}
         for group in dict.fromkeys(targets[label] if is_loss else "" for label in scored):
             rivals = [label for label in scored if not is_loss or targets[label] == group]
-            best, *others = sorted(
-                rivals, key=lambda label: summaries[label][key]["mean"], reverse=not is_loss
-            )
-            if others:
-                yield _finding(
-                    key,
-                    best,
-                    {label: is_clear(summaries[best][key], summaries[label][key]) for label in others},
-                )
+            best, *others = sorted(rivals, key=lambda label: scored[label]["mean"], reverse=not is_loss)
+            if key == "eval_mlm_loss":
+                lowest_in_all.add(best)
+            # A part of the loss is news only where it disagrees with the whole.
+            if others and not (key in BY_KIND and best in lowest_in_all):
+                yield _finding(key, best, {label: is_clear(scored[best], scored[label]) for label in others})
 
 
 def _finding(key: str, best: str, margins: dict[str, bool | None]) -> dict[str, Any]:
