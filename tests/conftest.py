@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import logging
 import os
@@ -27,6 +28,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 hardware.matrix_speed = functools.cache(hardware.matrix_speed)  # one probe serves hundreds of runs
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each Trainer collects garbage, which would walk all that the libraries hold
 
 
 class Outcome(NamedTuple):

@@ -1,5 +1,6 @@
 """Runs several commands in the processes of one launch, since starting those takes most of the time."""
 
+import gc
 import json
 import os
 import sys
@@ -37,6 +38,7 @@ def watched_forward(self, input_ids, **inputs):
 
 
 CorpusRequest._build, PretrainingModel.forward, Team.leave = slow_build, watched_forward, lambda self: None
+gc.freeze()  # as in conftest.py
 for name, flags in json.loads(Path(sys.argv[1]).read_text()).items():
     Path(f"{name}-{RANK}.yaml").write_text(json.dumps({"output_dir": name} | flags))
     try:
