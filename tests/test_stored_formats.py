@@ -41,3 +41,14 @@ def test_an_interrupted_run_resumes_to_the_same_end(command):
         weights("run"), expected[0], atol=1e-4, rtol=1e-3
     )  # hardware rounds differently
     assert logged("run", "loss") == pytest.approx(expected[1], rel=1e-4)
+
+
+def metric_names(run):
+    lines = Path(run, "metrics.jsonl").read_text().splitlines()
+    entries = map(json.loads, [*lines, Path(run, "all_results.json").read_text()])
+    return {name for entry in entries for name in entry}
+
+
+def test_a_new_run_logs_every_metric_that_the_stored_one_did(command):
+    command("train", "recipe.yaml", output_dir="again")
+    assert metric_names("run") - metric_names("again") == set()

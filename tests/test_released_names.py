@@ -1,0 +1,48 @@
+"""A name that was released must keep working. A new release adds its own file beside the others."""
+
+import inspect
+import json
+import typing
+
+import mlm_recipe
+from mlm_recipe.cli import COMMANDS
+from mlm_recipe.config.loading import KEY_TYPES, bundled_recipes
+from mlm_recipe.config.recipe import SCHEMES
+from mlm_recipe.config.run_mlm import TRANSLATED
+from mlm_recipe.config.values import without_none
+from tests.helpers import ROOT
+
+RELEASES = sorted((ROOT / "tests/fixtures").glob("*/names.json"))
+
+
+def with_choices(types):
+    for key, annotation in types.items():
+        yield key
+        if typing.get_origin(kind := without_none(annotation)) is typing.Literal:
+            yield from (f"{key}={choice}" for choice in typing.get_args(kind))
+
+
+def parameters(function):
+    """Each with its place, where it can be given by place."""
+    for place, (name, each) in enumerate(inspect.signature(function).parameters.items()):
+        yield f"{place}:{name}" if each.kind is each.POSITIONAL_OR_KEYWORD else name
+
+
+def public_names():
+    names = {"bundled recipes": bundled_recipes(), "keys": with_choices(KEY_TYPES), "masking": SCHEMES}
+    names |= {"run_mlm.py flags": TRANSLATED, "mlm_recipe": mlm_recipe.__all__}
+    for name, command in COMMANDS.items():
+        own = typing.get_type_hints(command.options) if command.options else {}
+        keys = ["all-keys"] if command.keys is KEY_TYPES else command.keys
+        names[f"mlm-recipe {name}"] = [*with_choices(own), *keys]
+    for name in ("PretrainingCollator", "PretrainingTrainer", "build_model"):
+        names[name] = parameters(getattr(mlm_recipe, name))
+    return {group: set(found) for group, found in names.items()}
+
+
+def test_no_released_name_has_gone():
+    assert RELEASES
+    current = public_names()
+    for path in RELEASES:
+        for group, released in json.loads(path.read_text()).items():
+            assert set(released.split()) - current.get(group, set()) == set(), group
