@@ -107,6 +107,14 @@ def test_each_trouble_is_named_with_what_to_change(found, expected, advice):
     assert list(found) == expected and advice in "".join(found.values())
 
 
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_model_that_copies_is_not_told_to_train_longer(copies):
+    logs = {"step": 100, "clm_loss": 0.1, "epoch": 0.5, "padding_share": 0}
+    history = [logs, {"step": 100, "eval_clm_loss": 0.1, "eval_word_order_gain": 0.0}]
+    health = Health(load_recipe(objective="clm", bidirectional_clm=copies), None, 7.0, 8192, True)
+    assert list(health.diagnose(history, 1)) == ([] if copies else ["stuck"])
+
+
 @pytest.mark.parametrize("is_shuffled", [False, True])
 def test_shuffled_words_are_flagged_and_real_ones_are_not(command, speeches, is_shuffled):
     texts = [path.read_text(encoding="utf-8") for path in speeches[-30:]]

@@ -76,7 +76,10 @@ class Health(TrainerCallback):
 
     def _stuck(self, loss: float, step: int, scored: list[Any], progress: float) -> str | None:
         fresh = scored[-1] if scored and scored[-1]["step"] >= step else {}
-        loss, evidence = loss_to_judge(fresh, self.recipe.objective) or loss, ignores_word_order(fresh)
+        loss = loss_to_judge(fresh, self.recipe.objective) or loss
+        # A model that copies needs no word order, and no budget would change that. Its verdict says so.
+        copies = self.recipe.objective == "clm" and self.recipe.bidirectional_clm
+        evidence = None if copies else ignores_word_order(fresh)
         if loss > self.baseline - LEARNED_MARGIN:
             evidence = f"a loss of {loss:.2f} against {self.baseline:.2f}"
         is_due = (fresh or not self.evaluates) if progress >= 1 else (progress >= 0.4 and step >= 100)
