@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 
 def test_json_rows_have_the_documented_fields(command, small_run):
     plain = command("preview", "--json", "--rows", 300, **small_run).rows
@@ -14,6 +16,18 @@ def test_one_sentence_documents_are_counted(command, tokenizer_folder):
     Path("a.txt").write_text("w1 .\n\nw2 .\nw3 .\n\nw4 w5 .")
     outcome = command("preview", train_files="a.txt", tokenizer_name=tokenizer_folder, pair_task="sop")
     assert "5 tokens" in outcome.err and "2 documents of one sentence" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("task", "length", "is_warned"), [("sop", 16, True), ("sop", 32, False), ("nsp", 16, False)]
+)
+def test_sop_warns_where_a_row_holds_one_sentence(command, tokenizer_folder, task, length, is_warned):
+    """Each document is one row of two short sentences, or two rows of a long one."""
+    short, long = "w1 w2 .\nw3 .", "w1 w2 w3 w4 w5 w6 w7 .\nw7 w6 w5 w4 w3 w2 w1 ."
+    Path("a.txt").write_text("\n\n".join(f"w{n} {text}" for n, text in enumerate([short, short, long] * 2)))
+    flags = {"tokenizer_name": tokenizer_folder, "pair_task": task, "max_seq_length": length}
+    err = command("preview", train_files="a.txt", **flags).err
+    assert ("one sentence cut in two" in err) == ("50% of the pairs" in err) == is_warned
 
 
 def test_corpus_text_stays_text(command):

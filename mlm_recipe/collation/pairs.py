@@ -15,6 +15,7 @@ from mlm_recipe.corpus.store import TokenStore
 from mlm_recipe.messages import RecipeError, count
 
 LONGEST_WORD = 8  # pieces that a cut inside a sentence moves back to reach a word's start
+SAMPLED_CHUNKS = 10_000
 
 
 class NoPairs(RecipeError):
@@ -58,6 +59,12 @@ class PairRows:
         return int(
             (np.diff(np.searchsorted(self.store.sentence_starts, self.store.document_starts)) < 2).sum()
         )
+
+    @property
+    def one_sentence_share(self) -> float:
+        """Of the rows, by an even sample."""
+        _, is_between = self._cuts(np.arange(0, len(self), 1 + len(self) // SAMPLED_CHUNKS), 0)
+        return float(1 - is_between.mean())
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -14,6 +14,7 @@ from mlm_recipe.messages import count, log
 
 HELD_OUT_SEED = 2**32  # outside the range of run seeds
 ORDER_BLOCK = 4096
+MOST_ONE_SENTENCE_PAIRS = 0.25
 
 
 class Stream(Protocol):
@@ -89,15 +90,24 @@ def training_stream(
     store: TokenStore, tokenizer: Any, recipe: Recipe, length: int | None = None
 ) -> RowStream:
     layout = training_layout(store, tokenizer, recipe, length or recipe.max_seq_length)
-    left_out = len(store.ids) - layout.tokens
-    if isinstance(layout, PairRows) and left_out and layout.length == recipe.max_seq_length:
-        log.warning(
-            f"{count(left_out, 'token')} cannot form a pair and will not be trained on, among them "
-            f"{count(layout.one_sentence_documents, 'document')} of one sentence."
-        )
+    if isinstance(layout, PairRows) and layout.length == recipe.max_seq_length:
+        _warn_of_weak_pairs(layout)
     return RowStream(
         layout, recipe.order_seed, recipe.static_mask_copies, with_words=recipe.masking != "token"
     )
+
+
+def _warn_of_weak_pairs(pairs: PairRows) -> None:
+    if left_out := len(pairs.store.ids) - pairs.tokens:
+        log.warning(
+            f"{count(left_out, 'token')} cannot form a pair and will not be trained on, among them "
+            f"{count(pairs.one_sentence_documents, 'document')} of one sentence."
+        )
+    if pairs.task == "sop" and (share := pairs.one_sentence_share) > MOST_ONE_SENTENCE_PAIRS:
+        log.warning(
+            f"{share:.0%} of the pairs are one sentence cut in two. Their order is easy to tell, so the "
+            "pair accuracy will flatter the model. Raise max_seq_length to hold several sentences."
+        )
 
 
 def held_out_streams(
