@@ -10,6 +10,8 @@ from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.evaluation import finetuning
 from mlm_recipe.evaluation.comparison import compare_scores
 from mlm_recipe.evaluation.variants import variants
+from mlm_recipe.publishing.record import RunRecord
+from mlm_recipe.publishing.report import render_report
 from tests.helpers import ROOT
 from tests.test_finetune import write_task
 
@@ -49,6 +51,17 @@ def test_variants_train_on_equal_budgets_and_resume(command, flags, monkeypatch)
     shutil.rmtree("out/mlm_probability=0.4-pair_task=sop/seed-43")
     again = command(*words, **flags)
     assert again.err.count("already finished") == 7 and again.json["findings"] == first["findings"]
+
+
+def test_the_page_shows_a_later_seed_that_failed():
+    def run(name, seed, loss):
+        last = {"step": 9, "seconds": 1, "eval_mlm_loss": loss, "word_frequency_loss": 7.0}
+        return RunRecord(name, {"seed": seed}, [last], last, {})
+
+    runs = [run("a", 1, 4.0), run("b", 1, 4.0), run("a", 2, 4.1), run("b", 2, 7.0)]
+    page = render_report(runs, {"findings": [], "table": [["", "a", "b"]], "method": ""})
+    verdicts = re.findall(r'verdict (\w+)"><b>(.*?):', page)
+    assert verdicts == [("good", "a, seed 1"), ("good", "b, seed 1"), ("poor", "b, seed 2")]
 
 
 def test_objectives_get_equal_flops_and_their_losses_are_not_ranked(command, flags):

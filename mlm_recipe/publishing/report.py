@@ -102,6 +102,14 @@ def _charts(runs: Sequence[RunRecord], axis: str) -> Iterator[dict[str, Any] | N
     yield chart("Throughput, in tokens a second", axis, lines("tokens_per_second", "training"), True)
 
 
+def _judged(runs: Sequence[RunRecord]) -> list[RunRecord]:
+    """The first run of each name, and any seed that ended with another grade or number of warnings."""
+    kinds: dict[tuple[str, str, int], RunRecord] = {}
+    for run in runs:
+        kinds.setdefault((run.name, run.verdict()[0], len(run.findings.get("warnings", ()))), run)
+    return list(kinds.values())
+
+
 def render_report(runs: Sequence[RunRecord], comparison: dict[str, Any] | None = None) -> str:
     """With a comparison, its table and findings lead, and only the first run of each name is described."""
     described = list({run.name: run for run in reversed(runs)}.values())[::-1]
@@ -113,6 +121,7 @@ def render_report(runs: Sequence[RunRecord], comparison: dict[str, Any] | None =
         axis = BUDGET_AXIS  # by time, the machine's drift would pull equal runs apart
     return TEMPLATES.get_template("report.html").render(
         runs=described,
+        judged=_judged(runs),
         comparison=comparison,
         charts=list(filter(None, _charts(runs, axis))),
         scores=score_rows(described),
