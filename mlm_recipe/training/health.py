@@ -62,9 +62,9 @@ class Health(TrainerCallback):
             "stuck": self._stuck(means[-1], logs[-1]["step"], scored, progress),
         }
         recent = logs[-SMOOTHED_LOGS:]
+        troubles = next(({name: text} for name, text in learning.items() if text), {})
         waste = {"padding": self._padding(recent), "waiting": self._waiting(recent)}
-        found = [[(name, text) for name, text in each.items() if text] for each in (learning, waste)]
-        return dict(found[0][:1] + found[1])
+        return troubles | {name: text for name, text in waste.items() if text}
 
     def _diverging(self, means: list[float]) -> str | None:
         if not means[-1] > min(min(means) + DIVERGED_RISE, self.blind + 3 * DIVERGED_RISE):
