@@ -12,7 +12,7 @@ from mlm_recipe.collation.masking import Masker
 from mlm_recipe.collation.stream import RowStream
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.corpus.encoding import DocumentEncoder
-from mlm_recipe.corpus.tokenizer import load_tokenizer
+from mlm_recipe.corpus.tokenizer import load_tokenizer, ordinary_table
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.backbones import is_causal, longest_row
 from mlm_recipe.models.detection import GENERATOR_FOLDER
@@ -52,8 +52,9 @@ class Scorer:
             )
         self.model = model.to(self.device).eval()
         self.batch_size = self.recipe.per_device_eval_batch_size or 16
+        is_ordinary = torch.from_numpy(ordinary_table(self.tokenizer))
         self.held_out_pass = HeldOutPass(
-            self.model, self.tokenizer, self.batch_size, self.device, self._running
+            self.model, is_ordinary, self.tokenizer.pad_token_id, self.batch_size, self.device, self._running
         )
 
     @cached_property

@@ -9,7 +9,6 @@ from accelerate import DistributedType
 from mlm_recipe.collation.held_out import FixedBatches, MaskedRows
 from mlm_recipe.collation.masking import Masker
 from mlm_recipe.collation.stream import RowStream
-from mlm_recipe.corpus.tokenizer import ordinary_table
 from mlm_recipe.models.pretraining import PretrainingModel
 from mlm_recipe.training.tally import Tally, count_tokens
 
@@ -20,7 +19,8 @@ class HeldOutPass:
     def __init__(
         self,
         model: PretrainingModel,
-        tokenizer: Any,
+        is_ordinary: torch.Tensor,
+        pad_id: int,
         batch_size: int,
         device: torch.device | str,
         autocast: Callable[[], Any],
@@ -28,7 +28,7 @@ class HeldOutPass:
     ) -> None:
         self.model, self.batch_size, self.device = model, batch_size, device
         self.autocast, self.accelerator = autocast, accelerator
-        self.is_ordinary, self.pad_id = torch.from_numpy(ordinary_table(tokenizer)), tokenizer.pad_token_id
+        self.is_ordinary, self.pad_id = is_ordinary, pad_id
 
     @torch.no_grad()
     def totals(self, data: FixedBatches) -> dict[str, float]:
@@ -41,10 +41,9 @@ class HeldOutPass:
             mine = range(len(data))[first + size * rank :][:size]
             if mine or is_sharded:  # every process must help to gather a sharded layer
                 batch = data.batch(mine or range(1))
+                inputs = {name: value.to(self.device) for name, value in batch.items()}
                 with self.autocast():
-                    sums = self.model(**{name: value.to(self.device) for name, value in batch.items()})[
-                        "sums"
-                    ]
+                    sums = self.model(**inputs)["sums"]
                 tally.add(sums | count_tokens(batch, self.is_ordinary, self.pad_id) if mine else {})
         self.model.train(was_training)
         return tally.totals(accelerator)

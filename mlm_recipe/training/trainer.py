@@ -61,11 +61,11 @@ class PretrainingTrainer(Trainer):
             model.compile_backbone(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
             args = copy.copy(args)
             args.torch_compile, args.torch_compile_backend, args.torch_compile_mode = False, None, None
-        self._pretraining_model, self._own_collator, self._tokenizer = model, ours, tokenizer
+        self._pretraining_model, self._own_collator = model, ours
         super().__init__(model, args, collator, train_dataset, eval_dataset, tokenizer, **kwargs)
         # Together with a count of items, this tells older Trainers not to divide the loss again.
         self.model_accepts_loss_kwargs = True
-        self._is_ordinary = torch.from_numpy(ordinary_table(tokenizer))
+        self._is_ordinary, self._pad_id = torch.from_numpy(ordinary_table(tokenizer)), tokenizer.pad_token_id
         self._tally, self._tally_start, self._tokens_trained = Tally(), time.monotonic(), 0
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +79,7 @@ class PretrainingTrainer(Trainer):
         model, scored = self._pretraining_model, []
         for batch in batch_samples:
             batch["targets"] = model.find_targets(batch["labels"])
-            self._tally.add(tokens := count_tokens(batch, self._is_ordinary, self._tokenizer.pad_token_id))
+            self._tally.add(tokens := count_tokens(batch, self._is_ordinary, self._pad_id))
             scored.append([count_scored(batch, task, tokens["real_tokens"]) for task in model.loss_weights])
         counts = self._to_device(torch.tensor(scored).sum(0))
         processes = self.accelerator.num_processes
@@ -147,7 +147,9 @@ class PretrainingTrainer(Trainer):
     def _held_out_pass(self) -> HeldOutPass:
         args, accelerator = self.args, self.accelerator
         size, model = args.per_device_eval_batch_size, self._pretraining_model
-        return HeldOutPass(model, self._tokenizer, size, args.device, accelerator.autocast, accelerator)
+        return HeldOutPass(
+            model, self._is_ordinary, self._pad_id, size, args.device, accelerator.autocast, accelerator
+        )
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         if self.args.should_save:
