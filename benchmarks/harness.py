@@ -85,13 +85,13 @@ def describe_hardware() -> dict[str, Any]:
     import torch
 
     from mlm_recipe.config.loading import load_recipe
-    from mlm_recipe.training import hardware
+    from mlm_recipe.training import devices
 
-    device = hardware.device_type(load_recipe())
+    device = devices.device_type(load_recipe())
     return {
         "device": torch.cuda.get_device_name() if device == "cuda" else f"{platform.machine()} {device}",
         "threads": torch.get_num_threads(),
-        "precision": hardware.choose_precision("auto", device),
+        "precision": devices.choose_precision("auto", device),
         "torch": torch.__version__,
     }
 

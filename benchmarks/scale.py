@@ -30,7 +30,7 @@ OURS = TIMED.format(
     work="CorpusRequest(load_recipe(**json.loads(sys.argv[1]))).prepare()",
 )
 FIRST_STEP = TIMED.format(
-    imports="from mlm_recipe.config.loading import load_recipe\nfrom mlm_recipe.training.run import Run",
+    imports="from mlm_recipe.config.loading import load_recipe\nfrom mlm_recipe.pretrain import Run",
     work="run = Run(load_recipe(**json.loads(sys.argv[1])))\n"
     "trainer = run.set_up(run.request.prepare())\nnext(iter(trainer.get_train_dataloader()))",
 )

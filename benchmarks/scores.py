@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.harness import Bench
-from mlm_recipe.evaluation.spread import with_spread
-from mlm_recipe.evaluation.task_records import task_files
+from mlm_recipe.evaluation.summaries import with_deviation
+from mlm_recipe.evaluation.tasks.records import task_files
 
 TASKS = ("ud_ewt", "wnut17", "sst2", "trec", "cola", "stsb")
 EVALUATED = (
@@ -38,11 +38,11 @@ def scores(bench: Bench) -> Iterator[dict[str, Any]]:
         keys |= {"mode": mode, "max_train_samples": 2000, "max_eval_samples": 1000}
         ours = bench.command("finetune", models["fast"], **keys)
         metric = ours["metric"]
-        row = {"Measure": f"{task}, {mode}: {metric}", "fast": with_spread(ours["model"][metric])}
+        row = {"Measure": f"{task}, {mode}: {metric}", "fast": with_deviation(ours["model"][metric])}
         if mode == "probe":
             bert = bench.command("finetune", models["BERT-base"], **keys, controls=False)
-            row["BERT-base"] = with_spread(bert["model"][metric])
+            row["BERT-base"] = with_deviation(bert["model"][metric])
         yield row | {
-            "fast, untrained": with_spread(ours["untrained"][metric]),
+            "fast, untrained": with_deviation(ours["untrained"][metric]),
             "Majority": f"{ours['majority'][metric]:.3f}",
         }

@@ -9,14 +9,14 @@ import torch
 from transformers import BertTokenizer, DataCollatorForLanguageModeling, TrainerCallback
 
 from benchmarks.harness import Bench, compared
-from mlm_recipe.collation.feed import Feed
 from mlm_recipe.collation.masking import Masker
+from mlm_recipe.collation.run_data import Feed
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.config.recipe import SCHEMES
 from mlm_recipe.corpus.preparing import CorpusRequest
-from mlm_recipe.corpus.tokenizer import load_tokenizer
-from mlm_recipe.training.hardware import keep_freed_memory
-from mlm_recipe.training.run import Run
+from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
+from mlm_recipe.pretrain import Run
+from mlm_recipe.training.devices import keep_freed_memory
 
 Row = dict[str, Any]
 BERT_VOCABULARY = 30_522

@@ -14,8 +14,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from mlm_recipe import cli
-from mlm_recipe.corpus.tokenizer_training import train_tokenizer
-from mlm_recipe.training import hardware
+from mlm_recipe.corpus.tokenization.training import train_tokenizer
+from mlm_recipe.training import devices
 from tests.helpers import TINY, word_tokenizer
 
 settings.register_profile(
@@ -27,7 +27,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-hardware.matrix_speed = functools.cache(hardware.matrix_speed)  # one probe serves hundreds of runs
+devices.matrix_speed = functools.cache(devices.matrix_speed)  # one probe serves hundreds of runs
 
 
 def pytest_collection_finish():
@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
         return json.loads(self.out)
 
     @property
-    def rows(self):
+    def lines(self):
         assert self.code == 0, self.err
         return [json.loads(line) for line in self.out.splitlines()]
 

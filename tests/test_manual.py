@@ -12,11 +12,11 @@ from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
 
 from mlm_recipe.cli import COMMANDS
 from mlm_recipe.config.reference import keys_page
-from mlm_recipe.evaluation import finetuning
+from mlm_recipe.evaluation.tasks.loading import finetuning
+from tests.evaluation.test_finetune import write_task
 from tests.helpers import ROOT
-from tests.test_adapting import save_stock
-from tests.test_finetune import write_task
-from tests.test_hub import hub  # noqa: F401
+from tests.models.test_adapting import save_stock
+from tests.publishing.test_hub import hub  # noqa: F401
 
 README = ROOT / "README.md"
 PAGES = [

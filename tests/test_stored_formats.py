@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForPreTraining
 
 from tests.helpers import ROOT, logged, snapshot, weights
-from tests.test_resume import interrupt
+from tests.training.test_resume import interrupt
 
 
 @pytest.fixture(autouse=True)

@@ -1,1 +1,1 @@
-"""Tokens become rows, rows get targets, and targets are corrupted."""
+"""Tokens become sequences, sequences get targets, and targets are corrupted."""

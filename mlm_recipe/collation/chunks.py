@@ -1,4 +1,4 @@
-"""Cuts documents into runs of whole sentences that fit in a row, for pair tasks."""
+"""Cuts documents into runs of whole sentences that fit in a sequence, for pair tasks."""
 
 import bisect
 from array import array
@@ -25,7 +25,7 @@ def _chunks(store: TokenStore, sentence_of: np.ndarray, documents: np.ndarray, r
     for turn, document in enumerate(documents.tolist()):
         edges = store.sentence_starts[sentence_of[document] : sentence_of[document + 1] + 1].tolist()
         for start, end in _runs(edges, room, from_front=turn % 2 == 0):
-            parts = -(-(end - start) // room)  # more than one only for a sentence longer than a row
+            parts = -(-(end - start) // room)  # more than one only for a sentence longer than a sequence
             for part in range(parts):
                 found.extend(
                     (

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlm_recipe.collation.masking import Batch, Masker, MaskingRates
-from mlm_recipe.collation.plain import (
+from mlm_recipe.collation.examples import (
     PAIR_LABEL_NAMES,
     Example,
-    PlainPairs,
-    PlainWords,
+    ExamplePairs,
+    ExampleWords,
     as_examples,
-    padded_rows,
+    padded_sequences,
 )
+from mlm_recipe.collation.masking import Batch, Masker, MaskingProbabilities
 from mlm_recipe.collation.randomness import Purpose, hashed
-from mlm_recipe.collation.stream import HELD_OUT_SEED
+from mlm_recipe.collation.sampler import HELD_OUT_SEED
 from mlm_recipe.config.checks import check_mix, checked_value
 from mlm_recipe.config.recipe import corruption_shares
-from mlm_recipe.corpus.tokenizer import check_tokenizer
+from mlm_recipe.corpus.tokenization.tokenizer import check_tokenizer
 from mlm_recipe.messages import RecipeError
 
 
@@ -34,8 +34,8 @@ class PretrainingCollator:
         tokenizer: A fast tokenizer with mask and pad tokens.
         objective: "mlm"; "rtd", which adds the draws that a generator samples with; or "clm",
             which masks nothing and labels every real token.
-        masking: "token", "whole_word", "ngram", "span", "pmi", or your own function of a row.
-        mlm_probability: Share of each row's real tokens that become targets.
+        masking: "token", "whole_word", "ngram", "span", "pmi", or your own function of a sequence.
+        mlm_probability: Share of each sequence's real tokens that become targets.
         mask_replace_prob: Share of the targets that become the mask token (0.8).
         random_replace_prob: Share of the targets that become a random token (0.1). The rest stay.
         never_mask: Tokens that are never targets or random replacements.
@@ -67,16 +67,16 @@ class PretrainingCollator:
         if (masking == "pmi") != (corpus is not None):
             raise RecipeError("masking 'pmi' counts collocations in `corpus`. Give both, or neither.")
         shares = corruption_shares(mask_replace_prob, random_replace_prob)
-        rates = MaskingRates(checked_value("mlm_probability", mlm_probability), *shares)
+        probabilities = MaskingProbabilities(checked_value("mlm_probability", mlm_probability), *shares)
         self.tokenizer, self.objective, self.seed = tokenizer, objective, seed
         self._masker = Masker.of(
-            tokenizer, objective, masking, rates, checked_value("never_mask", never_mask)
+            tokenizer, objective, masking, probabilities, checked_value("never_mask", never_mask)
         )
-        self._words = None if masking == "token" else PlainWords(tokenizer, corpus)
+        self._words = None if masking == "token" else ExampleWords(tokenizer, corpus)
         self._pairs = None
         if pair_task != "none":
             length = max_seq_length or min(tokenizer.model_max_length, 512)
-            self._pairs = PlainPairs(tokenizer, pair_task, length, self._words)
+            self._pairs = ExamplePairs(tokenizer, pair_task, length, self._words)
         self._calls = 0
 
     def __call__(self, examples: Sequence[Example | Sequence[int]]) -> Batch:
@@ -85,21 +85,28 @@ class PretrainingCollator:
         self._calls += 1
         # A worker's copy restarts its count each epoch, but its seed from torch is new each time.
         keys = hashed(
-            Purpose.ROW, self.seed, rank, worker.seed if worker else 0, self._calls, np.arange(len(examples))
+            Purpose.SEQUENCE,
+            self.seed,
+            rank,
+            worker.seed if worker else 0,
+            self._calls,
+            np.arange(len(examples)),
         )
         return self._collate(list(as_examples(examples)), keys)
 
     def _collate(self, examples: Sequence[Example], keys: np.ndarray) -> Batch:
         if self._pairs is not None:
-            rows = self._pairs.rows(examples, keys)
+            sequences = self._pairs.sequences(examples, keys)
         else:
-            rows = padded_rows(examples, self.tokenizer.pad_token_id, keys, self._words)
-        batch = self._masker.batch(rows)
+            sequences = padded_sequences(examples, self.tokenizer.pad_token_id, keys, self._words)
+        batch = self._masker.batch(sequences)
         del batch["position_ids"]
         batch["attention_mask"] = batch.pop("document_ids")
         if self.objective == "clm":  # GPT-2 would add the embeddings of tokens 0 and 1 for them
             batch.pop("token_type_ids", None)
-        if rows.pair_labels is not None:  # under BERT's name and ALBERT's, since each ignores the other's
+        if (
+            sequences.pair_labels is not None
+        ):  # under BERT's name and ALBERT's, since each ignores the other's
             batch |= dict.fromkeys(PAIR_LABEL_NAMES, batch["next_sentence_label"])
         return batch
 
@@ -115,5 +122,5 @@ class FixedExamples:
         return len(self.dataset)
 
     def batch(self, positions: range) -> Batch:
-        keys = hashed(Purpose.ROW, HELD_OUT_SEED, np.asarray(positions))
+        keys = hashed(Purpose.SEQUENCE, HELD_OUT_SEED, np.asarray(positions))
         return self.collator._collate(list(as_examples(self.dataset[at] for at in positions)), keys)

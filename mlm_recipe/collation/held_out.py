@@ -1,4 +1,4 @@
-"""Held-out batches, whose masks follow from the rows' places alone."""
+"""Held-out batches, whose masks follow from the sequences' places alone."""
 
 from typing import Any, Protocol
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from mlm_recipe.collation.masking import Batch, Masker
 from mlm_recipe.collation.randomness import Purpose, hashed
-from mlm_recipe.collation.stream import RowStream
-from mlm_recipe.corpus.spelling import Spelling
+from mlm_recipe.collation.sampler import ShuffledStream
+from mlm_recipe.corpus.tokenization.spelling import Spelling
 
 JOINERS = ("'", "’", "-")
 
@@ -18,8 +18,8 @@ class FixedBatches(Protocol):
     def batch(self, positions: range) -> Batch: ...
 
 
-class MaskedRows:
-    def __init__(self, stream: RowStream, masker: Masker) -> None:
+class MaskedSequences:
+    def __init__(self, stream: ShuffledStream, masker: Masker) -> None:
         self.stream, self.masker = stream, masker.held_out()
 
     def __len__(self) -> int:
@@ -29,28 +29,32 @@ class MaskedRows:
         return self.masker.batch(self.stream.read(positions))
 
 
-class ShuffledWords(MaskedRows):
+class ShuffledWords(MaskedSequences):
     """A control: the same targets, with the words of each document in a random order.
 
     Finishing a word from its own pieces already beats token frequencies. A model that scores no worse here
     has learned nothing else.
     """
 
-    def __init__(self, stream: RowStream, masker: Masker, tokenizer: Any) -> None:
-        super().__init__(RowStream(stream.layout, stream.seed, limit=len(stream), with_words=True), masker)
+    def __init__(self, stream: ShuffledStream, masker: Masker, tokenizer: Any) -> None:
+        super().__init__(
+            ShuffledStream(stream.layout, stream.seed, limit=len(stream), with_words=True), masker
+        )
         self.spelling = Spelling(tokenizer)
         self.joins = np.array(
             [piece.decode(errors="ignore").strip() in JOINERS for piece in self.spelling.pieces]
         )
 
     def batch(self, positions: range) -> Batch:
-        rows, spelling = self.stream.read(positions), self.spelling
-        ids, batch = rows.input_ids, self.masker.batch(rows)
+        sequences, spelling = self.stream.read(positions), self.spelling
+        ids, batch = sequences.input_ids, self.masker.batch(sequences)
         # Punctuation stays with the word before it.
-        opens = spelling.has_letter_or_digit[ids] & rows.opens_word & ~self.joins[np.roll(ids, 1, axis=1)]
-        row, column = np.nonzero(~spelling.is_special[ids])
-        lots = hashed(Purpose.WORD_ORDER, rows.keys[row], opens.cumsum(1)[row, column])
-        order = np.lexsort((column, lots, rows.document_ids[row, column], row))
+        opens = (
+            spelling.has_letter_or_digit[ids] & sequences.opens_word & ~self.joins[np.roll(ids, 1, axis=1)]
+        )
+        sequence, column = np.nonzero(~spelling.is_special[ids])
+        lots = hashed(Purpose.WORD_ORDER, sequences.keys[sequence], opens.cumsum(1)[sequence, column])
+        order = np.lexsort((column, lots, sequences.document_ids[sequence, column], sequence))
         for name in batch.keys() & {"input_ids", "labels", "sample_draws"}:
-            batch[name][row, column] = batch[name][row[order], column[order]]
+            batch[name][sequence, column] = batch[name][sequence[order], column[order]]
         return batch

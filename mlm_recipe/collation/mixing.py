@@ -1,13 +1,13 @@
-"""Interleaves the rows of several corpora by weight."""
+"""Interleaves the sequences of several corpora by weight."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from mlm_recipe.collation.rows import Rows, joined_rows
-from mlm_recipe.collation.stream import Stream
+from mlm_recipe.collation.packing import Sequences, concatenated
+from mlm_recipe.collation.sampler import Stream
 
-PERIOD = 100_000  # rows after which the order of turns repeats; weights are kept to one in this many
+PERIOD = 100_000  # sequences after which the order of turns repeats; weights are kept to one in this many
 
 
 class MixedStream:
@@ -37,11 +37,11 @@ class MixedStream:
             for stream, places in zip(self.streams, self.places, strict=True)
         ]
 
-    def reach(self, positions: range) -> None:
+    def advance(self, positions: range) -> None:
         for stream, share in self._shares(positions):
-            stream.reach(share)
+            stream.advance(share)
 
-    def read(self, positions: range) -> Rows:
+    def read(self, positions: range) -> Sequences:
         turns = self.turns[np.arange(positions.start, positions.stop) % len(self.turns)]
         order = np.argsort(np.argsort(turns, kind="stable"))
-        return joined_rows([stream.read(share) for stream, share in self._shares(positions) if share], order)
+        return concatenated([stream.read(share) for stream, share in self._shares(positions) if share], order)

@@ -1,16 +1,16 @@
-"""Rows of two segments, for next-sentence (NSP) and sentence-order (SOP) prediction.
+"""Sequences of two segments, for next-sentence (NSP) and sentence-order (SOP) prediction.
 
-A row is a chunk of one document, cut at a random sentence boundary. The label is drawn last and
+A sequence is a chunk of one document, cut at a random sentence boundary. The label is drawn last and
 changes no length under NSP; under SOP it swaps two lengths that are alike in distribution.
 """
 
 import numpy as np
 
 from mlm_recipe.collation.chunks import sentence_chunks
+from mlm_recipe.collation.packing import Sequences, word_starts, write_tokens
 from mlm_recipe.collation.randomness import Purpose, below, hashed, uniform
-from mlm_recipe.collation.rows import Rows, word_starts, write_tokens
 from mlm_recipe.collation.template import Template
-from mlm_recipe.corpus.derived import derived_table
+from mlm_recipe.corpus.cached_arrays import cached_table
 from mlm_recipe.corpus.store import TokenStore
 from mlm_recipe.messages import RecipeError, count
 
@@ -22,11 +22,11 @@ class NoPairs(RecipeError):
     """The text cannot give both kinds of pair."""
 
 
-class PairRows:
+class PairSequences:
     def __init__(self, store: TokenStore, template: Template, length: int, task: str) -> None:
         self.store, self.template, self.length, self.task = store, template, length, task
         room = template.room(length)
-        self.chunks = derived_table(store, f"pair_chunks_{room}", 3, lambda: sentence_chunks(store, room))
+        self.chunks = cached_table(store, f"pair_chunks_{room}", 3, lambda: sentence_chunks(store, room))
         self.tokens = int(self.ends.sum() - self.starts.sum())
         self._donors: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         if not len(self):
@@ -62,14 +62,16 @@ class PairRows:
 
     @property
     def one_sentence_share(self) -> float:
-        """Of the rows, by an even sample."""
+        """Of the sequences, by an even sample."""
         _, is_between = self._cuts(np.arange(0, len(self), 1 + len(self) // SAMPLED_CHUNKS), 0)
         return float(1 - is_between.mean())
 
     def __len__(self) -> int:
         return len(self.starts)
 
-    def rows(self, index: np.ndarray, draw: int, with_words: bool = False, all_true: bool = False) -> Rows:
+    def sequences(
+        self, index: np.ndarray, draw: int, with_words: bool = False, all_true: bool = False
+    ) -> Sequences:
         start, end = self.starts[index], self.ends[index]
         cut, _ = self._cuts(index, draw)
         is_false = uniform(Purpose.PAIR_LABEL, draw, index) < (0.0 if all_true else 0.5)
@@ -121,7 +123,7 @@ class PairRows:
 
     def _assemble(
         self, first: np.ndarray, second: np.ndarray, is_false: np.ndarray, index: np.ndarray, with_words: bool
-    ) -> Rows:
+    ) -> Sequences:
         template, column = self.template, np.arange(self.length)
         (first_start, first_size), (second_start, second_size) = first[..., None], second[..., None]
         middle_at = len(template.start) + first_size
@@ -132,14 +134,14 @@ class PairRows:
         ids = np.where(
             is_filled, self.store.ids.take(column + shift, mode="clip").astype(np.int64), template.pad
         )
-        row_at = np.arange(len(index)) * self.length
-        write_tokens(ids.reshape(-1), row_at, template.start)
-        write_tokens(ids.reshape(-1), row_at + middle_at[:, 0], template.middle)
-        write_tokens(ids.reshape(-1), row_at + end_at[:, 0], template.end)
+        sequence_at = np.arange(len(index)) * self.length
+        write_tokens(ids.reshape(-1), sequence_at, template.start)
+        write_tokens(ids.reshape(-1), sequence_at + middle_at[:, 0], template.middle)
+        write_tokens(ids.reshape(-1), sequence_at + end_at[:, 0], template.end)
         segments = (is_filled & (column >= middle_at + template.middle_in_first)) * template.second_segment_id
-        rows = Rows(
+        sequences = Sequences(
             ids, is_filled.astype(np.int64), column * is_filled, index, segments, is_false.astype(np.int64)
         )
         if with_words:
-            rows.opens_word = word_starts(self.store, column + shift, rows)
-        return rows
+            sequences.opens_word = word_starts(self.store, column + shift, sequences)
+        return sequences

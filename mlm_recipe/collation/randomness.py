@@ -1,6 +1,6 @@
 """Random numbers that are a function of their address, not of what was drawn before.
 
-Every draw is a hash of (seed, purpose, epoch, row, ...), so it is the same in any batch, worker or
+Every draw is a hash of (seed, purpose, epoch, sequence, ...), so it is the same in any batch, worker or
 process, and after any restart.
 """
 
@@ -17,7 +17,7 @@ class Purpose(enum.IntEnum):
     """Keeps the draws for different decisions apart. Changing a number changes every run."""
 
     ORDER = 1
-    ROW = 2
+    SEQUENCE = 2
     TARGET_COUNT = 3
     TARGET_CHOICE = 4
     CORRUPTION = 5

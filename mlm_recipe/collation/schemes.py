@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mlm_recipe.collation.packing import Sequences
 from mlm_recipe.collation.randomness import Purpose, below, hashed, lots, uniform
-from mlm_recipe.collation.rows import Rows
 from mlm_recipe.config.own_scheme import load_scheme
-from mlm_recipe.corpus.units import LONGEST_UNIT
+from mlm_recipe.corpus.boundaries.units import LONGEST_UNIT
 from mlm_recipe.messages import RecipeError, summary
 
 # The odds of a span of 1, 2, 3, ... words. Under pmi the corpus marks a collocation as one word.
@@ -30,7 +30,7 @@ class Targets(NamedTuple):
     first: np.ndarray
 
 
-Scheme = Callable[[Rows, np.ndarray, float], Targets]
+Scheme = Callable[[Sequences, np.ndarray, float], Targets]
 
 
 def scheme_for(masking: str | Callable[..., Any]) -> Scheme:
@@ -43,47 +43,51 @@ def scheme_for(masking: str | Callable[..., Any]) -> Scheme:
     return functools.partial(choose_by_function, function=masking)
 
 
-def choose_tokens(rows: Rows, maskable: np.ndarray, rate: float) -> Targets:
+def choose_tokens(sequences: Sequences, maskable: np.ndarray, probability: float) -> Targets:
     available = maskable.sum(axis=1, dtype=np.int32)
-    at = _draw(maskable, _wanted(available, rate, rows.keys), rows.keys)
+    at = _draw(maskable, _wanted(available, probability, sequences.keys), sequences.keys)
     return Targets(at, at)
 
 
-def _wanted(available: np.ndarray, rate: float | np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Rounded at random, so that the rate is unbiased, but at least one."""
+def _wanted(available: np.ndarray, probability: float | np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Rounded at random, so that the masked share is unbiased, but at least one."""
     return (
-        (available * rate + uniform(Purpose.TARGET_COUNT, keys)).astype(np.int64).clip(1, available.clip(1))
+        (available * probability + uniform(Purpose.TARGET_COUNT, keys))
+        .astype(np.int64)
+        .clip(1, available.clip(1))
     )
 
 
 def _draw(is_open: np.ndarray, wanted: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Flat positions of `wanted` of each row's open places."""
+    """Flat positions of `wanted` of each sequence's open places."""
     drawn = lots(hashed(Purpose.TARGET_CHOICE, keys), is_open.shape[1])
     np.putmask(drawn, ~is_open, np.iinfo(np.uint32).max)
     last_drawn = np.sort(drawn, axis=1)[np.arange(len(drawn)), wanted - 1]
     return np.flatnonzero((drawn <= last_drawn[:, None]) & is_open)
 
 
-def choose_spans(rows: Rows, maskable: np.ndarray, rate: float, lengths: np.ndarray) -> Targets:
-    """Cuts each row's words into spans, then takes a share of the spans whatever their sizes.
+def choose_spans(
+    sequences: Sequences, maskable: np.ndarray, probability: float, lengths: np.ndarray
+) -> Targets:
+    """Cuts each sequence's words into spans, then takes a share of the spans whatever their sizes.
 
-    Filling a budget of tokens instead would favour short spans, or overshoot the rate.
+    Filling a budget of tokens instead would favour short spans, or overshoot the probability.
     """
-    assert rows.opens_word is not None
-    starts, ends = _whole_words(rows.opens_word, maskable)
+    assert sequences.opens_word is not None
+    starts, ends = _whole_words(sequences.opens_word, maskable)
     if not len(starts):
         return Targets(starts, starts)
-    row_edges = np.arange(len(maskable) + 1) * maskable.shape[1]
-    first = np.searchsorted(starts, row_edges)
+    sequence_edges = np.arange(len(maskable) + 1) * maskable.shape[1]
+    first = np.searchsorted(starts, sequence_edges)
     # Words that cannot be targets pass their share on to the rest.
     covered = np.diff(np.append(0, np.cumsum(ends - starts))[first])
-    rates = rate * maskable.sum(axis=1, dtype=np.int32) / covered.clip(1)
+    probabilities = probability * maskable.sum(axis=1, dtype=np.int32) / covered.clip(1)
     has_spans = bool(lengths[-1] > 1)
     if has_spans:
-        opening = _span_openings(starts, ends, first, rates, rows.keys, lengths)
+        opening = _span_openings(starts, ends, first, probabilities, sequences.keys, lengths)
         starts, ends = starts[opening], ends[np.append(opening[1:], len(ends)) - 1]
-        first = np.searchsorted(starts, row_edges)
-    chosen = _chosen_units(first, rates, rows.keys, apart=has_spans)
+        first = np.searchsorted(starts, sequence_edges)
+    chosen = _chosen_units(first, probabilities, sequences.keys, apart=has_spans)
     starts, sizes = starts[chosen], ends[chosen] - starts[chosen]
     within = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     firsts = np.repeat(starts, sizes)
@@ -93,7 +97,7 @@ def choose_spans(rows: Rows, maskable: np.ndarray, rate: float, lengths: np.ndar
 def _whole_words(opens_word: np.ndarray, maskable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The flat starts and ends of the words whose pieces may all be targets.
 
-    A word that a row's edge cuts runs on into a special token, so it is not among them.
+    A word that a sequence's edge cuts runs on into a special token, so it is not among them.
     """
     opens, length = opens_word.copy(), maskable.shape[1]
     opens[:, 0] = True
@@ -110,7 +114,7 @@ def _whole_words(opens_word: np.ndarray, maskable: np.ndarray) -> tuple[np.ndarr
         lacking = np.flatnonzero(words == 0)
         if not maskable[lacking].any():
             return starts, ends
-        # These rows hold only parts of words, and must still have a target.
+        # These sequences hold only parts of words, and must still have a target.
         opens[lacking] |= ~maskable[lacking] | ~np.roll(maskable[lacking], 1, axis=1)
 
 
@@ -118,7 +122,7 @@ def _span_openings(
     starts: np.ndarray,
     ends: np.ndarray,
     first: np.ndarray,
-    rates: np.ndarray,
+    probabilities: np.ndarray,
     keys: np.ndarray,
     lengths: np.ndarray,
 ) -> np.ndarray:
@@ -130,46 +134,48 @@ def _span_openings(
     opens[first[:-1][words > 0]] = True
     opens[(cuts + first[:-1, None])[cuts < words[:, None]]] = True
     opening = np.flatnonzero(opens)
-    # Where even one span is more than the rate allows, single words are taken.
-    is_short = np.diff(np.searchsorted(opening, first)) * rates < 1
+    # Where even one span is more than the probability allows, single words are taken.
+    is_short = np.diff(np.searchsorted(opening, first)) * probabilities < 1
     return np.flatnonzero(opens | np.repeat(is_short, words)) if is_short.any() else opening
 
 
-def _chosen_units(first: np.ndarray, rates: np.ndarray, keys: np.ndarray, apart: bool) -> np.ndarray:
-    """Each unit of a row is as likely as any other. Kept `apart`, spans do not merge into longer ones."""
+def _chosen_units(first: np.ndarray, probabilities: np.ndarray, keys: np.ndarray, apart: bool) -> np.ndarray:
+    """Each of a sequence's units is equally likely. Kept `apart`, spans do not merge into longer ones."""
     units = np.diff(first)
-    wanted = _wanted(units, rates, keys)
+    wanted = _wanted(units, probabilities, keys)
     gap = (2 * wanted <= units) * int(apart)
     is_open = np.arange(units.max()) < (units - gap * wanted)[:, None]
-    row, place = np.divmod(_draw(is_open, wanted, keys), is_open.shape[1])
-    if apart:  # put the gaps in, then turn the row so that they favour no place
-        earlier = np.arange(len(row)) - np.searchsorted(row, np.arange(len(units)))[row]
-        place = (place + earlier * gap[row] + below(units, Purpose.SPAN_TURN, keys)[row]) % units[row]
-    return first[row] + place
+    sequence, place = np.divmod(_draw(is_open, wanted, keys), is_open.shape[1])
+    if apart:  # put the gaps in, then turn the sequence so that they favour no place
+        earlier = np.arange(len(sequence)) - np.searchsorted(sequence, np.arange(len(units)))[sequence]
+        place = (place + earlier * gap[sequence] + below(units, Purpose.SPAN_TURN, keys)[sequence]) % units[
+            sequence
+        ]
+    return first[sequence] + place
 
 
 @dataclass(frozen=True)
-class MaskingRow:
+class MaskingSequence:
     """What a user's own scheme is given. docs/masking.md describes it, so its fields are public."""
 
     input_ids: np.ndarray
     maskable: np.ndarray
     opens_word: np.ndarray
-    rate: float
+    rate: float  # the masking probability
     rng: np.random.Generator
 
 
 def choose_by_function(
-    rows: Rows, maskable: np.ndarray, rate: float, function: str | Callable[..., Any]
+    sequences: Sequences, maskable: np.ndarray, probability: float, function: str | Callable[..., Any]
 ) -> Targets:
     """A name is looked up here, so that a loader's worker need not be sent the function."""
-    assert rows.opens_word is not None
+    assert sequences.opens_word is not None
     scheme, chosen = load_scheme(function) if isinstance(function, str) else function, maskable.copy()
     name = getattr(scheme, "__name__", "function")
-    for number, key in enumerate(hashed(Purpose.TARGET_CHOICE, rows.keys).tolist()):
-        arrays = (array[number].copy() for array in (rows.input_ids, maskable, rows.opens_word))
+    for number, key in enumerate(hashed(Purpose.TARGET_CHOICE, sequences.keys).tolist()):
+        arrays = (array[number].copy() for array in (sequences.input_ids, maskable, sequences.opens_word))
         try:
-            answer = np.asarray(scheme(MaskingRow(*arrays, rate, np.random.default_rng(key))))  # type: ignore[call-arg]
+            answer = np.asarray(scheme(MaskingSequence(*arrays, probability, np.random.default_rng(key))))  # type: ignore[call-arg]
         except Exception as error:
             raise RecipeError(
                 f"The masking scheme {name} raised {type(error).__name__}: {summary(error)}. Correct it."
@@ -177,7 +183,7 @@ def choose_by_function(
         if answer.dtype != bool or answer.shape != maskable.shape[1:]:
             raise RecipeError(
                 f"The masking scheme {name} must return {maskable.shape[1]} booleans, one for each token of "
-                f"the row, not {answer.dtype} of shape {answer.shape}."
+                f"the sequence, not {answer.dtype} of shape {answer.shape}."
             )
         chosen[number] &= answer
     at = np.flatnonzero(chosen)

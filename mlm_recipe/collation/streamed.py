@@ -1,27 +1,27 @@
-"""Rows from a source that is too large to prepare."""
+"""Sequences from a source that is too large to prepare."""
 
 import bisect
 from typing import Any, NamedTuple
 
+from mlm_recipe.collation.packing import Sequences, concatenated
 from mlm_recipe.collation.pairs import NoPairs
 from mlm_recipe.collation.randomness import Purpose, hashed
-from mlm_recipe.collation.rows import Rows, joined_rows
-from mlm_recipe.collation.stream import RowStream, Stream, training_layout
+from mlm_recipe.collation.sampler import ShuffledStream, Stream, training_layout
 from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.boundaries.units import MaskingUnits
 from mlm_recipe.corpus.streaming import BlockReader, Cursor
-from mlm_recipe.corpus.units import MaskingUnits
 
 UNKNOWN_SIZE = 10**13  # tokens
 
 
 class Block(NamedTuple):
-    first: int  # its first row's position in the stream
+    first: int  # its first sequence's position in the stream
     cursor: Cursor
-    rows: RowStream
+    sequences: ShuffledStream
 
 
 class StreamedText:
-    """The blocks that the current step reads. Rows are shuffled within a block.
+    """The blocks that the current step reads. Sequences are shuffled within a block.
 
     Every process opens the same blocks at the same step, so one small state resumes them all.
     """
@@ -31,7 +31,7 @@ class StreamedText:
         self.blocks: list[Block] = []
         self.length, self.cursor = 0, Cursor()
 
-    def reach(self, length: int, positions: range) -> None:
+    def advance(self, length: int, positions: range) -> None:
         if length != self.length:  # a new phase goes on with the next block
             self.blocks, self.length = [], length
         while positions and (end := self._end(positions.start)) < positions.stop:
@@ -40,7 +40,7 @@ class StreamedText:
             del self.blocks[0]
 
     def _end(self, otherwise: int) -> int:
-        return self.blocks[-1].first + len(self.blocks[-1].rows) if self.blocks else otherwise
+        return self.blocks[-1].first + len(self.blocks[-1].sequences) if self.blocks else otherwise
 
     def _open_next(self, first: int) -> None:
         cursor = self.cursor
@@ -53,15 +53,17 @@ class StreamedText:
             return
         seed = int(hashed(Purpose.BLOCK, self.reader.seed, cursor.block)[0] >> 1)
         self.blocks.append(
-            Block(first, cursor, RowStream(layout, seed, with_words=self.recipe.masking != "token"))
+            Block(first, cursor, ShuffledStream(layout, seed, with_words=self.recipe.masking != "token"))
         )
 
-    def read(self, positions: range) -> Rows:
+    def read(self, positions: range) -> Sequences:
         start = bisect.bisect_right(self.blocks, positions.start, key=lambda block: block.first) - 1
-        return joined_rows(
+        return concatenated(
             [
-                rows.read(range(max(0, positions.start - first), min(len(rows), positions.stop - first)))
-                for first, _, rows in self.blocks[start:]
+                sequences.read(
+                    range(max(0, positions.start - first), min(len(sequences), positions.stop - first))
+                )
+                for first, _, sequences in self.blocks[start:]
                 if first < positions.stop
             ]
         )
@@ -79,8 +81,8 @@ class StreamedText:
             self._open_next(first)
 
 
-class StreamedRows:
-    """A `Stream` of one row length. Unless the sample was all of the source, an epoch's size is not known."""
+class StreamedSequences:
+    """A `Stream` of one length. Unless the sample was all of the source, an epoch's size is not known."""
 
     def __init__(self, text: StreamedText, length: int, sample: Stream, is_sample: bool) -> None:
         self.text, self.length = text, length
@@ -90,8 +92,8 @@ class StreamedRows:
     def __len__(self) -> int:
         return self.size
 
-    def reach(self, positions: range) -> None:
-        self.text.reach(self.length, positions)
+    def advance(self, positions: range) -> None:
+        self.text.advance(self.length, positions)
 
-    def read(self, positions: range) -> Rows:
+    def read(self, positions: range) -> Sequences:
         return self.text.read(positions)

@@ -46,7 +46,7 @@ class Template:
         return cls(tokenizer.pad_token_id, start, middle, end, segments[last], in_first, breaks)
 
     def room(self, max_seq_length: int) -> int:
-        """How many tokens of text fit in a row."""
+        """How many tokens of text fit in a sequence."""
         least = self.overhead + (2 if self.middle else 1)
         if max_seq_length < least:
             raise RecipeError(

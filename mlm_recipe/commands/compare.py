@@ -14,11 +14,11 @@ from mlm_recipe.evaluation.comparison import RunScorer, compare_scores, targets_
 from mlm_recipe.evaluation.variants import budget_of, folder_name, variants
 from mlm_recipe.files import write_json, write_text
 from mlm_recipe.messages import RecipeError, count, log
+from mlm_recipe.pretrain import Run
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import REPORT_FILE, render_report
+from mlm_recipe.run_folder import RUN_FILE
 from mlm_recipe.training.arguments import world_size
-from mlm_recipe.training.run import Run
-from mlm_recipe.training.run_folder import RUN_FILE
 
 COMPARISON_VERSION = 1
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from mlm_recipe.commands.terminal import aligned
 from mlm_recipe.config.command_options import EvaluateOptions
-from mlm_recipe.corpus.reading.locating import find_files
+from mlm_recipe.corpus.readers.locating import find_files
 from mlm_recipe.evaluation.held_out import has_text, held_out_scores, with_own_text
 from mlm_recipe.evaluation.likelihood import minimal_pair_scores
 from mlm_recipe.evaluation.scorer import Scorer

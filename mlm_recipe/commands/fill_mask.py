@@ -31,10 +31,13 @@ def fill_mask(model: str, text: str, options: FillMaskOptions, as_json: bool) ->
     masks = [best_guesses(row, tokenizer, options.top_k) for row in logits]
     if as_json:
         yield json.dumps(
-            [[{"token": word, "probability": chance} for word, chance in guesses] for guesses in masks]
+            [
+                [{"token": word, "probability": probability} for word, probability in guesses]
+                for guesses in masks
+            ]
         )
         return
     for number, guesses in enumerate(masks, start=1):
         yield from aligned(
-            [[f"Mask {number}", ""], *([f"  {word}", f"{chance:.1%}"] for word, chance in guesses)]
+            [[f"Mask {number}", ""], *([f"  {word}", f"{probability:.1%}"] for word, probability in guesses)]
         )

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from mlm_recipe.commands.terminal import aligned
 from mlm_recipe.config.command_options import FinetuneOptions
-from mlm_recipe.evaluation.finetuning import finetune_scores
-from mlm_recipe.evaluation.spread import is_clear, with_spread
-from mlm_recipe.evaluation.tasks import load_task
+from mlm_recipe.evaluation.summaries import is_clear, with_deviation
+from mlm_recipe.evaluation.tasks.finetuning import finetune_scores
+from mlm_recipe.evaluation.tasks.loading import load_task
 
 
 def finetune(model: str, options: FinetuneOptions, as_json: bool) -> Iterator[str]:
@@ -17,7 +17,7 @@ def finetune(model: str, options: FinetuneOptions, as_json: bool) -> Iterator[st
         return
     sides = [side for side in ("model", "untrained") if side in results]
     rows = [
-        [name, *(with_spread(results[side][name]) for side in sides), f"{value:.3f}"]
+        [name, *(with_deviation(results[side][name]) for side in sides), f"{value:.3f}"]
         for name, value in results["majority"].items()
     ]
     yield from aligned([["", *sides, "majority" if results["task"] != "regression" else "mean"], *rows])

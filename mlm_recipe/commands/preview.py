@@ -8,17 +8,17 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from mlm_recipe.collation.feed import Feed
 from mlm_recipe.collation.masking import UNSCORED, Masker
+from mlm_recipe.collation.run_data import Feed
 from mlm_recipe.commands.terminal import printable
 from mlm_recipe.config.command_options import PreviewOptions
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.preparing import CorpusRequest
-from mlm_recipe.corpus.tokenizer import special_ids
+from mlm_recipe.corpus.tokenization.tokenizer import special_ids
 from mlm_recipe.evaluation.examples import spelt
-from mlm_recipe.training.shapes import with_rows_that_fit
+from mlm_recipe.planning.shapes import with_supported_packing
 
-ROWS_AT_ONCE = 256
+SEQUENCES_AT_ONCE = 256
 STYLES = {
     "masked": "bold green",
     "random": "bold red",
@@ -30,13 +30,13 @@ FALSE_PAIR = {"nsp": "random second segment", "sop": "swapped"}
 
 
 def preview(recipe: Recipe, options: PreviewOptions, as_json: bool) -> Iterator[str]:
-    rows, corpus = options.rows, CorpusRequest(recipe).prepare()
-    stream = Feed(corpus, with_rows_that_fit(recipe)).streams[recipe.phases[0][0]]
+    sequences, corpus = options.rows, CorpusRequest(recipe).prepare()
+    stream = Feed(corpus, with_supported_packing(recipe)).streams[recipe.phases[0][0]]
     masker = Masker.from_recipe(corpus.tokenizer, recipe)
 
-    def first_rows() -> Iterator[dict[str, Any]]:
-        for start in range(0, rows, ROWS_AT_ONCE):
-            stream.reach(positions := range(start, min(rows, start + ROWS_AT_ONCE)))
+    def first_sequences() -> Iterator[dict[str, Any]]:
+        for start in range(0, sequences, SEQUENCES_AT_ONCE):
+            stream.advance(positions := range(start, min(sequences, start + SEQUENCES_AT_ONCE)))
             batch = masker.batch(stream.read(positions))
             batch.pop("sample_draws", None)
             names = ["pair_label" if name == "next_sentence_label" else name for name in batch]
@@ -44,11 +44,11 @@ def preview(recipe: Recipe, options: PreviewOptions, as_json: bool) -> Iterator[
                 yield dict(zip(names, values, strict=True))
 
     if as_json:
-        yield from map(json.dumps, first_rows())
+        yield from map(json.dumps, first_sequences())
         return
     console = Console(highlight=False, file=sys.__stdout__)  # which it asks for its colours and width
     with console.capture() as shown:
-        _show(list(first_rows()), console, recipe, corpus.tokenizer)
+        _show(list(first_sequences()), console, recipe, corpus.tokenizer)
     yield shown.get().rstrip("\n")
 
 
@@ -59,20 +59,20 @@ def _show(shown: list[dict[str, Any]], console: Console, recipe: Recipe, tokeniz
     console.print("Targets:", *(Text(label, STYLES[kind]) for label, kind in legend))
     if recipe.objective == "rtd":
         console.print("A generator fills these in. The model then judges every token that is not dimmed.")
-    for number, row in enumerate(shown, start=1):
-        title = f"Row {number}"
-        if "pair_label" in row:
-            title += f" ({FALSE_PAIR[recipe.pair_task] if row['pair_label'] else 'true pair'})"
-        console.print(Text(f"\n{title}", "bold"), _coloured(row, tokenizer, recipe.objective), sep="\n")
+    for number, sequence in enumerate(shown, start=1):
+        title = f"Sequence {number}"
+        if "pair_label" in sequence:
+            title += f" ({FALSE_PAIR[recipe.pair_task] if sequence['pair_label'] else 'true pair'})"
+        console.print(Text(f"\n{title}", "bold"), _coloured(sequence, tokenizer, recipe.objective), sep="\n")
 
 
-def _coloured(row: dict[str, Any], tokenizer: Any, objective: str) -> Text:
+def _coloured(sequence: dict[str, Any], tokenizer: Any, objective: str) -> Text:
     def word(index: int) -> str:
         return printable(spelt(index, tokenizer))
 
     special, words = set(special_ids(tokenizer)), []
-    length = sum(document > 0 for document in row["document_ids"])
-    for seen, label in zip(row["input_ids"][:length], row["labels"], strict=False):
+    length = sum(document > 0 for document in sequence["document_ids"])
+    for seen, label in zip(sequence["input_ids"][:length], sequence["labels"], strict=False):
         if label == UNSCORED:
             words.append(Text(word(seen), STYLES["special"] if seen in special else ""))
         elif objective == "clm":
@@ -83,6 +83,6 @@ def _coloured(row: dict[str, Any], tokenizer: Any, objective: str) -> Text:
             words.append(Text(f"⟦={word(label)}⟧", STYLES["kept"]))
         else:
             words.append(Text(f"⟦{word(label)}→{word(seen)}⟧", STYLES["random"]))
-    if padding := len(row["input_ids"]) - length:
+    if padding := len(sequence["input_ids"]) - length:
         words.append(Text(f"{tokenizer.pad_token} × {padding}", STYLES["special"]))
     return Text(" ").join(words)

@@ -32,7 +32,7 @@ def tokenizer(recipe: Recipe, as_json: bool) -> Iterator[str]:
     elif json.loads(trained.backend_tokenizer.to_str()) != read_json(folder / "tokenizer.json"):
         raise is_taken
 
-    sample = [text for survey in request.surveys for text in survey.sample(SAMPLE_CHARACTERS)]
+    sample = [text for split in request.corpus_splits for text in split.sample(SAMPLE_CHARACTERS)]
     encoded = trained(sample, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
     ratio = sum(map(len, sample)) / max(1, sum(map(len, encoded)))
     if as_json:

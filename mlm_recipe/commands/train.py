@@ -12,12 +12,14 @@ from mlm_recipe.commands.terminal import printable
 from mlm_recipe.config.command_options import TrainOptions
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.facts import troubles
 from mlm_recipe.corpus.prepared import Corpus
+from mlm_recipe.corpus.statistics import troubles
+from mlm_recipe.dry_run import estimate
 from mlm_recipe.evaluation.examples import FilledMask, filled_masks
 from mlm_recipe.files import read_json, write_json, write_text
 from mlm_recipe.messages import count, log
 from mlm_recipe.models.language import KINDS
+from mlm_recipe.pretrain import Run
 from mlm_recipe.publishing.card import render_card, replace_card
 from mlm_recipe.publishing.hub import check_login, push_model
 from mlm_recipe.publishing.record import FINDINGS_FILE, FINDINGS_VERSION, RunRecord
@@ -25,9 +27,7 @@ from mlm_recipe.publishing.report import REPORT_FILE, render_report
 from mlm_recipe.publishing.tracking import Tracking
 from mlm_recipe.training.callbacks import describe_scores
 from mlm_recipe.training.results import final_results
-from mlm_recipe.training.run import Run
 from mlm_recipe.training.run_trainer import RunTrainer
-from mlm_recipe.training.trial import estimate
 
 SHOWN_EXAMPLES, RECORDED_EXAMPLES = 5, 10
 
@@ -78,9 +78,9 @@ def _describe_run(trainer: RunTrainer, corpus: Corpus, results: dict[str, Any]) 
         "format_version": FINDINGS_VERSION,
         "warnings": [
             *trainer.health.diagnose(trainer.state.log_history, 1).values(),
-            *(trouble for each in corpus.trained for trouble in troubles(each.facts, is_given)),
+            *(trouble for each in corpus.trained for trouble in troubles(each.stats, is_given)),
         ],
-        "corpora": {each.name: each.facts for each in corpus.texts},
+        "corpora": {each.name: each.stats for each in corpus.texts},
         "examples_from": "held-out" if store is text.held_out else "training",
         "examples": [example._asdict() for example in examples],
     }

@@ -105,12 +105,12 @@ def _check_phases(recipe: Recipe) -> None:
     )
     if not is_readable or sum(phases.values()) >= 1:
         raise RecipeError(
-            "seq_length_phases maps row lengths to shares of the budget that leave some for max_seq_length, "
+            "seq_length_phases maps sequence lengths to shares of the budget that leave some for max_seq_length, "
             "such as '{128: 0.9}'. Correct it."
         )
     if (longest := max(map(int, phases), default=0)) >= recipe.max_seq_length:
         raise RecipeError(
-            f"seq_length_phases has rows of {longest}, but rows can only grow to max_seq_length "
+            f"seq_length_phases has the length {longest}, but lengths only grow up to max_seq_length "
             f"{recipe.max_seq_length}. Raise that, or remove the phase."
         )
 
@@ -139,7 +139,7 @@ def _check_streaming(recipe: Recipe) -> None:
     reasons = {
         "num_train_epochs": "a stream's length is not known. Give max_steps, max_tokens or max_seconds",
         "deduplicate": "that needs all the text at once. Remove it",
-        "static_mask_copies": "a stream's rows do not recur. Set it to 0",
+        "static_mask_copies": "a stream's sequences do not recur. Set it to 0",
         "dataloader_num_workers": "a stream is read in order, by a thread of its own. Remove it",
     }
     values = recipe.to_dict()

@@ -83,12 +83,12 @@ class Recipe:
     validation_split_percentage: float = option(
         5.0, "Percentage of documents to hold out.", least=0, below=100
     )
-    max_eval_samples: int = option(1024, "Most held-out rows to score.", least=1)
-    max_seq_length: int = option(128, "Tokens in a row, special ones included.", least=3)
+    max_eval_samples: int = option(1024, "Most held-out sequences to score.", least=1)
+    max_seq_length: int = option(128, "Tokens in a sequence, special ones included.", least=3)
     seq_length_phases: dict[str, Any] = option(
-        {}, "Shorter rows to begin with, and the share of the budget for each, such as '{128: 0.9}'."
+        {}, "Shorter sequences to begin with, and the share of the budget for each, such as '{128: 0.9}'."
     )
-    packing: bool = option(True, "Fill rows with several documents, which cannot attend to one another.")
+    packing: bool = option(True, "Fill sequences with several documents, which cannot attend to one another.")
     cache_dir: str | None = option(
         None, "Where prepared corpora are kept. ~/.cache/mlm-recipe if unset.", experiment=False
     )
@@ -200,16 +200,16 @@ class Recipe:
     )
     max_seconds: float | None = option(None, "Seconds, counted from when the corpus is ready.", above=0)
     global_batch_size: int | None = option(
-        None, "Rows in a step, over all devices. Chosen from the budget if unset.", least=1
+        None, "Sequences in a step, over all devices. Chosen from the budget if unset.", least=1
     )
     initial_batch_size: int | None = option(
-        None, "Rows in the first step, if the batch should grow.", least=1
+        None, "Sequences in the first step, if the batch should grow.", least=1
     )
     batch_growth_steps: int | None = option(
         None, "Steps over which it doubles up to global_batch_size. 0 turns growth off.", least=0
     )
     per_device_train_batch_size: int | None = option(
-        None, "Most rows in one forward pass.", least=1, experiment=False
+        None, "Most sequences in one forward pass.", least=1, experiment=False
     )
     gradient_accumulation_steps: int | None = option(
         None, "Forward passes in a step. Derived if unset.", least=1, experiment=False
@@ -244,9 +244,9 @@ class Recipe:
     output_dir: str | None = option(
         None, "The run's folder. runs/RECIPE if unset.", section="Run", experiment=False
     )
-    seed: int = option(42, "Seeds the weights, dropout, row order and masks.", least=0, below=2**32)
+    seed: int = option(42, "Seeds the weights, dropout, sequence order and masks.", least=0, below=2**32)
     data_seed: int | None = option(
-        None, "Seeds the row order and masks apart from seed.", least=0, below=2**32
+        None, "Seeds the sequence order and masks apart from seed.", least=0, below=2**32
     )
     logging_strategy: Interval = option("steps", "When to log. The last step always is.", experiment=False)
     logging_steps: float = option(
@@ -257,7 +257,7 @@ class Recipe:
         None, "Steps or share between evaluations. If unset, as often as is cheap.", above=0, experiment=False
     )
     per_device_eval_batch_size: int | None = option(
-        None, "Held-out rows in one forward pass.", least=1, experiment=False
+        None, "Held-out sequences in one forward pass.", least=1, experiment=False
     )
     save_strategy: Interval = option(
         "steps", "When to save a checkpoint; no saves only when told to stop.", experiment=False
@@ -290,7 +290,7 @@ class Recipe:
 
     @property
     def phases(self) -> list[tuple[int, float]]:
-        """Each row length in turn, with the share of the budget at which it ends."""
+        """Each sequence length in turn, with the share of the budget at which it ends."""
         shares = sorted((int(length), share) for length, share in self.seq_length_phases.items())
         ends = itertools.accumulate(share for _, share in shares)
         return [*zip((length for length, _ in shares), ends, strict=True), (self.max_seq_length, math.inf)]
@@ -302,9 +302,9 @@ class Recipe:
     @property
     def signal_density(self) -> float:
         """As expected over the run."""
-        return self.masking_rate(0.5) if self.objective == "mlm" else 1.0
+        return self.masking_probability(0.5) if self.objective == "mlm" else 1.0
 
-    def masking_rate(self, progress: float) -> float:
+    def masking_probability(self, progress: float) -> float:
         final = self.final_mlm_probability or self.mlm_probability
         return self.mlm_probability + (final - self.mlm_probability) * progress
 

@@ -61,7 +61,7 @@ _REASONS = {
         "prediction_loss_only eval_do_concat_batches eval_use_gather_object eval_accumulation_steps "
         "include_for_metrics batch_eval_metrics do_predict"
     ),
-    "The order of rows follows from the corpus, the recipe and the seed alone.": (
+    "The order of sequences follows from the corpus, the recipe and the seed alone.": (
         "dataloader_drop_last dataloader_in_order remove_unused_columns train_sampling_strategy "
         "length_column_name group_by_length ignore_data_skip"
     ),
@@ -74,7 +74,7 @@ _REASONS = {
     "The model of the last step is the one that is saved.": (
         "load_best_model_at_end metric_for_best_model greater_is_better"
     ),
-    "A run that is out of memory always goes on with smaller passes.": "auto_find_batch_size",
+    "A run that is out of memory always goes on with smaller micro-batches.": "auto_find_batch_size",
     "It does not apply to pretraining these encoders.": (
         "use_liger_kernel liger_kernel_config use_cache neftune_noise_alpha optim_target_modules "
         "ddp_static_graph debug"
@@ -83,7 +83,7 @@ _REASONS = {
     "Set warmup_steps, which is a share of the budget when below 1.": "warmup_ratio",
     "A run is never overwritten. Choose another output_dir, or delete the old one.": "overwrite_output_dir",
     "Set eval_strategy instead.": "evaluation_strategy",
-    "Rows always have max_seq_length. Set packing to false for one document a row.": "pad_to_max_length",
+    "Every sequence has max_seq_length. Set packing to false for one document each.": "pad_to_max_length",
     "The cache follows the files' content, so it is never stale.": "overwrite_cache",
     "Set a budget such as max_tokens instead.": "max_train_samples",
     "Set precision instead; weights are always kept in fp32.": "dtype torch_dtype",

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from mlm_recipe.config.mixture import Entry
-from mlm_recipe.corpus import facts as text_facts
-from mlm_recipe.corpus.reading.sources import Source
+from mlm_recipe.corpus import statistics as text_statistics
+from mlm_recipe.corpus.readers.sources import Source
 from mlm_recipe.corpus.store import TokenStore
 from mlm_recipe.corpus.writing import SIDES, store_folder
 from mlm_recipe.files import read_json
 from mlm_recipe.messages import count, log
 
 CORPUS_VERSION = 1
-FACTS_FILE, COUNTS_FILE, HASHES_FILE = "corpus.json", "token_counts.npy", "held_out_hashes.npy"
+STATISTICS_FILE, COUNTS_FILE, HASHES_FILE = "corpus.json", "token_counts.npy", "held_out_hashes.npy"
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class Text:
     """One of a recipe's corpora. A lone one has no name. When streaming, `train` is a sample of `source`."""
 
     name: str
-    weight: float  # its share of the rows
+    weight: float  # its share of the sequences
     source: Source | None
     train: TokenStore
     held_out: TokenStore
     token_counts: np.ndarray  # over the training text
-    facts: dict[str, Any]
+    stats: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Corpus:
     folder: Path
     tokenizer: Any
     texts: list[Text]
-    facts: dict[str, Any]
+    stats: dict[str, Any]
 
     @property
     def trained(self) -> list[Text]:
@@ -56,10 +56,10 @@ class Corpus:
 def read_texts(
     folder: Path, entries: Sequence[Entry], sources: Sequence[Source | None]
 ) -> tuple[list[Text], dict[str, Any]]:
-    """And the facts of them all."""
-    facts = read_json(folder / FACTS_FILE)
+    """And the statistics of them all."""
+    stats = read_json(folder / STATISTICS_FILE)
     stores = [
-        [TokenStore.open(store_folder(folder, number, side), facts["id_type"]) for side in SIDES]
+        [TokenStore.open(store_folder(folder, number, side), stats["id_type"]) for side in SIDES]
         for number in range(len(entries))
     ]
     weights = [len(s[0].ids) if e.weight is None else e.weight for e, s in zip(entries, stores, strict=True)]
@@ -71,20 +71,20 @@ def read_texts(
             stores[number][0],
             stores[number][1],
             np.load(folder / str(number) / COUNTS_FILE),
-            facts["texts"][number],
+            stats["texts"][number],
         )
         for number, entry in enumerate(entries)
     ]
-    totals = {key: sum(text.facts[key] for text in texts) for key in ("documents", "tokens")}
-    return texts, facts | totals
+    totals = {key: sum(text.stats[key] for text in texts) for key in ("documents", "tokens")}
+    return texts, stats | totals
 
 
 def describe(corpus: Corpus, entries: Sequence[Entry], is_tokenizer_given: bool) -> None:
     for text, entry in zip(corpus.texts, entries, strict=True):
         name, percentage = f"{text.name}: " if text.name else "", entry.recipe.validation_split_percentage
-        for note in text.facts["notes"]:
+        for note in text.stats["notes"]:
             log.info(name + note)
-        training = "A sample of the training text" if text.facts["is_sample"] else "Training text"
+        training = "A sample of the training text" if text.stats["is_sample"] else "Training text"
         for side, store in ((training, text.train), ("Held-out text", text.held_out)):
             if store.documents:
                 sizes = f"{count(store.documents, 'document')}, {count(len(store.ids), 'token')}"
@@ -95,5 +95,5 @@ def describe(corpus: Corpus, entries: Sequence[Entry], is_tokenizer_given: bool)
                 "of it is trained on and there are no held-out scores. For scores, give --eval_files, a "
                 "larger --validation_split_percentage or a finer --document_separator."
             )
-        for trouble in text_facts.troubles(text.facts, is_tokenizer_given):
+        for trouble in text_statistics.troubles(text.stats, is_tokenizer_given):
             log.warning(name + trouble)

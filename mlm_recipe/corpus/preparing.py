@@ -13,13 +13,13 @@ from filelock import FileLock
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.building import fill_corpus
-from mlm_recipe.corpus.new_words import given_words, mine_words, with_words
 from mlm_recipe.corpus.prepared import CORPUS_VERSION, Corpus, describe, read_texts
-from mlm_recipe.corpus.reading.digests import FileDigests
-from mlm_recipe.corpus.reading.sources import SampledSource, open_sources
-from mlm_recipe.corpus.survey import TextSurvey, survey_texts
-from mlm_recipe.corpus.tokenizer import load_tokenizer, tokenizer_fingerprint
-from mlm_recipe.corpus.tokenizer_training import train_tokenizer
+from mlm_recipe.corpus.readers.digests import FileDigests
+from mlm_recipe.corpus.readers.sources import SampledSource, open_sources
+from mlm_recipe.corpus.splitting import CorpusSplit, split_corpora
+from mlm_recipe.corpus.tokenization.new_words import given_words, mine_words, with_words
+from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer, tokenizer_fingerprint
+from mlm_recipe.corpus.tokenization.training import train_tokenizer
 from mlm_recipe.files import atomic_folder, publish, unfinished
 from mlm_recipe.machine import usable_cores
 from mlm_recipe.messages import RecipeError, log
@@ -65,8 +65,8 @@ class CorpusRequest:
         }
 
     @cached_property
-    def surveys(self) -> list[TextSurvey]:
-        return survey_texts(self.sources)
+    def corpus_splits(self) -> list[CorpusSplit]:
+        return split_corpora(self.sources)
 
     def prepare(self) -> Corpus:
         folder = self.cache / f"corpus-v{CORPUS_VERSION}-{_digest(self.fingerprint)}"
@@ -75,7 +75,7 @@ class CorpusRequest:
         if corpus is not None:
             log.info(f"Reusing the prepared corpus in {folder}.")
         else:
-            _ = self.surveys  # first, so that bad input leaves nothing behind
+            _ = self.corpus_splits  # first, so that bad input leaves nothing behind
             self.cache.mkdir(parents=True, exist_ok=True)
             with lock:  # other runs wait here, then find the work done
                 if self._open(folder) is None:
@@ -90,8 +90,10 @@ class CorpusRequest:
         tokenizer, mined = self.given_tokenizer, []
         if tokenizer is None or self.recipe.mined_words:
             budget = max(SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN * (self.recipe.vocab_size or 0))
-            trained = [survey for survey in self.surveys if survey.train]
-            sample = [text for survey in trained for text in survey.sample(budget // len(trained))]
+            trained = [corpus_split for corpus_split in self.corpus_splits if corpus_split.train]
+            sample = [
+                text for corpus_split in trained for text in corpus_split.sample(budget // len(trained))
+            ]
             if tokenizer is None:
                 tokenizer = train_tokenizer(sample, *self.training)
             if self.recipe.mined_words:
@@ -122,7 +124,7 @@ class CorpusRequest:
             shutil.rmtree(draft, ignore_errors=True)
             raise
         workers = self.recipe.preprocessing_num_workers or usable_cores()
-        fill_corpus(draft, self.surveys, self.entries, tokenizer, workers)
+        fill_corpus(draft, self.corpus_splits, self.entries, tokenizer, workers)
         publish(draft, folder)
 
     def _open(self, folder: Path) -> Corpus | None:
@@ -133,8 +135,8 @@ class CorpusRequest:
             return None
 
     def _read(self, folder: Path) -> Corpus:
-        texts, facts = read_texts(folder, self.entries, [train for train, _ in self.whole])
-        return Corpus(folder, self._saved_tokenizer(folder), texts, facts)
+        texts, stats = read_texts(folder, self.entries, [train for train, _ in self.whole])
+        return Corpus(folder, self._saved_tokenizer(folder), texts, stats)
 
 
 def _digest(value: Any) -> str:

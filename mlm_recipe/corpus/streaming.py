@@ -8,10 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlm_recipe.corpus.encoding import BATCH_CHARACTERS, CHARACTERS_PER_TEXT, DocumentEncoder, segments
-from mlm_recipe.corpus.reading.sources import Source
+from mlm_recipe.corpus.readers.sources import Source
+from mlm_recipe.corpus.splitting import text_hash
 from mlm_recipe.corpus.store import TokenStore
-from mlm_recipe.corpus.survey import text_hash
+from mlm_recipe.corpus.tokenization.encoding import (
+    BATCH_CHARACTERS,
+    CHARACTERS_PER_TEXT,
+    DocumentEncoder,
+    segments,
+)
 
 BLOCK_CHARACTERS = 16_000_000
 

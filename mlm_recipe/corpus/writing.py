@@ -1,4 +1,4 @@
-"""Tokenises surveyed text to disk. A journal lets an interrupted build keep its finished files."""
+"""Tokenises split text to disk. A journal lets an interrupted build keep its finished files."""
 
 import hashlib
 import os
@@ -11,14 +11,19 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from mlm_recipe.corpus.encoding import BATCH_CHARACTERS, CHARACTERS_PER_TEXT, DocumentEncoder, segments
+from mlm_recipe.corpus.splitting import CorpusSplit
 from mlm_recipe.corpus.store import TokenStore, array_types
-from mlm_recipe.corpus.survey import TextSurvey
-from mlm_recipe.corpus.workers import encode_batches
+from mlm_recipe.corpus.tokenization.encoding import (
+    BATCH_CHARACTERS,
+    CHARACTERS_PER_TEXT,
+    DocumentEncoder,
+    segments,
+)
+from mlm_recipe.corpus.tokenization.workers import encode_batches
 from mlm_recipe.files import read_json, write_json
 from mlm_recipe.messages import count, log
 
-SIDES = ("train", "held_out")  # by fate
+SIDES = ("train", "held_out")  # by split
 CHARACTERS_PER_WORKER = 8_000_000
 JOURNAL_FILE = "journal.json"
 
@@ -32,20 +37,20 @@ class Pieces:
     """What is known of a batch's texts, each a document or a segment of a long one."""
 
     text: int
-    fates: list[int] = field(default_factory=list)
+    splits: list[int] = field(default_factory=list)
     opens_document: list[bool] = field(default_factory=list)
     characters: int = 0
     parts_done: int | None = None  # set if the batch ends with a file
 
 
 class CorpusWriter(ExitStack):
-    def __init__(self, folder: Path, surveys: Sequence[TextSurvey], id_type: str) -> None:
+    def __init__(self, folder: Path, corpus_splits: Sequence[CorpusSplit], id_type: str) -> None:
         super().__init__()
-        self.folder, self.surveys, self.types = folder, surveys, array_types(id_type)
+        self.folder, self.corpus_splits, self.types = folder, corpus_splits, array_types(id_type)
         self.paths = {
-            (text, fate, name): store_folder(folder, text, side) / f"{name}.bin"
-            for text in range(len(surveys))
-            for fate, side in enumerate(SIDES)
+            (text, split, name): store_folder(folder, text, side) / f"{name}.bin"
+            for text in range(len(corpus_splits))
+            for split, side in enumerate(SIDES)
             for name in self.types
         }
         self.journal = self._read_journal()
@@ -73,7 +78,9 @@ class CorpusWriter(ExitStack):
 
     def write(self, encoder: DocumentEncoder, workers: int) -> str:
         """Returns the token digest."""
-        total = sum(source.characters for survey in self.surveys for source in survey.sources)
+        total = sum(
+            source.characters for corpus_split in self.corpus_splits for source in corpus_split.sources
+        )
         workers = min(workers, total // CHARACTERS_PER_WORKER)
         done = self.journal["characters"]
         with tqdm(
@@ -86,27 +93,29 @@ class CorpusWriter(ExitStack):
                 if pieces.parts_done is not None:
                     self._record(pieces.parts_done)
         self._close_document()
-        for (text, fate, name), file in self.files.items():
+        for (text, split, name), file in self.files.items():
             if name.endswith("_starts"):
-                file.write(np.array(self._tokens_in(text, fate), self.types[name]).tobytes())
+                file.write(np.array(self._tokens_in(text, split), self.types[name]).tobytes())
         return str(self.journal["digest"])
 
     def _batches(self) -> Iterator[tuple[Pieces, list[str], str | None]]:
         parts, unrecorded = 0, 0
         for number, source in [
-            (n, source) for n, survey in enumerate(self.surveys) for source in survey.sources
+            (n, source)
+            for n, corpus_split in enumerate(self.corpus_splits)
+            for source in corpus_split.sources
         ]:
             pieces, texts, language = Pieces(number), list[str](), source.source.recipe.language
             for part in range(source.source.parts):
                 if (parts := parts + 1) <= self.journal["parts"]:
                     continue
-                for document, fate in source.read(part):
+                for document, split in source.read(part):
                     for place, segment in enumerate(segments(document)):
                         if pieces.characters + CHARACTERS_PER_TEXT * len(texts) >= BATCH_CHARACTERS:
                             yield pieces, texts, language
                             pieces, texts = Pieces(number), []
                         texts.append(segment)
-                        pieces.fates.append(fate)
+                        pieces.splits.append(split)
                         pieces.opens_document.append(place == 0)
                         pieces.characters += len(segment)
                     unrecorded += len(document)
@@ -130,9 +139,9 @@ class CorpusWriter(ExitStack):
         opens_sentence[batch.sentence_starts[:-1]] = True
         firsts = edges[:-1][sizes > 0]
         opens_sentence[firsts] = opens_document[firsts]  # a segment's cut is no boundary
-        fates = np.repeat(np.array(pieces.fates, dtype=np.uint8), sizes)
-        for fate in set(pieces.fates):
-            is_mine, before = fates == fate, self._tokens_in(pieces.text, fate)
+        splits = np.repeat(np.array(pieces.splits, dtype=np.uint8), sizes)
+        for split in set(pieces.splits):
+            is_mine, before = splits == split, self._tokens_in(pieces.text, split)
             arrays = {
                 "ids": batch.ids[is_mine],
                 "opens_word": batch.opens_word[is_mine],
@@ -140,10 +149,10 @@ class CorpusWriter(ExitStack):
                 "document_starts": before + np.flatnonzero(opens_document[is_mine]),
             }
             for name, values in arrays.items():
-                self.files[pieces.text, fate, name].write(values.astype(self.types[name]).tobytes())
+                self.files[pieces.text, split, name].write(values.astype(self.types[name]).tobytes())
 
-    def _tokens_in(self, text: int, fate: int) -> int:
-        return self.files[text, fate, "opens_word"].tell()
+    def _tokens_in(self, text: int, split: int) -> int:
+        return self.files[text, split, "opens_word"].tell()
 
     def _close_document(self) -> None:
         if self.is_in_document:

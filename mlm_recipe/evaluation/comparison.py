@@ -8,16 +8,16 @@ from typing import Any
 
 from mlm_recipe.config.command_options import CompareOptions, FinetuneOptions
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.survey import text_hash
-from mlm_recipe.evaluation.finetuning import TaskFitter
+from mlm_recipe.corpus.splitting import text_hash
 from mlm_recipe.evaluation.held_out import MASK_KEYS, held_out_scores, with_own_text
 from mlm_recipe.evaluation.scorer import Scorer
-from mlm_recipe.evaluation.spread import Summary, is_clear, summarised, with_spread
-from mlm_recipe.evaluation.task_records import task_files
-from mlm_recipe.evaluation.tasks import load_task
+from mlm_recipe.evaluation.summaries import Summary, is_clear, summarised, with_deviation
+from mlm_recipe.evaluation.tasks.finetuning import TaskFitter
+from mlm_recipe.evaluation.tasks.loading import load_task
+from mlm_recipe.evaluation.tasks.records import task_files
 from mlm_recipe.files import read_json, write_json
 from mlm_recipe.models.language import KINDS
-from mlm_recipe.training.run_folder import RUN_FILE
+from mlm_recipe.run_folder import RUN_FILE
 
 SCORES_FILE = "scores.json"
 # From a run's results. Losses compare only between variants that are scored on the same targets.
@@ -103,7 +103,7 @@ def _cell(key: str, summary: Summary | None) -> str:
     if summary is None:
         return "–"
     return (
-        with_spread(summary)
+        with_deviation(summary)
         if key not in COSTS
         else f"{summary['mean']:,.{0 if summary['mean'] >= 10 else 2}f}"
     )

@@ -25,12 +25,14 @@ class FilledMask(NamedTuple):
 
     @property
     def guess_list(self) -> str:
-        return ", ".join(f"{word} {chance:.0%}" for word, chance in self.guesses)
+        return ", ".join(f"{word} {probability:.0%}" for word, probability in self.guesses)
 
 
 def best_guesses(logits: torch.Tensor, tokenizer: Any, number: int) -> list[tuple[str, float]]:
     best = logits.float().softmax(0)[: len(tokenizer)].topk(min(number, len(tokenizer)))
-    return [(spelt(int(index), tokenizer), float(chance)) for chance, index in zip(*best, strict=True)]
+    return [
+        (spelt(int(index), tokenizer), float(probability)) for probability, index in zip(*best, strict=True)
+    ]
 
 
 def spelt(index: int, tokenizer: Any) -> str:

@@ -3,18 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-from mlm_recipe.collation.stream import held_out_streams
+from mlm_recipe.collation.sampler import held_out_streams
 from mlm_recipe.collation.template import Template
 from mlm_recipe.config.command_options import TEXT_KEYS
 from mlm_recipe.config.loading import load_recipe
-from mlm_recipe.corpus.facts import count_tokens
 from mlm_recipe.corpus.preparing import CorpusRequest
-from mlm_recipe.corpus.tokenizer import id_count
+from mlm_recipe.corpus.statistics import count_tokens
+from mlm_recipe.corpus.tokenization.tokenizer import id_count
 from mlm_recipe.evaluation.likelihood import pseudo_perplexities, sample_sentences
 from mlm_recipe.evaluation.overlap import overlap_rule_accuracy
 from mlm_recipe.evaluation.scorer import Scorer
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.training.run_folder import RECIPE_FILE
+from mlm_recipe.run_folder import RECIPE_FILE
 
 SOURCES = ("eval_files", "train_files", "dataset_name")
 MASK_KEYS = ("never_mask", "eval_mlm_probability", "eval_mask_replace_prob", "eval_random_replace_prob")
@@ -43,8 +43,10 @@ def held_out_scores(scorer: Scorer, pseudo_sentences: int) -> dict[str, float]:
     [text] = request.prepare().texts
     if not text.held_out.documents:
         raise RecipeError("There is no held-out text that the tokenizer knows. Give some with --eval_files.")
-    rows, *pairs = held_out_streams(text.held_out, tokenizer, recipe, not scorer.model.backbone.is_general)
-    metrics = scorer.held_out_metrics([rows, *pairs]) | {"unknown_share": text.facts["unknown_share"]}
+    sequences, *pairs = held_out_streams(
+        text.held_out, tokenizer, recipe, not scorer.model.backbone.is_general
+    )
+    metrics = scorer.held_out_metrics([sequences, *pairs]) | {"unknown_share": text.stats["unknown_share"]}
     for stream in pairs:
         counts = count_tokens(text.held_out, id_count(tokenizer))
         metrics["overlap_rule_accuracy"] = overlap_rule_accuracy(
@@ -52,7 +54,7 @@ def held_out_scores(scorer: Scorer, pseudo_sentences: int) -> dict[str, float]:
         )
     if pseudo_sentences:
         sentences = sample_sentences(
-            request.surveys[0].held_out_documents(), pseudo_sentences, recipe.language
+            request.corpus_splits[0].held_out_documents(), pseudo_sentences, recipe.language
         )
         metrics |= pseudo_perplexities(scorer, sentences)
     return {f"eval_{name}": value for name, value in metrics.items()}

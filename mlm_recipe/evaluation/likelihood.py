@@ -11,18 +11,18 @@ import numpy as np
 
 from mlm_recipe.collation.masking import UNSCORED
 from mlm_recipe.collation.template import Template
-from mlm_recipe.corpus.encoding import segments
-from mlm_recipe.corpus.reading.labelled import read_records
-from mlm_recipe.corpus.reading.records import named_column
-from mlm_recipe.corpus.sentences import sentence_starts
-from mlm_recipe.corpus.survey import text_hash
-from mlm_recipe.corpus.words import UNSPACED
+from mlm_recipe.corpus.boundaries.sentences import sentence_starts
+from mlm_recipe.corpus.boundaries.words import UNSPACED
+from mlm_recipe.corpus.readers.labelled import read_records
+from mlm_recipe.corpus.readers.records import named_column
+from mlm_recipe.corpus.splitting import text_hash
+from mlm_recipe.corpus.tokenization.encoding import segments
 from mlm_recipe.evaluation.scorer import Scorer
 from mlm_recipe.messages import RecipeError
 
 LONGEST_SENTENCE, PAIRS_AT_ONCE = 250, 256  # characters; pairs
 GOOD, BAD, KIND = ("sentence_good", "good"), ("sentence_bad", "bad"), ("linguistics_term", "category")
-Row = tuple[int, np.ndarray, np.ndarray]  # a sentence's number, ids and labels
+Encoded = tuple[int, np.ndarray, np.ndarray]  # a sentence's number, ids and labels
 
 
 def sentence_losses(scorer: Scorer, sentences: Sequence[str], by_word: bool) -> tuple[np.ndarray, int]:
@@ -40,7 +40,7 @@ def sentence_losses(scorer: Scorer, sentences: Sequence[str], by_word: bool) -> 
         for start in range(edges[number], edges[number + 1], room)
     ]
 
-    def rows() -> Iterator[Row]:
+    def sequences() -> Iterator[Encoded]:
         for number, piece in pieces:
             ids, first = np.array([*template.start, *store.ids[piece], *template.end]), len(template.start)
             word = np.cumsum(store.opens_word[piece])
@@ -60,11 +60,15 @@ def sentence_losses(scorer: Scorer, sentences: Sequence[str], by_word: bool) -> 
                 )
                 yield number, hidden, labels
 
-    for batch in _batches(rows(), scorer.batch_size * scorer.recipe.max_seq_length):
+    for batch in _batches(sequences(), scorer.batch_size * scorer.recipe.max_seq_length):
         shape = (len(batch), max(len(ids) for _, ids, _ in batch))
         inputs, mask, labels = (np.full(shape, fill) for fill in (template.pad, 0, UNSCORED))
-        for row, (_, ids, own) in enumerate(batch):
-            inputs[row, : len(ids)], mask[row, : len(ids)], labels[row, : len(ids)] = ids, 1, own
+        for sequence, (_, ids, own) in enumerate(batch):
+            inputs[sequence, : len(ids)], mask[sequence, : len(ids)], labels[sequence, : len(ids)] = (
+                ids,
+                1,
+                own,
+            )
         if scorer.recipe.objective == "clm":
             labels[:, 0] = UNSCORED
         owners = np.array([number for number, _, _ in batch])[np.nonzero(labels != UNSCORED)[0]]
@@ -72,11 +76,11 @@ def sentence_losses(scorer: Scorer, sentences: Sequence[str], by_word: bool) -> 
     return totals, len(store.ids)
 
 
-def _batches(rows: Iterable[Row], tokens: int) -> Iterator[list[Row]]:
-    batch: list[Row] = []
-    for row in rows:
-        batch.append(row)
-        if len(batch) * len(row[1]) >= tokens:
+def _batches(sequences: Iterable[Encoded], tokens: int) -> Iterator[list[Encoded]]:
+    batch: list[Encoded] = []
+    for sequence in sequences:
+        batch.append(sequence)
+        if len(batch) * len(sequence[1]) >= tokens:
             yield batch
             batch = []
     if batch:

@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from mlm_recipe.collation.stream import RowStream
+from mlm_recipe.collation.sampler import ShuffledStream
 from mlm_recipe.collation.template import Template
 
-ROWS_AT_ONCE = 256
+SEQUENCES_AT_ONCE = 256
 
 
-def overlap_rule_accuracy(pairs: RowStream, template: Template, token_counts: np.ndarray) -> float:
+def overlap_rule_accuracy(pairs: ShuffledStream, template: Template, token_counts: np.ndarray) -> float:
     """The best threshold on either half of the pairs is scored on the other half."""
     rarity, overlaps, labels = np.log(token_counts.sum() / (token_counts + 1)) ** 2, [], []
-    for start in range(0, len(pairs), ROWS_AT_ONCE):
-        rows = pairs.read(range(start, min(start + ROWS_AT_ONCE, len(pairs))))
-        assert rows.pair_labels is not None
-        labels += rows.pair_labels.tolist()
-        for ids, is_filled in zip(rows.input_ids, rows.document_ids, strict=True):
+    for start in range(0, len(pairs), SEQUENCES_AT_ONCE):
+        sequences = pairs.read(range(start, min(start + SEQUENCES_AT_ONCE, len(pairs))))
+        assert sequences.pair_labels is not None
+        labels += sequences.pair_labels.tolist()
+        for ids, is_filled in zip(sequences.input_ids, sequences.document_ids, strict=True):
             text = ids[is_filled > 0][len(template.start) : -len(template.end) or None]
             cut = int(np.argmax(text == template.middle[0]))
             first, second = np.unique(text[:cut]), np.unique(text[cut + len(template.middle) :])

@@ -9,18 +9,18 @@ import numpy as np
 import torch
 
 from mlm_recipe.collation.masking import Masker
-from mlm_recipe.collation.stream import RowStream
+from mlm_recipe.collation.sampler import ShuffledStream
 from mlm_recipe.config.loading import load_recipe
-from mlm_recipe.corpus.encoding import DocumentEncoder
-from mlm_recipe.corpus.tokenizer import load_tokenizer, ordinary_table
+from mlm_recipe.corpus.tokenization.encoding import DocumentEncoder
+from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer, ordinary_table
 from mlm_recipe.messages import RecipeError, log
-from mlm_recipe.models.backbones import is_causal, longest_row
+from mlm_recipe.models.backbones import is_causal, longest_sequence
 from mlm_recipe.models.detection import GENERATOR_FOLDER
 from mlm_recipe.models.pretrained import pretrained_model, stored_config
 from mlm_recipe.models.vocabulary import own_tokenizer
-from mlm_recipe.training import hardware
+from mlm_recipe.training import devices
 from mlm_recipe.training.held_out import HeldOutPass
-from mlm_recipe.training.tally import to_metrics
+from mlm_recipe.training.metrics import to_metrics
 
 USUAL_LENGTH = 128
 
@@ -39,11 +39,11 @@ class Scorer:
         objective = "clm" if is_causal(config) else "mlm"
         self.tokenizer = load_tokenizer(keys.get("tokenizer_name") or name, objective)
         own_tokenizer(name, self.tokenizer, objective, config.vocab_size)
-        self.longest = longest_row(config, self.tokenizer)
+        self.longest = longest_sequence(config, self.tokenizer)
         defaults = {"max_seq_length": min(USUAL_LENGTH, self.longest), "precision": "fp32"}
         self.recipe = load_recipe(**defaults | keys, model_name_or_path=name, objective=objective)
-        self.device = hardware.device_type(self.recipe)
-        self.dtype = hardware.DTYPES[hardware.choose_precision(self.recipe.precision, self.device)]
+        self.device = devices.device_type(self.recipe)
+        self.dtype = devices.DTYPES[devices.choose_precision(self.recipe.precision, self.device)]
         model: Any = pretrained_model(self.recipe, name, self.tokenizer, self.tokenizer)
         if model.untrained_heads:
             raise RecipeError(
@@ -64,7 +64,7 @@ class Scorer:
     def _running(self) -> Any:
         return torch.autocast(self.device, self.dtype, enabled=self.dtype != torch.float32)
 
-    def held_out_metrics(self, streams: Sequence[RowStream]) -> dict[str, float]:
+    def held_out_metrics(self, streams: Sequence[ShuffledStream]) -> dict[str, float]:
         totals = self.held_out_pass.text_totals(streams, Masker.from_recipe(self.tokenizer, self.recipe))
         targets = int(totals["mlm_count"] + totals["clm_count"])
         return to_metrics(totals, self.model.loss_weights) | {"targets": targets}

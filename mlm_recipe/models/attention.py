@@ -1,4 +1,4 @@
-"""Attention that keeps the documents of a packed row apart, and skips what a window hides."""
+"""Attention that keeps the documents of a packed sequence apart, and skips what a window hides."""
 
 from typing import Any, NamedTuple
 
@@ -17,10 +17,10 @@ SMALLEST_BLOCK, FEW_KEYS = 32, 128
 
 
 class Band(NamedTuple):
-    """A sliding window as blocks of queries, each with the keys that it can reach."""
+    """A sliding window as blocks of queries, each with the keys in its window."""
 
     mask: Tensor  # blocks, 1, queries, keys
-    reach: int
+    half_window: int
 
 
 def document_masks(document_ids: Tensor, config: Any, dtype: torch.dtype) -> Any:
@@ -38,35 +38,39 @@ def document_masks(document_ids: Tensor, config: Any, dtype: torch.dtype) -> Any
 
 
 def _mask(
-    documents: Tensor, reach: int | None, implementation: str, dtype: torch.dtype, causal: bool = False
+    documents: Tensor, half_window: int | None, implementation: str, dtype: torch.dtype, causal: bool = False
 ) -> Any:
-    rows, length = documents.shape
+    sequences, length = documents.shape
     if implementation == "flex_attention":
 
-        def is_visible(row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            is_near = (query - key).abs() <= (length if reach is None else reach)
+        def is_visible(sequence: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            is_near = (query - key).abs() <= (length if half_window is None else half_window)
             if causal:
                 is_near = is_near & (key <= query)
-            return (documents[row, query] == documents[row, key]) & is_near
+            return (documents[sequence, query] == documents[sequence, key]) & is_near
 
-        return create_block_mask(is_visible, rows, None, length, length, device=documents.device)
-    if reach is not None and implementation == TUNED and 2 * (_block_size(reach) + 2 * reach) <= length:
-        return _band(documents, reach, dtype)
+        return create_block_mask(is_visible, sequences, None, length, length, device=documents.device)
+    if (
+        half_window is not None
+        and implementation == TUNED
+        and 2 * (_block_size(half_window) + 2 * half_window) <= length
+    ):
+        return _band(documents, half_window, dtype)
     hidden = documents[:, None, :, None] != documents[:, None, None, :]
-    if reach is not None:
-        hidden |= _too_far(length, length, 0, reach, documents.device)
+    if half_window is not None:
+        hidden |= _too_far(length, length, 0, half_window, documents.device)
     if causal:
         hidden |= torch.ones(length, length, dtype=torch.bool, device=documents.device).triu(1)
     return _additive(hidden, dtype)
 
 
-def _block_size(reach: int) -> int:
-    return max(SMALLEST_BLOCK, 2 * reach)
+def _block_size(half_window: int) -> int:
+    return max(SMALLEST_BLOCK, 2 * half_window)
 
 
-def _too_far(queries: int, keys: int, first_key: int, reach: int, device: torch.device) -> Tensor:
+def _too_far(queries: int, keys: int, first_key: int, half_window: int, device: torch.device) -> Tensor:
     distance = torch.arange(queries, device=device)[:, None] - torch.arange(keys, device=device) - first_key
-    return distance.abs() > reach
+    return distance.abs() > half_window
 
 
 def _additive(hidden: Tensor, dtype: torch.dtype) -> Tensor:
@@ -74,25 +78,31 @@ def _additive(hidden: Tensor, dtype: torch.dtype) -> Tensor:
     return hidden.view(torch.uint8).to(dtype).mul_(torch.finfo(dtype).min)
 
 
-def _band(documents: Tensor, reach: int, dtype: torch.dtype) -> Band:
-    """The rows are laid end to end, so each document gets a number that is its own in the batch."""
-    rows, length = documents.shape
-    numbers = (documents + 1 + (length + 1) * torch.arange(rows, device=documents.device)[:, None]).flatten()
-    block = _block_size(reach)
-    hidden = _blocks(numbers, block, 0)[:, None, :, None] != _blocks(numbers, block, reach)[:, None, None, :]
-    hidden |= _too_far(block, block + 2 * reach, -reach, reach, documents.device)
-    return Band(_additive(hidden, dtype), reach)
+def _band(documents: Tensor, half_window: int, dtype: torch.dtype) -> Band:
+    """The sequences are laid end to end, so each document gets a number that is its own in the batch."""
+    sequences, length = documents.shape
+    numbers = (
+        documents + 1 + (length + 1) * torch.arange(sequences, device=documents.device)[:, None]
+    ).flatten()
+    block = _block_size(half_window)
+    hidden = (
+        _blocks(numbers, block, 0)[:, None, :, None] != _blocks(numbers, block, half_window)[:, None, None, :]
+    )
+    hidden |= _too_far(block, block + 2 * half_window, -half_window, half_window, documents.device)
+    return Band(_additive(hidden, dtype), half_window)
 
 
-def _blocks(tokens: Tensor, block: int, reach: int) -> Tensor:
-    """(tokens, ...) becomes (blocks, block + 2 * reach, ...), with zeros past either end."""
+def _blocks(tokens: Tensor, block: int, half_window: int) -> Tensor:
+    """(tokens, ...) becomes (blocks, block + 2 * half_window, ...), with zeros past either end."""
     shape, missing = (-1, block, *tokens.shape[1:]), -len(tokens) % block
-    if not reach and not missing:
+    if not half_window and not missing:
         return tokens.reshape(shape)
     untouched = [0, 0] * (tokens.ndim - 1)
-    if not reach:
+    if not half_window:
         return pad(tokens, [*untouched, 0, missing]).view(shape)
-    return _Overlap.apply(pad(tokens, [*untouched, reach, missing + block - reach]).view(shape), 2 * reach)
+    return _Overlap.apply(
+        pad(tokens, [*untouched, half_window, missing + block - half_window]).view(shape), 2 * half_window
+    )
 
 
 class _Overlap(torch.autograd.Function):
@@ -124,19 +134,19 @@ def tuned_attention(
     dropout: float = 0.0,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (rows, heads, length, size) and gives (rows, length, heads, size), as the stock ones do."""
+    """Takes (batch, heads, length, size) and gives (batch, length, heads, size), as the stock ones do."""
     scaling = scaling or query.shape[-1] ** -0.5
     if not isinstance(mask, Band):
         return _attend(query, key, value, mask, scaling, dropout), None
-    rows, heads, length, size = query.shape
+    sequences, heads, length, size = query.shape
     block = mask.mask.shape[2]
     query, key, value = (
-        _blocks(part.transpose(1, 2).flatten(0, 1), block, reach).transpose(1, 2)
-        for part, reach in ((query, 0), (key, mask.reach), (value, mask.reach))
+        _blocks(part.transpose(1, 2).flatten(0, 1), block, half_window).transpose(1, 2)
+        for part, half_window in ((query, 0), (key, mask.half_window), (value, mask.half_window))
     )
     mixed = _attend(query, key, value, mask.mask, scaling, dropout).flatten(0, 1)
-    return (mixed if len(mixed) == rows * length else mixed[: rows * length]).view(
-        rows, length, heads, size
+    return (mixed if len(mixed) == sequences * length else mixed[: sequences * length]).view(
+        sequences, length, heads, size
     ), None
 
 

@@ -174,7 +174,7 @@ def known_backbone(model_type: str) -> Backbone:
     return BACKBONES[model_type]
 
 
-def longest_row(config: Any, tokenizer: Any) -> int:
+def longest_sequence(config: Any, tokenizer: Any) -> int:
     return int(min(tokenizer.model_max_length, backbone_of(config.model_type).most_positions(config)))
 
 

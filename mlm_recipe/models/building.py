@@ -7,7 +7,7 @@ from transformers import AutoModelForMaskedLM
 
 from mlm_recipe.config.checks import check_mix, checked_value
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.tokenizer import check_tokenizer, ordinary_table
+from mlm_recipe.corpus.tokenization.tokenizer import check_tokenizer, ordinary_table
 from mlm_recipe.models.backbones import backbone_of
 from mlm_recipe.models.configuring import network_configs
 from mlm_recipe.models.detection import ReplacedTokenDetector, discriminator_class
@@ -37,7 +37,7 @@ def build_model(
         model_config: Fields of the stock config. The rest keep their stock defaults.
         objective: "mlm", "rtd" or "clm". Give the collator the same one.
         pair_task: "nsp" or "sop" adds a pair head.
-        max_seq_length: The longest row, if the position table should be checked or sized for it.
+        max_seq_length: The longest sequence, if the position table should be checked or sized for it.
         generator_size: For "rtd", the generator's width as a share of the model's.
         generator_config: For "rtd", fields of the generator's ELECTRA config.
         rtd_loss_weight: For "rtd", the weight of the discriminator's loss.

@@ -1,4 +1,4 @@
-"""Builds a stock config that fits the tokenizer and the rows, or says why it cannot."""
+"""Builds a stock config that fits the tokenizer and the sequences, or says why it cannot."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.tokenizer import id_count
+from mlm_recipe.corpus.tokenization.tokenizer import id_count
 from mlm_recipe.messages import RecipeError, log, suggestion, summary
 from mlm_recipe.models.backbones import backbone_of, is_causal, known_backbone
 from mlm_recipe.models.language import language_class
@@ -60,7 +60,7 @@ def network_configs(recipe: Recipe, tokenizer: Any, max_seq_length: int | None) 
 def check_use(config: Any, recipe: Recipe, max_seq_length: int) -> None:
     _check_direction(config, recipe)
     if recipe.pair_task != "none":
-        _check_pair_reach(config, max_seq_length)
+        _check_pair_window(config, max_seq_length)
 
 
 def generator_config(config: Any, recipe: Recipe, tokenizer: Any) -> Any:
@@ -180,11 +180,11 @@ def _check_heads(config: Any, rotary: bool, where: str) -> None:
         )
 
 
-def _check_pair_reach(config: Any, max_seq_length: int) -> None:
+def _check_pair_window(config: Any, max_seq_length: int) -> None:
     if "full_attention" in getattr(config, "layer_types", ["full_attention"]):
         return
     if config.sliding_window * config.num_hidden_layers < max_seq_length - 1:
         raise RecipeError(
             "A pair task reads the first position, and with only sliding attention that position cannot "
-            "see the whole row. Add a full_attention layer to layer_types, or set pair_task to none."
+            "see the whole sequence. Add a full_attention layer to layer_types, or set pair_task to none."
         )

@@ -42,9 +42,9 @@ def linear_cross_entropy(
         return Scores(*_LinearCrossEntropy.apply(hidden, weight, bias, labels, sampling, dtype, learn))
 
 
-def _sample(chances: Tensor, draws: Tensor, is_allowed: Tensor) -> Tensor:
-    """The token at which the running sum of the chances passes the draw."""
-    running = (chances * is_allowed).cumsum_(1)
+def _sample(probabilities: Tensor, draws: Tensor, is_allowed: Tensor) -> Tensor:
+    """The token at which the running sum of the probabilities passes the draw."""
+    running = (probabilities * is_allowed).cumsum_(1)
     levels = (draws[:, None] * running[:, -1:]).clamp(min=torch.finfo(running.dtype).tiny)
     return torch.searchsorted(running, levels)[:, 0].clamp(max=len(is_allowed) - 1)
 
@@ -81,13 +81,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
             own = logits.gather(1, label)
             rival = logits.scatter_(1, label, -torch.inf).amax(1, keepdim=True)  # far quicker than argmax
             is_correct[chunk] = (own > rival)[:, 0]
-            chances = torch.softmax(logits.scatter_(1, label, own), 1, out=logits)
-            # Measured from the likeliest token, since the label's own chance can underflow.
-            losses[chunk] = (torch.maximum(own, rival) - own)[:, 0] - chances.amax(1).log()
+            probabilities = torch.softmax(logits.scatter_(1, label, own), 1, out=logits)
+            # Measured from the likeliest token, since the label's own probability can underflow.
+            losses[chunk] = (torch.maximum(own, rival) - own)[:, 0] - probabilities.amax(1).log()
             if sampling:
-                samples[chunk] = _sample(chances, sampling.draws[chunk], sampling.is_allowed)
+                samples[chunk] = _sample(probabilities, sampling.draws[chunk], sampling.is_allowed)
             if learn:
-                errors = chances.scatter_(1, label, chances.gather(1, label) - 1)
+                errors = probabilities.scatter_(1, label, probabilities.gather(1, label) - 1)
                 bias_grad += errors.sum(0)
                 errors = errors.to(dtype)
                 hidden_grad[chunk] = errors @ matrix

@@ -50,7 +50,7 @@ class ReplacedTokenDetector(PretrainingModel):
         return [self, self.generator]
 
     def fill(self, inputs: Inputs) -> tuple[Sums, Tensor]:
-        """The generator's sums, and the rows with its samples at the targets."""
+        """The generator's sums, and the sequences with its samples at the targets."""
         if inputs.sample_draws is None:
             draws = torch.rand(len(inputs.targets), device=inputs.targets.device)
         else:

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-LEVELS = 2**16  # the chance is rounded to a multiple of 1 / LEVELS
+LEVELS = 2**16  # the probability is rounded to a multiple of 1 / LEVELS
 
 
-def dropout(values: Tensor, chance: float) -> Tensor:
-    dropped = round(chance * LEVELS)
+def dropout(values: Tensor, probability: float) -> Tensor:
+    dropped = round(probability * LEVELS)
     if not values.is_cpu or not 0 < dropped < LEVELS or torch.compiler.is_compiling():
-        return nn.functional.dropout(values, chance)
+        return nn.functional.dropout(values, probability)
     # Seeded from torch, so that checkpoints and recomputed activations restore these draws too.
     bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(values.numel() // 4 + 1)
     keep = torch.from_numpy(bits.view(np.uint16)[: values.numel()] >= dropped).view(values.shape)

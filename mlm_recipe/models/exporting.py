@@ -4,7 +4,7 @@ import copy
 from pathlib import Path
 from typing import Any
 
-from mlm_recipe.models.backbones import longest_row
+from mlm_recipe.models.backbones import longest_sequence
 from mlm_recipe.models.detection import GENERATOR_FOLDER
 from mlm_recipe.models.pretraining import PretrainingModel
 
@@ -17,7 +17,7 @@ def export(model: PretrainingModel, tokenizer: Any, folder: Path) -> None:
 
 def _save_fitted(tokenizer: Any, model: PretrainingModel, folder: Path) -> None:
     fitted = copy.deepcopy(tokenizer)
-    fitted.model_max_length = longest_row(model.config, tokenizer)
+    fitted.model_max_length = longest_sequence(model.config, tokenizer)
     segments = ["token_type_ids"] if model.has_segment_embeddings else []
     fitted.model_input_names = fitted.init_kwargs["model_input_names"] = [
         "input_ids",

@@ -1,4 +1,4 @@
-"""Any other `AutoModelForMaskedLM`, through its own forward pass: one document a row, and all the logits."""
+"""Any other `AutoModelForMaskedLM`, through its own forward pass: no packing, and all the logits."""
 
 from typing import Any
 

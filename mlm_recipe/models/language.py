@@ -54,15 +54,15 @@ class LanguageModel(PretrainingModel):
 
     def _token_sums(self, hidden: Tensor, inputs: Inputs, sampling: Sampling | None) -> tuple[Sums, Scores]:
         task, decoder = self.objective, self.stock.get_output_embeddings()
-        labels, candidates, boosts = (
+        labels, candidates, correction = (
             inputs.labels.take(inputs.targets),
             inputs.candidates,
-            inputs.candidate_boosts,
+            inputs.log_q_correction,
         )
-        if candidates is None or boosts is None:
+        if candidates is None or correction is None:
             scores = linear_cross_entropy(hidden, decoder.weight, decoder.bias, labels, sampling)
             return self._exact_sums(inputs, labels, scores), scores
-        bias = boosts if decoder.bias is None else boosts + decoder.bias.index_select(0, candidates)
+        bias = correction if decoder.bias is None else correction + decoder.bias.index_select(0, candidates)
         weight, places = decoder.weight.index_select(0, candidates), torch.searchsorted(candidates, labels)
         sampling = sampling and Sampling(sampling.draws, sampling.is_allowed[candidates])
         scores = linear_cross_entropy(hidden, weight, bias, places, sampling)

@@ -1,4 +1,4 @@
-"""What the models of all objectives share: a stock backbone on packed rows, a pair head, and saving."""
+"""What the models of all objectives share: a stock backbone on packed sequences, a pair head, and saving."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +40,7 @@ class Inputs:
     token_type_ids: Tensor | None = None
     pair_labels: Tensor | None = None
     candidates: Tensor | None = None
-    candidate_boosts: Tensor | None = None
+    log_q_correction: Tensor | None = None
     sample_draws: Tensor | None = None
 
 
@@ -110,14 +110,14 @@ class PretrainingModel(nn.Module):
         position_ids: Tensor | None = None,
         targets: Tensor | None = None,
         candidates: Tensor | None = None,
-        candidate_boosts: Tensor | None = None,
+        log_q_correction: Tensor | None = None,
         sample_draws: Tensor | None = None,
         divisors: Tensor | None = None,
     ) -> PretrainingOutput:
         """Takes a stock batch, or a packed one with `document_ids` and `position_ids` from 0.
 
         `targets` are the flat positions of the labels; finding them here makes the host wait for the
-        device. `candidates` are the sorted ids of a sampled softmax, whose logits get `candidate_boosts`.
+        device. `candidates` are the sorted ids of a sampled softmax, whose logits get `log_q_correction`.
         `divisors` stand in for this batch's own counts, one for each of `loss_weights`.
         """
         inputs = Inputs(
@@ -129,7 +129,7 @@ class PretrainingModel(nn.Module):
             token_type_ids,
             sentence_order_label if next_sentence_label is None else next_sentence_label,
             candidates,
-            candidate_boosts,
+            log_q_correction,
             sample_draws,
         )
         if inputs.pair_labels is not None and "pair" not in self.loss_weights:
@@ -163,7 +163,7 @@ class PretrainingModel(nn.Module):
         token_type_ids: Tensor | None = None,
         scored: Tensor | None = None,
     ) -> Tensor:
-        """The last hidden states: of all rows, or as one row of the `scored` flat positions."""
+        """The last hidden states: of all sequences, or as one sequence of the `scored` flat positions."""
         inputs: dict[str, Any] = {"input_ids": input_ids}
         if is_causal(self.config):
             inputs["use_cache"] = False

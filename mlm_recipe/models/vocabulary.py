@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from mlm_recipe.corpus.new_words import pieces_of
-from mlm_recipe.corpus.tokenizer import id_count, load_tokenizer
+from mlm_recipe.corpus.tokenization.new_words import pieces_of
+from mlm_recipe.corpus.tokenization.tokenizer import id_count, load_tokenizer
 from mlm_recipe.messages import RecipeError
 
 

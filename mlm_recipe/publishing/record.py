@@ -9,15 +9,15 @@ import yaml
 
 from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError, summary
+from mlm_recipe.run_folder import METRICS_FILE, RECIPE_FILE, RESULTS_FILE
 from mlm_recipe.training.health import LEARNED_MARGIN, ignores_word_order, loss_to_judge
-from mlm_recipe.training.run_folder import METRICS_FILE, RECIPE_FILE, RESULTS_FILE
 
 FINDINGS_FILE, FINDINGS_VERSION = "findings.json", 1
 
 
 @dataclass(frozen=True)
 class RunRecord:
-    """`findings` holds the corpus's facts, examples and warnings. An unfinished run has no `results`."""
+    """`findings` holds the corpus statistics, examples and warnings. An unfinished run has no `results`."""
 
     name: str
     recipe: dict[str, Any]

@@ -11,8 +11,8 @@ from transformers.training_args import OptimizerNames
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import RecipeError, log, suggestion, summary
 from mlm_recipe.models.backbones import backbone_of
-from mlm_recipe.training import hardware
-from mlm_recipe.training.optimizers import OWN_OPTIMIZERS
+from mlm_recipe.optim.building import OWN_OPTIMIZERS
+from mlm_recipe.training import devices
 
 SAME_NAME = (
     "seed",
@@ -45,7 +45,7 @@ def training_arguments(recipe: Recipe, device: str, precision: str) -> TrainingA
     _check_optimizer(recipe.optim)
     options = {"ddp_find_unused_parameters": False, "use_cpu": device == "cpu"} | recipe.trainer_options
     options["use_cpu"] |= device == "cpu"  # without it, CPU processes each train alone
-    if device == "cuda" and precision != "fp32" and hardware.has_fast_bf16(device):
+    if device == "cuda" and precision != "fp32" and devices.has_fast_bf16(device):
         options.setdefault("tf32", True)
     checkpointing = ("activation_checkpointing", "gradient_checkpointing")
     if not hasattr(TrainingArguments, checkpointing[0]):  # two names for one switch; use this version's
@@ -91,7 +91,7 @@ def lay_out_batches(args: TrainingArguments, recipe: Recipe, config: Any, most_r
     assert recipe.global_batch_size is not None
     share = math.ceil(recipe.global_batch_size / args.world_size)
     asked = recipe.per_device_train_batch_size
-    fitting = asked or hardware.rows_per_pass(config, recipe.max_seq_length, args.device.type)
+    fitting = asked or devices.rows_per_pass(config, recipe.max_seq_length, args.device.type)
     if asked and asked > share:
         log.warning(
             f"global_batch_size {recipe.global_batch_size} gives a device {share} rows, fewer than "

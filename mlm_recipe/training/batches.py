@@ -7,10 +7,10 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from mlm_recipe.collation.masking import UNSCORED, Batch, Masker
-from mlm_recipe.collation.stream import Stream
+from mlm_recipe.collation.sampler import Stream
 from mlm_recipe.machine import follow_parent
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.training.budget import Budget, Lesson
+from mlm_recipe.planning.budget import Budget, Lesson
 from mlm_recipe.training.stopping import SIGNALS
 
 Portion = tuple[Lesson, int]  # and which of the step's forward passes, counted over all processes
@@ -55,7 +55,7 @@ class RunLoader:
         args = self.args
         for step in range(self.current_step(), args.max_steps):
             lesson = self.budget.lesson(step)
-            self.batches.streams[lesson.length].reach(lesson.rows)
+            self.batches.streams[lesson.length].advance(lesson.sequences)
             for share in range(args.process_index, self.batches.shares, args.world_size):
                 yield lesson, share
 

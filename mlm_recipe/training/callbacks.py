@@ -13,8 +13,8 @@ from mlm_recipe.collation.randomness import Purpose, hashed
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.files import write_text
 from mlm_recipe.messages import log
-from mlm_recipe.training.budget import Budget
-from mlm_recipe.training.processes import Team
+from mlm_recipe.planning.budget import Budget
+from mlm_recipe.training.distributed import Team
 from mlm_recipe.training.stopping import StopRequest
 
 SECONDS_BETWEEN_LINES = 15

@@ -12,9 +12,9 @@ import torch
 
 from mlm_recipe.collation.masking import Batch
 from mlm_recipe.collation.randomness import Purpose, uniform
-from mlm_recipe.models.counts import smoothed_counts
+from mlm_recipe.models.init.counts import smoothed_counts
 
-FLATTENING = 0.75  # the power of the counts that the chances follow
+FLATTENING = 0.75  # the power of the counts that the probabilities follow
 
 
 class CandidateSampler:
@@ -23,20 +23,25 @@ class CandidateSampler:
         # The commonest are certain, and the rest share what is left of `drawn` in proportion.
         descending = np.sort(weights)[::-1]
         scales = (drawn - np.arange(vocab_size)) / np.cumsum(descending[::-1])[::-1]
-        self.chances = np.minimum(1.0, weights * scales.max())
-        self.boosts, self.seed = -np.log(self.chances).astype(np.float32), seed
+        self.probabilities = np.minimum(1.0, weights * scales.max())
+        self.correction, self.seed = -np.log(self.probabilities).astype(np.float32), seed
 
     def add_to(self, batches: list[Batch], step: int, accelerator: Any) -> int:
         """Gives the forward passes of one step their candidates, and returns how many there are."""
-        is_target = np.zeros(len(self.chances), dtype=bool)
+        is_target = np.zeros(len(self.probabilities), dtype=bool)
         for batch in batches:
             is_target[batch["labels"].numpy().reshape(-1)[batch["targets"].numpy()]] = True
         if accelerator.num_processes > 1:
             local = torch.from_numpy(is_target).to(accelerator.device, torch.int32)
             is_target = accelerator.reduce(local, "sum").bool().cpu().numpy()
-        is_drawn = uniform(Purpose.CANDIDATES, self.seed, step, np.arange(len(is_target))) < self.chances
+        is_drawn = (
+            uniform(Purpose.CANDIDATES, self.seed, step, np.arange(len(is_target))) < self.probabilities
+        )
         ids = np.flatnonzero(is_target | is_drawn)
-        boosts = np.where(is_target[ids], np.float32(0), self.boosts[ids])
+        correction = np.where(is_target[ids], np.float32(0), self.correction[ids])
         for batch in batches:
-            batch["candidates"], batch["candidate_boosts"] = torch.from_numpy(ids), torch.from_numpy(boosts)
+            batch["candidates"], batch["log_q_correction"] = (
+                torch.from_numpy(ids),
+                torch.from_numpy(correction),
+            )
         return len(ids)

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import log
-from mlm_recipe.training.budget import Budget
+from mlm_recipe.planning.budget import Budget
 
 LEARNED_MARGIN = 0.1  # nats below word frequencies
 SMOOTHED_LOGS, LOGS_KEPT = 5, 2000
@@ -95,7 +95,9 @@ class Health(TrainerCallback):
         if (padding := statistics.fmean(entry["padding_share"] for entry in logs)) <= MOST_PADDING:
             return None
         fix = "Lower max_seq_length" + ("" if self.recipe.packing else ", or turn packing on")
-        if self.recipe.pair_task != "none":  # short documents leave a row empty, and so do long sentences
+        if (
+            self.recipe.pair_task != "none"
+        ):  # short documents leave a sequence empty, and so do long sentences
             fix = "Pairs are whole sentences of one document, so choose a max_seq_length of several "
             fix += "sentences that most documents fill"
         return f"{padding:.0%} of each batch is padding, which costs time and teaches nothing. {fix}."

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from accelerate import DistributedType
 
-from mlm_recipe.collation.held_out import FixedBatches, MaskedRows
+from mlm_recipe.collation.held_out import FixedBatches, MaskedSequences
 from mlm_recipe.collation.masking import Masker
-from mlm_recipe.collation.stream import RowStream
+from mlm_recipe.collation.sampler import ShuffledStream
 from mlm_recipe.models.pretraining import PretrainingModel
-from mlm_recipe.training.tally import Tally, count_tokens
+from mlm_recipe.training.metrics import Tally, count_tokens
 
 
 class HeldOutPass:
-    """Each row counts once, whatever the batch size. With an `accelerator`, all processes must take part."""
+    """Each sequence counts once."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class HeldOutPass:
         self.model.train(was_training)
         return tally.totals(accelerator)
 
-    def text_totals(self, streams: Sequence[RowStream], masker: Masker) -> dict[str, float]:
+    def text_totals(self, streams: Sequence[ShuffledStream], masker: Masker) -> dict[str, float]:
         """For a text's `held_out_streams`. Its pairs score only the pair head."""
-        totals, *pairs = (self.totals(MaskedRows(stream, masker)) for stream in streams)
+        totals, *pairs = (self.totals(MaskedSequences(stream, masker)) for stream in streams)
         return totals | {name: each[name] for each in pairs for name in each if name.startswith("pair_")}

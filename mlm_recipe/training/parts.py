@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from mlm_recipe.collation.feed import Feed, HeldOut
+from mlm_recipe.collation.run_data import Feed, HeldOut
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.training.budget import Budget
+from mlm_recipe.planning.budget import Budget
 from mlm_recipe.training.checkpoints import Checkpoint
-from mlm_recipe.training.processes import Team
+from mlm_recipe.training.distributed import Team
 
 
 @dataclass(frozen=True)

@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 
-from mlm_recipe.collation.feed import HeldOut
 from mlm_recipe.collation.held_out import ShuffledWords
 from mlm_recipe.collation.masking import Masker
+from mlm_recipe.collation.run_data import HeldOut
 from mlm_recipe.messages import Stopped
 from mlm_recipe.models.flops import flops_per_token
 from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.optim.building import OWN_OPTIMIZERS, own_optimizer
+from mlm_recipe.optim.schedules import Rates, rate_factor
+from mlm_recipe.run_folder import METRICS_FILE
 from mlm_recipe.training import memory, sharding
 from mlm_recipe.training.batches import MicroBatches, RunLoader
 from mlm_recipe.training.callbacks import MetricsFile, Pacing, ProgressDisplay, StepStart
 from mlm_recipe.training.candidates import CandidateSampler
 from mlm_recipe.training.health import Health
-from mlm_recipe.training.optimizers import OWN_OPTIMIZERS, own_optimizer
+from mlm_recipe.training.metrics import mixed_metrics
 from mlm_recipe.training.parts import RunParts
 from mlm_recipe.training.resumable import ResumableTrainer
-from mlm_recipe.training.run_folder import METRICS_FILE
-from mlm_recipe.training.schedules import Rates, rate_factor
-from mlm_recipe.training.tally import mixed_metrics
 
 
 class RunTrainer(ResumableTrainer):

@@ -10,8 +10,8 @@ from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.messages import count, log
 from mlm_recipe.models.backbones import shape_of
 from mlm_recipe.models.building import new_model
-from mlm_recipe.models.counts import start_from_counts
-from mlm_recipe.models.neighbours import look_at_neighbours
+from mlm_recipe.models.init.counts import start_from_counts
+from mlm_recipe.models.init.neighbours import look_at_neighbours
 from mlm_recipe.models.pretrained import pretrained_model
 from mlm_recipe.models.pretraining import PretrainingModel
 from mlm_recipe.training.checkpoints import Checkpoint

@@ -11,12 +11,12 @@ from transformers import Trainer, TrainingArguments
 
 from mlm_recipe.collation.collator import FixedExamples, PretrainingCollator
 from mlm_recipe.collation.masking import Batch
-from mlm_recipe.corpus.tokenizer import ordinary_table
+from mlm_recipe.corpus.tokenization.tokenizer import ordinary_table
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.exporting import export
 from mlm_recipe.models.pretraining import PretrainingModel
 from mlm_recipe.training.held_out import HeldOutPass
-from mlm_recipe.training.tally import Tally, count_scored, count_tokens, to_metrics
+from mlm_recipe.training.metrics import Tally, count_scored, count_tokens, to_metrics
 
 
 class PretrainingTrainer(Trainer):

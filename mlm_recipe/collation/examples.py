@@ -1,0 +1,132 @@
+"""Turns the plain examples of a user's own data set into sequences."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlm_recipe.collation.packing import Sequences
+from mlm_recipe.collation.pairs import PairSequences
+from mlm_recipe.collation.randomness import Purpose, below
+from mlm_recipe.collation.template import Template
+from mlm_recipe.corpus.boundaries.collocations import Collocations
+from mlm_recipe.corpus.store import Document, Stretch, TokenStore
+from mlm_recipe.corpus.tokenization.spelling import Spelling
+from mlm_recipe.corpus.tokenization.tokenizer import ordinary_table
+from mlm_recipe.messages import RecipeError
+
+Example = Mapping[str, Any]
+PAIR_LABEL_NAMES = ("next_sentence_label", "sentence_order_label")
+SENTENCE_ENDS = (".", "!", "?", "。", "！", "？", "।", "؟", "\n")
+MOST_COUNTED_TOKENS = 50_000_000
+
+
+def as_examples(items: Iterable[Any]) -> Iterator[Example]:
+    for item in items:
+        example = item if hasattr(item, "keys") else {"input_ids": item}
+        if "input_ids" not in example:
+            raise RecipeError("The collator needs examples with input_ids. Tokenise the data set first.")
+        yield example
+
+
+class ExampleWords:
+    """Finds the units of word-level masking: an example's `word_ids`, or else what its tokens spell."""
+
+    def __init__(self, tokenizer: Any, corpus: Iterable[Any] | None) -> None:
+        self.spelling, self.collocations = Spelling(tokenizer), None
+        if corpus is None:
+            return
+        documents, tokens = [], 0
+        for example in as_examples(corpus):
+            ids = np.asarray(example["input_ids"], dtype=np.uint32)
+            documents.append(Document(ids, self.unit_starts(example), np.zeros(1, dtype=np.int64)))
+            if (tokens := tokens + len(ids)) >= MOST_COUNTED_TOKENS:
+                break
+        if not tokens:
+            raise RecipeError(
+                "`corpus` holds no tokens to count collocations in. Pass the training examples."
+            )
+        self.collocations = Collocations(TokenStore.in_memory(documents), self.spelling.has_letter_or_digit)
+
+    def unit_starts(self, example: Example) -> np.ndarray:
+        ids = np.asarray(example["input_ids"], dtype=np.int64)
+        if not len(ids):
+            return np.zeros(0, dtype=bool)
+        if example.get("word_ids") is None:
+            opens = self.spelling.word_starts(ids)
+        else:
+            opens = np.diff([-1 if word is None else word for word in example["word_ids"]], prepend=-2) != 0
+        if self.collocations is None:
+            return opens
+        return self.collocations.unit_starts(Stretch(ids, opens, np.zeros_like(opens)))
+
+
+def padded(examples: Sequence[Example], name: str, fill: int, default: int) -> np.ndarray:
+    """One field of the examples, padded on the right. An example that lacks it gets `default`."""
+    sizes = [len(example["input_ids"]) for example in examples]
+    values = np.full((len(examples), max(1, *sizes)), fill, dtype=np.int64)
+    for sequence, example, size in zip(values, examples, sizes, strict=True):
+        sequence[:size] = np.asarray(example.get(name, default))
+    return values
+
+
+def padded_sequences(
+    examples: Sequence[Example], pad_id: int, keys: np.ndarray, words: ExampleWords | None
+) -> Sequences:
+    """The examples as they are, with any segment ids and pair labels that they bring."""
+    ids = padded(examples, "input_ids", pad_id, pad_id)
+    attended = padded(examples, "attention_mask", 0, 1) * (ids != pad_id)
+    sequences = Sequences(ids, attended, (attended.cumsum(1) - 1) * attended, keys)
+    sequences.is_allowed = (attended != 0) & (padded(examples, "special_tokens_mask", 1, 0) == 0)
+    if words is not None:
+        sequences.opens_word = np.ones(ids.shape, dtype=bool)
+        for opens, example in zip(sequences.opens_word, examples, strict=True):
+            opens[: len(example["input_ids"])] = words.unit_starts(example)
+    if "token_type_ids" in examples[0]:
+        sequences.token_type_ids = padded(examples, "token_type_ids", 0, 0)
+    for name in PAIR_LABEL_NAMES:
+        if name in examples[0]:
+            sequences.pair_labels = np.array([int(example[name]) for example in examples])
+    return sequences
+
+
+class ExamplePairs:
+    """Makes one pair from each example, which it takes to be a document."""
+
+    def __init__(self, tokenizer: Any, task: str, max_seq_length: int, words: ExampleWords | None) -> None:
+        self.task, self.max_seq_length, self.words = task, max_seq_length, words
+        self.template = Template.of(tokenizer, pair=True)
+        self.template.room(max_seq_length)
+        self.is_text = ordinary_table(tokenizer)
+        if tokenizer.unk_token_id is not None:
+            self.is_text[tokenizer.unk_token_id] = True
+        texts = tokenizer.backend_tokenizer.decode_batch([[index] for index in range(len(self.is_text))])
+        self.ends_sentence = np.array([text.endswith(SENTENCE_ENDS) for text in texts])
+
+    def sequences(self, examples: Sequence[Example], keys: np.ndarray) -> Sequences:
+        documents = [document for document in map(self._document, examples) if len(document.ids) >= 2]
+        if not documents:
+            raise RecipeError("A pair needs an example of two or more tokens. Filter out shorter ones.")
+        store = TokenStore.in_memory(documents)
+        length = min(self.max_seq_length, 2 * max(len(d.ids) for d in documents) + self.template.overhead)
+        # With no other document to draw from, the pair is a true one.
+        is_alone = self.task == "nsp" and len(documents) == 1
+        layout = PairSequences(store, self.template, length, "sop" if is_alone else self.task)
+        _, first, chunks = np.unique(layout.documents, return_index=True, return_counts=True)
+        keys = keys[: len(first)]
+        index = first + below(chunks, Purpose.SEQUENCE, keys)
+        sequences = layout.sequences(index, int(keys[0] >> 1), with_words=True, all_true=is_alone)
+        sequences.keys = keys
+        used = int(sequences.document_ids.sum(axis=1).max())
+        for name in ("input_ids", "document_ids", "position_ids", "token_type_ids", "opens_word"):
+            setattr(sequences, name, np.ascontiguousarray(getattr(sequences, name)[:, :used]))
+        return sequences
+
+    def _document(self, example: Example) -> Document:
+        ids = np.asarray(example["input_ids"], dtype=np.int64)
+        opens = np.ones(len(ids), dtype=bool) if self.words is None else self.words.unit_starts(example)
+        ids, opens = ids[self.is_text[ids]], opens[self.is_text[ids]]
+        starts = np.flatnonzero(self.ends_sentence[ids[:-1]]) + 1
+        if not len(starts):
+            starts = np.array([len(ids) // 2])
+        return Document(ids, opens, np.append(0, starts))

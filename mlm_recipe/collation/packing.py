@@ -1,0 +1,139 @@
+"""Sequences of intact tokens, and the two ways to fill them with single documents."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from mlm_recipe.collation.template import Template
+from mlm_recipe.corpus.cached_arrays import cached_table
+from mlm_recipe.corpus.store import TokenStore
+
+DOCUMENTS_AT_ONCE = 2**18
+
+
+@dataclass
+class Sequences:
+    """Arrays of shape (sequences, length), before any masking."""
+
+    input_ids: np.ndarray
+    document_ids: np.ndarray  # 0 on padding; tokens attend only within one id
+    position_ids: np.ndarray  # from 0 in each document
+    keys: np.ndarray  # one a sequence; all of the sequence's random draws follow from it
+    token_type_ids: np.ndarray | None = None
+    pair_labels: np.ndarray | None = None  # 0 true, 1 random or swapped
+    # False on an end token if the sequence's edge cut the word before it.
+    opens_word: np.ndarray | None = None
+    is_allowed: np.ndarray | None = None  # where an example limits its own targets
+
+
+def concatenated(parts: Sequence[Sequences], order: np.ndarray | slice = slice(None)) -> Sequences:
+    if len(parts) == 1:
+        return parts[0]
+    names = [name for name, array in vars(parts[0]).items() if array is not None]
+    return Sequences(
+        **{name: np.concatenate([getattr(part, name) for part in parts])[order] for name in names}
+    )
+
+
+class Layout(Protocol):
+    """How one epoch of a corpus is cut into sequences."""
+
+    tokens: int  # of text, in an epoch
+
+    def __len__(self) -> int: ...
+
+    def sequences(self, index: np.ndarray, draw: int, with_words: bool = False) -> Sequences:
+        """Sequences by number. Equal `draw`s make equal random choices."""
+
+
+class DocumentSequences:
+    """Every token once. Each piece of a document stands between its own start and end tokens.
+
+    Documents lie on one long tape that is cut into sequences. When packing, they are just far enough
+    apart for an end and a start token; otherwise each begins a new sequence.
+    """
+
+    def __init__(self, store: TokenStore, template: Template, length: int, packing: bool) -> None:
+        self.store, self.template, self.length = store, template, length
+        self.room = template.room(length)
+        self.tokens = len(store.ids)
+        name = f"tape_packed_{template.overhead}" if packing else f"tape_padded_{self.room}"
+        self._starts = cached_table(store, f"{name}_starts", 1, lambda: (s for s, _ in self._tape(packing)))
+        self._ends = cached_table(store, f"{name}_ends", 1, lambda: (e for _, e in self._tape(packing)))
+        self.stretches: np.ndarray | None = None
+        self.size = -(-int(self.tape_ends[-1]) // self.room)
+        if packing and self.room <= template.overhead:  # so short that a stretch can hold just a gap
+            stretches = np.arange(self.size)
+            self.stretches = stretches[self._documents_in(stretches)[1] > 0]
+            self.size = len(self.stretches)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def _tape(self, packing: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        used = 0
+        for first in range(0, self.store.documents, DOCUMENTS_AT_ONCE):
+            sizes = np.diff(self.store.document_starts[first : first + DOCUMENTS_AT_ONCE + 1])
+            taken = sizes + self.template.overhead if packing else -(-sizes // self.room) * self.room
+            starts, used = used + np.cumsum(taken) - taken, used + int(taken.sum())
+            yield starts, starts + sizes
+
+    @property
+    def tape_starts(self) -> np.ndarray:
+        return self._starts.values[:, 0]
+
+    @property
+    def tape_ends(self) -> np.ndarray:
+        return self._ends.values[:, 0]
+
+    def _documents_in(self, stretches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first document on each stretch of the tape, and how many there are."""
+        first = np.searchsorted(self.tape_ends, stretches * self.room, side="right")
+        return first, np.searchsorted(self.tape_starts, (stretches + 1) * self.room) - first
+
+    def sequences(self, index: np.ndarray, draw: int, with_words: bool = False) -> Sequences:
+        template, shape = self.template, (len(index), self.length)
+        stretches = index if self.stretches is None else self.stretches[index]
+        first, pieces = self._documents_in(stretches)
+
+        # From here on, one entry a piece.
+        sequence = np.repeat(np.arange(len(index)), pieces)
+        first_piece = (np.cumsum(pieces) - pieces)[sequence]
+        number = np.arange(len(sequence)) - first_piece
+        document = first[sequence] + number
+        low = np.maximum(self.tape_starts[document], stretches[sequence] * self.room)
+        size = np.minimum(self.tape_ends[document], (stretches[sequence] + 1) * self.room) - low
+        source = self.store.document_starts[document] + low - self.tape_starts[document]
+        at = sequence * self.length + low - low[first_piece]
+
+        # And from here on, one a token. Padding counts as the tail of a sequence's last piece.
+        extent = np.diff(at, append=shape[0] * shape[1])
+        positions = np.arange(shape[0] * shape[1])
+        positions -= np.repeat(at, extent)
+        sources = np.repeat(source - len(template.start), extent)
+        sources += positions
+        ids = self.store.ids.take(sources, mode="clip").astype(np.int64)
+        write_tokens(ids, at, template.start)
+        write_tokens(ids, at + len(template.start) + size, template.end)
+        documents = np.repeat(number + 1, extent)
+        spare = extent - size - template.overhead
+        padding = np.arange(spare.sum()) + np.repeat(at + extent - np.cumsum(spare), spare)
+        ids[padding], documents[padding], positions[padding] = template.pad, 0, 0
+        sequences = Sequences(ids.reshape(shape), documents.reshape(shape), positions.reshape(shape), index)
+        if with_words:
+            sequences.opens_word = word_starts(self.store, sources.reshape(shape), sequences)
+        return sequences
+
+
+def word_starts(store: TokenStore, sources: np.ndarray, sequences: Sequences) -> np.ndarray:
+    """`sources` runs on past each piece, so an end token gets the flag of the token that it displaced."""
+    opens = store.opens_word.take(sources, mode="clip")
+    opens |= sequences.position_ids == 0
+    opens |= sources >= len(store.ids)
+    return opens
+
+
+def write_tokens(flat_ids: np.ndarray, at: np.ndarray, tokens: list[int]) -> None:
+    flat_ids[at[:, None] + np.arange(len(tokens))] = tokens

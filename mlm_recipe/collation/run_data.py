@@ -1,0 +1,68 @@
+"""All the sequences that a recipe trains and is scored on."""
+
+from typing import Any, NamedTuple
+
+from mlm_recipe.collation.mixing import MixedStream
+from mlm_recipe.collation.sampler import ShuffledStream, Stream, held_out_streams, training_stream
+from mlm_recipe.collation.streamed import StreamedSequences, StreamedText
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.boundaries.units import corpus_units
+from mlm_recipe.corpus.prepared import Corpus
+from mlm_recipe.corpus.streaming import BlockReader
+from mlm_recipe.messages import log
+
+
+class HeldOut(NamedTuple):
+    name: str
+    weight: float
+    streams: list[ShuffledStream]
+
+
+class Feed:
+    """`streams` has one stream for each sequence length."""
+
+    def __init__(self, corpus: Corpus, recipe: Recipe) -> None:
+        self.streamed: list[StreamedText] = []
+        by_length: dict[int, list[Stream]] = {length: [] for length, _ in recipe.phases}
+        all_units = corpus_units([text.train for text in corpus.trained], corpus.tokenizer, recipe)
+        self.word_splitter = all_units[0].splitter
+        for number, (text, units) in enumerate(zip(corpus.trained, all_units, strict=True)):
+            own = recipe.replace(data_seed=recipe.order_seed + number * 2**33)  # past any seed of a user's
+            if recipe.streaming and text.source is not None:
+                reader = BlockReader(text.source, corpus.tokenizer, corpus.held_out_hashes(), own.order_seed)
+                self.streamed.append(StreamedText(reader, units, corpus.tokenizer, own))
+            for length, streams in by_length.items():
+                stream: Stream = training_stream(units.store, corpus.tokenizer, own, length)
+                if recipe.streaming:
+                    stream = StreamedSequences(self.streamed[-1], length, stream, text.stats["is_sample"])
+                streams.append(stream)
+        weights = [text.weight for text in corpus.trained]
+        self.streams: dict[int, Stream] = {
+            length: MixedStream(streams, weights) if len(streams) > 1 else streams[0]
+            for length, streams in by_length.items()
+        }
+        if len(weights) > 1:
+            sequences = len(self.streams[recipe.max_seq_length])
+            for text, stream in zip(corpus.trained, by_length[recipe.max_seq_length], strict=True):
+                epochs = (
+                    ""
+                    if recipe.streaming
+                    else f", read {text.weight * sequences / len(stream):.3g} times an epoch"
+                )
+                log.info(f"{text.name}: {text.weight:.1%} of the sequences{epochs}.")
+
+    def state(self) -> list[Any]:
+        """Empty unless streaming, since prepared sequences follow from their positions alone."""
+        return [text.state() for text in self.streamed]
+
+    def restore(self, state: list[Any]) -> None:
+        for text, saved in zip(self.streamed, state, strict=True):
+            text.restore(saved)
+
+
+def held_out_sets(corpus: Corpus, recipe: Recipe, can_pack: bool = True) -> list[HeldOut]:
+    return [
+        HeldOut(text.name, text.weight, held_out_streams(text.held_out, corpus.tokenizer, recipe, can_pack))
+        for text in corpus.texts
+        if text.held_out.documents
+    ]

@@ -1,0 +1,1 @@
+"""Finds where sentences, words and collocations start."""

@@ -1,0 +1,37 @@
+"""Records from Parquet, and from the Arrow files of `save_to_disk`."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mlm_recipe.corpus.readers.decoding import open_bytes
+from mlm_recipe.corpus.readers.records import Numbered, named_column
+from mlm_recipe.messages import RecipeError, summary
+
+ROWS_AT_ONCE = 64
+
+
+def arrow_records(path: Path, _encoding: str | None, columns: Any) -> Iterator[Numbered]:
+    import pyarrow
+    from pyarrow import ipc, parquet
+
+    try:
+        with open_bytes(path) as stream:
+            magic = stream.read(6)
+            stream.seek(0)
+            if magic.startswith(b"PAR1") or path.suffix.lower() in (".parquet", ".pq"):
+                file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+                column = named_column(file.schema_arrow.names, columns[:1])  # the others may be images
+                batches = file.iter_batches(ROWS_AT_ONCE, columns=column and [column], use_threads=False)
+            elif magic == b"ARROW1":
+                whole = ipc.open_file(stream)
+                batches = map(whole.get_batch, range(whole.num_record_batches))
+            else:
+                batches = ipc.open_stream(stream)
+            slices = (b.slice(at, ROWS_AT_ONCE) for b in batches for at in range(0, len(b), ROWS_AT_ONCE))
+            yield from enumerate(itertools.chain.from_iterable(part.to_pylist() for part in slices), start=1)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise RecipeError(
+            f"{path} is incomplete or damaged ({summary(error)}). Download or save it again."
+        ) from None

@@ -1,0 +1,140 @@
+"""Records from JSON Lines, and from JSON as programs export it."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from mlm_recipe.corpus.readers import decoding
+from mlm_recipe.corpus.readers.decoding import has_text, read_head, read_lines
+from mlm_recipe.corpus.readers.records import BadRecord, Numbered, named_column
+from mlm_recipe.messages import RecipeError
+
+DEEPEST_NESTING = 200
+TOO_DEEP = f"is nested more than {DEEPEST_NESTING} levels deep"
+DECODER, PIECE = json.JSONDecoder(strict=False), 2**16
+BETWEEN_VALUES = re.compile(r"[\s,]*")
+
+
+def json_records(path: Path, encoding: str | None, columns: Sequence[str]) -> Iterator[Numbered]:
+    """`columns` are the names that the text may have."""
+    values = (
+        _multiline_values(path, encoding) if _is_multiline(path, encoding) else _line_values(path, encoding)
+    )
+    first = list(itertools.islice(values, 2))
+    if len(first) == 1 and isinstance(first[0][1], dict):
+        first = [(first[0][0], item) for item in _unwrapped(first[0][1], columns)]
+    for line, value in itertools.chain(first, values):
+        if value is None or isinstance(value, str):
+            yield line, {columns[0]: value}
+        elif isinstance(value, dict | BadRecord):
+            yield line, value
+        else:
+            yield line, BadRecord('is not a JSON object, such as {"text": "..."}')
+
+
+def _is_multiline(path: Path, encoding: str | None) -> bool:
+    """Whether the file is an array, or has objects that take several lines."""
+    first, _, rest = read_head(path, encoding).lstrip().partition("\n")
+    is_open = first.startswith("{") and not first.rstrip().endswith(("}", "},"))
+    return first.startswith("[") or (is_open and (first.rstrip()[-1] in "{[" or rest.lstrip()[:1] == '"'))
+
+
+def _is_too_deep(text: str, value: Any) -> bool:
+    if text.count("[") + text.count("{") <= DEEPEST_NESTING:
+        return False
+    level = [value]
+    for _ in range(DEEPEST_NESTING):
+        inner = (
+            item.values() if isinstance(item, dict) else item
+            for item in level
+            if isinstance(item, dict | list)
+        )
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    return bool(level)
+
+
+def _line_values(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(read_lines(path, encoding), start=1):
+        if not has_text(line):
+            continue
+        try:
+            value = DECODER.decode(line.strip().removesuffix(","))
+            yield number, BadRecord(TOO_DEEP) if _is_too_deep(line, value) else value
+        except RecursionError:
+            yield number, BadRecord(TOO_DEEP)
+        except ValueError:
+            yield number, BadRecord('is not one whole JSON object, such as {"text": "..."}')
+
+
+def _multiline_values(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    """An array's items or a file's values, one at a time, so that the file need not fit in memory."""
+    pieces, text, at, line, in_array = read_lines(path, encoding, PIECE), "", 0, 1, False
+
+    def read_more() -> bool:
+        nonlocal text, at
+        more, size = [text[at:]], 0
+        if len(more[0]) > decoding.LONGEST_RECORD:
+            raise decoding.too_long(path, line, "Save the records as a JSON array or as JSON Lines.")
+        for piece in pieces:  # as much again as is held, so that a long record is parsed only a few times
+            more.append(piece)
+            if (size := size + len(piece)) >= max(PIECE, len(more[0])):
+                break
+        text, at = "".join(more), 0
+        return size > 0
+
+    def refusal(problem: str, lines_on: int = 0) -> RecipeError:
+        return RecipeError(
+            f"{path}, line {line + lines_on}, {problem}. Mend it, or save it as JSON Lines, in which "
+            "--skip_bad_records can skip a record."
+        )
+
+    while True:
+        start = BETWEEN_VALUES.match(text, at).end()  # type: ignore[union-attr]
+        line, at = line + text.count("\n", at, start), start
+        if at == len(text):
+            if not read_more():
+                break
+        elif text[at] == ("]" if in_array else "["):
+            in_array, at = not in_array, at + 1
+        else:
+            try:
+                value, end = DECODER.raw_decode(text, at)
+            except RecursionError:
+                raise refusal(TOO_DEEP) from None
+            except ValueError as error:
+                place = getattr(error, "pos", at)
+                lines_on, is_cut = text.count("\n", at, place), len(text) - place < 16
+                if not ((is_cut or "Unterminated" in str(error)) and read_more()):
+                    raise refusal("is not valid JSON, or the file is incomplete", lines_on) from None
+                continue
+            if _is_too_deep(text[at:end], value):
+                raise refusal(TOO_DEEP)
+            yield line, value
+            line, at = line + text.count("\n", at, end), end
+    if in_array:
+        raise refusal("ends inside the array, so the file is incomplete")
+
+
+def _unwrapped(whole: dict[str, Any], columns: Sequence[str]) -> list[Any]:
+    """The records in a file that is one object: under some key, column by column, or by id."""
+    column = named_column(whole, [name.partition(".")[0] for name in columns] + list(columns))
+    if column is not None:
+        value = whole[column]
+        items = list(value.values()) if isinstance(value, dict) else value
+        is_column = isinstance(items, list) and all(isinstance(item, str | None) for item in items)
+        if is_column and named_column(whole, columns):
+            return [{column: item} for item in items]
+        return items if isinstance(value, list) and named_column(whole, columns) else [whole]
+    if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):
+        names = list(map(str, whole["columns"]))
+        return [
+            dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in whole["data"]
+        ]
+    lists = [value for value in whole.values() if isinstance(value, list) and value]
+    lists = [value for value in lists if isinstance(value[0], dict)] or lists
+    if len(lists) == 1:
+        return lists[0]
+    return list(whole.values()) if whole and all(isinstance(v, dict) for v in whole.values()) else [whole]

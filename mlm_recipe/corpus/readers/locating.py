@@ -1,0 +1,115 @@
+"""Turns the files, folders and globs of a recipe into a sorted list of readable files."""
+
+import glob
+import importlib.util
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from mlm_recipe.corpus.readers.formats import FORMAT_OF, format_suffix
+from mlm_recipe.files import read_json
+from mlm_recipe.messages import RecipeError, count, log
+
+PACKAGE_PREFIX = "package:"
+LITTER = re.compile(
+    r"\..*|~\$.*|.*~|icon\r|__macosx|__pycache__|_success|(eh)?thumbs\.db|desktop\.ini|.*:zone\.identifier"
+    r"|\$recycle\.bin|system volume information|@eadir|lost\+found",
+    re.IGNORECASE,
+)
+ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|copying)(\.(md|txt|rst))?|dataset_infos?\.json", re.IGNORECASE
+)
+SAVED_SPLITS, SAVED_STATE = "dataset_dict.json", "state.json"
+HELD_OUT_SPLITS = ("validation", "valid", "dev")
+
+
+def find_files(patterns: list[str], key: str, other_suffixes: tuple[str, ...] = ()) -> list[Path]:
+    found: dict[Path, Path] = {}
+    for pattern in patterns:
+        path = _in_package(pattern) if pattern.startswith(PACKAGE_PREFIX) else Path(pattern).expanduser()
+        matches = [path] if path.exists() else _glob(path)
+        if not matches or not pattern:
+            raise RecipeError(f"Nothing matches '{pattern}' in {key} (from {Path.cwd()}). Check the path.")
+        for match in matches:
+            if not match.is_dir() and not match.is_file():
+                raise RecipeError(
+                    f"{match} is not a regular file, and text is read more than once. Save it first."
+                )
+            for file in _in_folder(match, key, {*FORMAT_OF, *other_suffixes}) if match.is_dir() else [match]:
+                found.setdefault(file.resolve(), file)
+    if not found:
+        raise RecipeError(f"No text was found in {', '.join(patterns)}. Point {key} at files of text.")
+    return list(found.values())
+
+
+def saved_held_out(patterns: list[str]) -> list[str]:
+    """The validation splits of any `save_to_disk` folders among the patterns."""
+    folders = [Path(pattern).expanduser() for pattern in patterns]
+    splits = [
+        folder / name for folder in folders if (folder / SAVED_SPLITS).exists() for name in HELD_OUT_SPLITS
+    ]
+    return [str(split) for split in splits if split.is_dir()]
+
+
+def absolute_patterns(patterns: list[str] | None) -> list[str] | None:
+    """The same patterns, usable from any working directory."""
+    if patterns is None:
+        return None
+    return [p if p.startswith(PACKAGE_PREFIX) else str(Path(p).expanduser().absolute()) for p in patterns]
+
+
+def _glob(pattern: Path) -> list[Path]:
+    matches = sorted(Path(match) for match in glob.glob(str(pattern), recursive=True))  # noqa: PTH207
+    return [
+        m
+        for m in matches
+        if not any(LITTER.fullmatch(part) and part not in pattern.parts for part in m.parts)
+    ]
+
+
+def _in_package(pattern: str) -> Path:
+    name, _, inside = pattern.removeprefix(PACKAGE_PREFIX).partition("/")
+    spec = importlib.util.find_spec(name) if name.isidentifier() else None
+    if spec is None or not spec.submodule_search_locations:
+        raise RecipeError(f"'{pattern}' needs the Python package '{name}'. Install it with pip.")
+    return Path(spec.submodule_search_locations[0], inside)
+
+
+def _in_folder(folder: Path, key: str, known: set[str]) -> list[Path]:
+    files = list(_walk(folder, key, set()))
+    readable = [path for path in files if format_suffix(path) in known]
+    if skipped := [path for path in files if format_suffix(path) not in known]:
+        log.warning(
+            f"Skipped {count(len(skipped), 'file')} in {folder} not named like a known format, such as "
+            f"{skipped[0].name}. To read such files as text, name them with a glob."
+        )
+    data = [path for path in readable if not ABOUT_THE_DATA.fullmatch(path.name)]
+    is_data_set = any(FORMAT_OF.get(format_suffix(path)) != "text" for path in data)
+    return data if is_data_set else readable
+
+
+def _walk(folder: Path, key: str, visited: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in visited:  # a link that loops
+        return
+    visited.add(folder.resolve())
+    if (folder / SAVED_SPLITS).exists():
+        wanted = ("train",) if key == "train_files" else (*HELD_OUT_SPLITS, "test")
+        if not (splits := [folder / name for name in wanted if (folder / name).is_dir()]):
+            raise RecipeError(
+                f"{folder} has no {wanted[0]} split. Point {key} at the folder of the one you want."
+            )
+        yield from _walk(splits[0], key, visited)
+    elif (folder / SAVED_STATE).exists() and (folder / "dataset_info.json").exists():
+        try:
+            yield from [folder / file["filename"] for file in read_json(folder / SAVED_STATE)["_data_files"]]
+        except (ValueError, KeyError, TypeError):
+            raise RecipeError(f"{folder / SAVED_STATE} is damaged. Save the data set again.") from None
+    else:
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            if LITTER.fullmatch(entry.name):
+                continue
+            if entry.is_dir():
+                yield from _walk(Path(entry), key, visited)
+            elif entry.is_file():
+                yield Path(entry)

@@ -1,0 +1,74 @@
+"""Documents from plain text, WikiExtractor's output and FASTA."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from mlm_recipe.corpus.readers.decoding import has_text, joined, read_lines
+from mlm_recipe.messages import RecipeError
+
+WIKI_OPENING = re.compile(r'<doc id="')
+OTHER_SEPARATOR = "Choose a finer --document_separator."
+NOT_A_RESIDUE = re.compile(r"[^A-Z*.\-]")
+
+
+def find_separator(path: Path, encoding: str | None) -> str:
+    runs = itertools.groupby(read_lines(path, encoding), key=has_text)
+    blocks = (is_text for is_text, _ in runs if is_text)
+    return "blank_line" if len(list(itertools.islice(blocks, 2))) == 2 else "line"
+
+
+def plain_documents(path: Path, encoding: str | None, separator: str) -> Iterator[str]:
+    lines = read_lines(path, encoding)
+    if separator == "line":
+        yield from filter(has_text, lines)
+    elif separator == "file":
+        yield joined(enumerate(lines, start=1), path, OTHER_SEPARATOR)
+    else:
+        runs = itertools.groupby(enumerate(lines, start=1), lambda numbered: has_text(numbered[1]))
+        yield from (joined(run, path, OTHER_SEPARATOR) for is_text, run in runs if is_text)
+
+
+def wiki_documents(path: Path, encoding: str | None) -> Iterator[str]:
+    """What stands between `<doc ...>` and `</doc>`, which starts with the title."""
+    lines = enumerate(read_lines(path, encoding), start=1)
+
+    def inside(opening: int) -> Iterator[tuple[int, str]]:
+        for number, line in lines:
+            if line.strip() == "</doc>":
+                return
+            if WIKI_OPENING.match(line):
+                break
+            yield number, line
+        raise RecipeError(f"{path}, line {opening}, has no </doc>, so it is incomplete. Extract it again.")
+
+    for number, line in lines:
+        if WIKI_OPENING.match(line.lstrip()):
+            yield joined(inside(number), path)
+        elif has_text(line):
+            raise RecipeError(
+                f"{path}, line {number}, is outside any <doc>. Mend it, or read the tags as text with "
+                "--file_format text."
+            )
+
+
+def fasta_documents(path: Path, encoding: str | None) -> Iterator[str]:
+    """Each sequence as one line, in capitals: lower case only marks repeats."""
+
+    def residues(number: int, line: str) -> tuple[int, str]:
+        letters = "".join(line.split()).upper()
+        if odd := NOT_A_RESIDUE.search(letters):
+            raise RecipeError(
+                f"{path}, line {number}, has {odd[0]!r} in a sequence. Mend it or, if the file is not FASTA, "
+                "add --file_format text."
+            )
+        return number, letters
+
+    lines = (pair for pair in enumerate(read_lines(path, encoding), start=1) if has_text(pair[1]))
+    lines = (pair for pair in lines if not pair[1].lstrip().startswith((";", "#")))
+    for is_header, run in itertools.groupby(lines, lambda pair: pair[1].lstrip().startswith(">")):
+        if is_header:
+            yield from ("" for _ in itertools.islice(run, 1, None))  # names with no sequence
+        else:
+            yield joined(itertools.starmap(residues, run), path)

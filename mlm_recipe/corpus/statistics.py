@@ -1,0 +1,106 @@
+"""What a prepared text is like, and what in that spells trouble."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mlm_recipe.corpus.splitting import is_among
+from mlm_recipe.corpus.store import TokenStore, run_hashes
+
+BLOCK = 1_000_000
+SHORTEST_SENTENCE, SAMPLED_SENTENCES = 5, 200_000  # shorter ones repeat in any text
+LENGTH_EDGES = 4 ** np.arange(1, 16)
+WORRYING = {"unknown_share": 0.02, "pieces_per_word": 2.5, "repeated_share": 0.25, "held_out_overlap": 0.1}
+
+
+def count_tokens(store: TokenStore, size: int) -> np.ndarray:
+    counts = np.zeros(size, dtype=np.int64)
+    for start in range(0, len(store.ids), BLOCK):
+        counts += np.bincount(store.ids[start : start + BLOCK], minlength=size)
+    return counts
+
+
+def measure(train: TokenStore, held_out: TokenStore, unknown_id: int | None) -> dict[str, Any]:
+    lengths, tokens, words, unknown = np.zeros(len(LENGTH_EDGES) + 1, dtype=np.int64), 0, 0, 0
+    for store in (train, held_out):
+        for start in range(0, store.documents, BLOCK):
+            sizes = np.diff(store.document_starts[start : start + BLOCK + 1])
+            lengths += np.bincount(np.searchsorted(LENGTH_EDGES, sizes), minlength=len(lengths))
+        for stretch in store.stretches(BLOCK):
+            tokens += len(stretch.ids)
+            words += int(np.count_nonzero(stretch.opens_word))
+            unknown += 0 if unknown_id is None else int(np.count_nonzero(stretch.ids == unknown_id))
+    used = np.flatnonzero(lengths)
+    return {
+        "documents": train.documents + held_out.documents,
+        "tokens": tokens,
+        "held_out_documents": held_out.documents,
+        "held_out_tokens": len(held_out.ids),
+        "length_histogram": [
+            {"up_to_tokens": 4 ** (n + 1), "documents": int(lengths[n])}
+            for n in (range(used[0], used[-1] + 1) if len(used) else ())
+        ],
+        "unknown_share": unknown / max(1, tokens),
+        "pieces_per_word": tokens / max(1, words),
+    } | _repetition(train, held_out)
+
+
+def _sentences(store: TokenStore, most_tokens: int | None = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Hashes and sizes."""
+    for stretch in store.stretches(BLOCK, most_tokens):
+        starts = np.append(0, np.flatnonzero(stretch.opens_sentence[1:]) + 1)
+        sizes = np.diff(starts, append=len(stretch.ids))
+        yield run_hashes(stretch.ids, starts)[sizes >= SHORTEST_SENTENCE], sizes[sizes >= SHORTEST_SENTENCE]
+
+
+def _repetition(train: TokenStore, held_out: TokenStore) -> dict[str, float]:
+    """Shares of tokens: in training sentences that repeat, and in held-out ones that are trained on."""
+    none = np.zeros((2, 0), dtype=np.int64)
+    asked, asked_sizes = np.hstack([none, *_sentences(held_out, 4 * BLOCK)])
+    order = np.argsort(asked)
+    asked, asked_sizes = asked[order], asked_sizes[order]
+    # Sampled by hash, so that all copies of a sentence are in or out together and memory stays bounded.
+    one_in, sample, total = 1 + len(train.sentence_starts) // SAMPLED_SENTENCES, [none], 0
+    is_seen = np.zeros(len(asked), dtype=bool)
+    for hashes, sizes in _sentences(train):
+        total += int(sizes.sum())
+        distinct, first = np.unique(hashes, return_index=True)
+        is_seen |= is_among(asked, distinct)
+        sample.append(np.stack([distinct, sizes[first]])[:, (distinct >> 20) % one_in == 0])
+    hashes, sizes = np.hstack(sample)
+    distinct_tokens = one_in * int(sizes[np.unique(hashes, return_index=True)[1]].sum())
+    return {
+        "repeated_share": max(0, total - distinct_tokens) / max(1, len(train.ids)),
+        "held_out_overlap": float(asked_sizes[is_seen].sum() / max(1, asked_sizes.sum())),
+    }
+
+
+def troubles(stats: dict[str, Any], is_tokenizer_given: bool) -> Iterator[str]:
+    worries = {name for name, limit in WORRYING.items() if stats[name] > limit}
+    if "unknown_share" in worries:
+        yield (
+            f"{stats['unknown_share']:.0%} of the tokens are unknown to the tokenizer and cannot be "
+            "learned. --tokenizer_type bpe trains one that knows every character."
+        )
+    if "pieces_per_word" in worries and is_tokenizer_given:
+        yield (
+            f"The tokenizer cuts a word into {stats['pieces_per_word']:.1f} pieces on average, so it may not "
+            "suit this text. Train one with --tokenizer_type bpe, or add words with --mined_words."
+        )
+    copies = stats["duplicate_documents"] / max(1, stats["documents"]) if not stats["is_deduplicated"] else 0
+    if (share := max(stats["repeated_share"], copies)) > WORRYING["repeated_share"]:
+        yield (
+            f"The text is {'mostly' if share > 0.5 else 'in part'} duplicates: {share:.0%} of it repeats "
+            "earlier text, which the model will learn by heart. --deduplicate drops repeated documents."
+        )
+    if "held_out_overlap" in worries:
+        yield (
+            f"{stats['held_out_overlap']:.0%} of the held-out text is in sentences that are trained on "
+            "too, so held-out scores will flatter the model. Give --eval_files from another source."
+        )
+    if stats["documents"] >= 100 and stats["tokens"] < 8 * stats["documents"]:
+        yield (
+            "The documents average under 8 tokens, which leaves the model little context. If they were cut "
+            "too finely, set --document_separator."
+        )

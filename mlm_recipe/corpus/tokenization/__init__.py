@@ -1,0 +1,1 @@
+"""Loads, trains and extends tokenizers, and turns text into ids."""

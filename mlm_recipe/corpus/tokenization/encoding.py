@@ -1,0 +1,141 @@
+"""Tokenises texts, and finds the tokens that open a word or a sentence.
+
+Text repeats its words, so each distinct one is tokenised once and then looked up. Nothing here imports
+`transformers`, so that a worker process starts at once.
+"""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from mlm_recipe.corpus.boundaries.sentences import sentence_starts
+from mlm_recipe.corpus.store import TokenStore
+
+LONGEST_SEGMENT = 250_000  # characters; a tokenizer needs hundreds of bytes for each
+BATCH_CHARACTERS, CHARACTERS_PER_TEXT = 1_000_000, 50  # encoded at once; and what any text costs
+MOST_WORDS, MOST_TOKENS = 400_000, 3_000_000  # remembered at once
+# Tokenizers treat a run of white space as a whole, so only a lone space is a safe place to cut.
+SPACE_IN_A_RUN = re.compile(r" (?:(?!\S)|(?<=\s ))")
+LAST_LONE_SPACE = re.compile(r"(?s).*\S(?= \S)")
+PROBE = "It's 12 o'clock ,  she said:\t\"a b\" of the\n\n in é 中 文 ก ็ \u0301x \u00a0 y \u200b z . "
+Word = str | tuple[str]  # in a tuple, one that no space precedes
+
+
+def segments(text: str, size: int = LONGEST_SEGMENT) -> Iterator[str]:
+    """A long text in pieces, each cut before a lone space if there is one near its end."""
+    start = 0
+    while len(text) - start > size:
+        found = LAST_LONE_SPACE.match(text, start + size // 2, start + size)
+        end = found.end() if found else start + size
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+class DocumentEncoder:
+    def __init__(self, tokenizer: Any) -> None:
+        # A copy, so that these settings are never saved with the user's tokenizer.
+        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        backend.no_truncation()
+        backend.no_padding()
+        backend.post_processor = None  # some trim the offsets
+        added = tokenizer.added_tokens_decoder
+        reserved = {index for index, token in added.items() if token.special} | set(tokenizer.all_special_ids)
+        self.__setstate__((backend.to_str(), reserved - {tokenizer.unk_token_id}, False))
+        ordinary = [token for token in added.values() if not token.special]
+        is_local = not any(token.rstrip or re.search(r"\S\s", token.content) for token in ordinary)
+        self.cuts_at_spaces = is_local and self._cuts_cleanly(PROBE)
+
+    def __getstate__(self) -> Any:
+        return self.backend.to_str(), self.reserved, self.cuts_at_spaces
+
+    def __setstate__(self, state: Any) -> None:
+        description, self.reserved, self.cuts_at_spaces = state
+        self.backend = Tokenizer.from_str(description)
+        self.backend.encode_special_tokens = True  # a literal "[MASK]" is only text
+        self._forget()
+
+    def _forget(self) -> None:
+        self.numbers: dict[Word, int] = defaultdict(itertools.count().__next__)
+        self.words = np.zeros((3, 0), dtype=np.int32)  # first token, tokens, characters
+        self.tokens = np.zeros((3, 0), dtype=np.int32)  # id, opens a word, characters to its end
+
+    def _cuts_cleanly(self, text: str) -> bool:
+        """Whether the words one by one give the tokens and word starts of the whole."""
+        by_word, whole = (self._tokens([text], cut)[0][:2] for cut in (True, False))
+        return np.array_equal(by_word, whole)
+
+    def encode(self, texts: Sequence[str], language: str | None = None) -> TokenStore:
+        """One document for each text, even if it has no tokens."""
+        if len(self.numbers) > MOST_WORDS or self.tokens.shape[1] > MOST_TOKENS:
+            self._forget()
+        # The probe cannot foresee every tokenizer, so real text keeps checking it.
+        self.cuts_at_spaces = self.cuts_at_spaces and self._cuts_cleanly(texts[0][:2000])
+        (ids, opens_word, ends), documents = self._tokens(texts, self.cuts_at_spaces)
+        firsts = itertools.accumulate(map(len, texts), initial=0)
+        characters = [
+            first + at
+            for first, text in zip(firsts, texts, strict=False)
+            for at in sentence_starts(text, language)
+        ]
+        sentences = np.union1d(
+            np.searchsorted(ends, np.array(characters, ends.dtype), side="right"), documents
+        )
+        return TokenStore(ids, opens_word.astype(bool), sentences, documents)
+
+    def _tokens(self, texts: Sequence[str], cut: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Columns as in `self.tokens`, with ends counted through all the texts; and each text's start."""
+        words: list[Any] = []
+        firsts = []
+        for text in texts:
+            firsts.append(len(words))
+            words += SPACE_IN_A_RUN.sub("\0", text).split(" ") if cut else [text]
+            words[firsts[-1]] = (words[firsts[-1]],)
+        numbers = np.fromiter(map(self.numbers.__getitem__, words), np.int64, len(words))
+        self._learn(
+            list(itertools.islice(reversed(self.numbers), len(self.numbers) - self.words.shape[1]))[::-1]
+        )
+        sources, sizes, characters = self.words.take(numbers, axis=1)
+        starts = np.append(0, np.cumsum(sizes))
+        tokens = self.tokens.take(np.arange(starts[-1]) + np.repeat(sources - starts[:-1], sizes), axis=1)
+        tokens[2] += np.repeat(np.cumsum(characters) - characters, sizes)
+        return tokens, starts[[*firsts, -1]]
+
+    def _learn(self, words: list[Word]) -> None:
+        texts = [(word[0] if isinstance(word, tuple) else f" {word}").replace("\0", " ") for word in words]
+        ids: list[int] = []
+        word_ids: list[int] = []
+        offsets: list[tuple[int, int]] = []
+        sizes = []
+        for encoding in self.backend.encode_batch(texts, add_special_tokens=False):
+            parts = encoding.ids, encoding.word_ids, encoding.offsets
+            if not self.reserved.isdisjoint(parts[0]):
+                parts = self._spell_out(*parts)
+            ids += parts[0]
+            word_ids += parts[1]
+            offsets += parts[2]
+            sizes.append(len(parts[0]))
+        starts = np.cumsum(sizes, dtype=np.int64) - sizes
+        opens = np.append(np.diff(np.array(word_ids, dtype=np.int64), prepend=-1) != 0, True)
+        opens[starts.astype(np.int64)] = True
+        known = [starts + self.tokens.shape[1], sizes, list(map(len, texts))]
+        self.words = np.hstack([self.words, np.array(known, dtype=np.int32)])
+        self.tokens = np.hstack(
+            [self.tokens, np.array([ids, opens[:-1], [end for _, end in offsets]], np.int32)]
+        )
+
+    def _spell_out(self, ids: list[int], word_ids: list[int], offsets: list[Any]) -> Any:
+        """Unigram can match a special string as a piece of its own vocabulary: use its characters."""
+        tokens = []
+        for index, word, offset in zip(ids, word_ids, offsets, strict=True):
+            characters = self.backend.id_to_token(index) if index in self.reserved else ""
+            pieces = [
+                token.id for character in characters for token in self.backend.model.tokenize(character)
+            ]
+            tokens += [(piece, word, offset) for piece in pieces or [index]]
+        return tuple(map(list, zip(*tokens, strict=True)))

@@ -1,0 +1,71 @@
+"""Adds a domain's words to a tokenizer: those that are given, and those that the corpus shows."""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken
+
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.boundaries.words import UNSPACED
+from mlm_recipe.corpus.readers.decoding import read_lines, tidy
+from mlm_recipe.messages import RecipeError, count, log
+
+LEAST_COUNT, SHORTEST, LONGEST = 5, 4, 40
+
+
+def given_words(recipe: Recipe) -> list[str]:
+    words = list(recipe.new_words or ())
+    if recipe.new_words_file:
+        path = Path(recipe.new_words_file).expanduser()
+        if not path.is_file():
+            raise RecipeError(f"new_words_file {path} does not exist. Check the path.")
+        words += read_lines(path, recipe.encoding)
+    return list(dict.fromkeys(filter(None, map(tidy, words))))
+
+
+def pieces_of(word: str, tokenizer: Any) -> list[int]:
+    """As it stands inside a sentence."""
+    return list(tokenizer.encode(f" {word}", add_special_tokens=False, verbose=False))
+
+
+def _normalised(text: str, tokenizer: Any) -> str:
+    """An uncased tokenizer matches added words in any case."""
+    return text.lower() if pieces_of("The", tokenizer) == pieces_of("the", tokenizer) else text
+
+
+def mine_words(texts: Iterable[str], tokenizer: Any, wanted: int) -> list[str]:
+    """The words whose own token would save the most pieces."""
+    seen: Counter[str] = Counter()
+    for text in texts:
+        seen.update(re.findall(r"[^\s!-@\[-`{-~\u2000-\u206f\xa0-\xbf]+", _normalised(text, tokenizer)))
+    savings = {
+        word: times * (len(pieces_of(word, tokenizer)) - 1)
+        for word, times in seen.items()
+        if times >= LEAST_COUNT and SHORTEST <= len(word) <= LONGEST and word[0].isalpha()
+        if not UNSPACED.search(word)
+    }
+    return sorted(filter(savings.get, savings), key=lambda word: (-savings[word], word))[:wanted]
+
+
+def with_words(tokenizer: Any, words: list[str]) -> Any:
+    """A copy. A new word matches only whole, so that it never splits a longer one."""
+    extended, vocabulary = copy.deepcopy(tokenizer), tokenizer.get_vocab()
+    words = list(dict.fromkeys(_normalised(word, tokenizer) for word in words))
+    is_known = {
+        word: word in vocabulary
+        or (len(ids := pieces_of(word, tokenizer)) == 1 and ids != [tokenizer.unk_token_id])
+        for word in words
+    }
+    new = [word for word in words if not is_known[word]]
+    extended.add_tokens(
+        [AddedToken(word, single_word=not UNSPACED.search(word), lstrip=True) for word in new]
+    )
+    shown = f", such as {', '.join(new[:8])}" if new else ""
+    log.info(
+        f"Added {count(len(new), 'word')} to the tokenizer{shown}. It had {len(words) - len(new):,} already."
+    )
+    return extended

@@ -1,0 +1,1 @@
+"""Labelled tasks: reading them, fitting an encoder to them, and scoring it."""

@@ -1,0 +1,126 @@
+"""Finds a labelled task's records, in files or on the Hub, and the columns that matter."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mlm_recipe.config.command_options import FinetuneOptions
+from mlm_recipe.corpus.readers.labelled import CONLL_SUFFIXES, read_records
+from mlm_recipe.corpus.readers.locating import HELD_OUT_SPLITS, find_files
+from mlm_recipe.corpus.readers.records import USUAL_COLUMNS, choose_column, named_column
+from mlm_recipe.corpus.readers.sources import load_splits
+from mlm_recipe.messages import RecipeError
+
+GLUE = ("cola", "sst2", "mrpc", "qqp", "stsb", "mnli", "qnli", "rte", "wnli")
+PAIRS = [
+    ("text", "text_pair"),
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+]
+PAIRS += [("question1", "question2"), ("text1", "text2"), ("text_a", "text_b"), ("sentence_a", "sentence_b")]
+WORDS = ("tokens", "words")
+LABELS = (
+    "label",
+    "labels",
+    "ner_tags",
+    "tags",
+    "upos",
+    "pos_tags",
+    "target",
+    "score",
+    "class",
+    "category",
+    "sentiment",
+)
+Placed = tuple[str, Mapping[str, Any]]  # where a record is, and the record
+
+
+def task_files(folder: Path) -> dict[str, list[str]]:
+    """The first of a folder's train, dev and test files is trained on, and the next is scored."""
+    splits = [sorted(map(str, folder.glob(f"{name}*.*"))) for name in ("train", "dev", "valid", "test")]
+    if len(found := [files for files in splits if files]) < 2:
+        raise RecipeError(f"The task {folder} needs two files named train, dev or test, such as train.jsonl.")
+    return {"train_files": found[0], "eval_files": found[1]}
+
+
+def task_records(options: FinetuneOptions) -> tuple[list[Placed], list[Placed]]:
+    def from_files(patterns: list[str] | None, key: str) -> list[Placed]:
+        columns = [*filter(None, (options.label_column, options.text_column)), *USUAL_COLUMNS, *LABELS]
+        records = [
+            (f"{path}, line {line}", record)
+            for path in (find_files(patterns, key, CONLL_SUFFIXES) if patterns else ())
+            for line, record in read_records(path, options.encoding, columns)
+        ]
+        if patterns and not records:
+            raise RecipeError(f"No examples were found in {', '.join(patterns)}. Check {key}.")
+        return records
+
+    if bool(options.train_files) == bool(options.dataset_name):
+        raise RecipeError("Name the task with either --train_files or --dataset_name.")
+    held_out = from_files(options.eval_files, "eval_files")
+    if not options.dataset_name:
+        return from_files(options.train_files, "train_files"), held_out
+    name, config = hub_task(options.dataset_name, options.dataset_config_name)
+    splits = load_splits(name, config)
+    if "train" not in splits or not len(splits["train"]):
+        raise RecipeError(f"'{name}' has no train split, only {', '.join(splits)}. Pass files instead.")
+    scored = next(
+        (split for split in (*HELD_OUT_SPLITS, "validation_matched", "test") if split in splits), None
+    )
+    return _from_hub(splits["train"], name), held_out or (_from_hub(splits[scored], name) if scored else [])
+
+
+def hub_task(name: str, config: str | None) -> tuple[str, str | None]:
+    short = name.lower().removeprefix("glue/").replace("-", "")
+    if Path(name).exists() or short not in ("glue", *GLUE):
+        return name, config
+    return "nyu-mll/glue", config if short == "glue" else short
+
+
+def _from_hub(dataset: Any, name: str) -> list[Placed]:
+    """With classes by name. A data set numbers an unlabelled example -1."""
+    kinds = {key: getattr(kind, "feature", kind) for key, kind in dataset.features.items()}
+    classes = {key: [*kind.names, None] for key, kind in kinds.items() if hasattr(kind, "names")}
+
+    def named(key: str, value: Any) -> Any:
+        if key not in classes or value is None:
+            return value
+        return [classes[key][index] for index in value] if isinstance(value, list) else classes[key][value]
+
+    rows = enumerate(dataset, start=1)
+    return [
+        (f"{name}, row {number}", {key: named(key, value) for key, value in row.items()})
+        for number, row in rows
+    ]
+
+
+def find_columns(
+    sample: list[Mapping[str, Any]], options: FinetuneOptions, place: str
+) -> tuple[list[str], str]:
+    names, where = list(dict.fromkeys(key for record in sample for key in record)), place.rpartition(",")[0]
+
+    def column(asked: str | None, usual: Sequence[str], flag: str) -> str | None:
+        if (found := named_column(names, [asked] if asked else usual)) is None and asked:
+            raise RecipeError(f"{where} has no column '{asked}'. Set --{flag} to one of: {', '.join(names)}.")
+        return found
+
+    label = column(options.label_column, LABELS, "label_column")
+    first, second = (
+        column(options.text_column, WORDS, "text_column"),
+        column(options.text_pair_column, (), "text_pair_column"),
+    )
+    for pair in ([named_column(names, [name]) for name in usual] for usual in PAIRS):
+        if all(pair) and not second and first in (None, pair[0]):
+            first, second = pair
+    first = first or choose_column(
+        [{k: v for k, v in r.items() if k not in (label, second)} for r in sample], None, where
+    )
+    if (
+        label is None
+        and len(others := [name for name in names if name not in (first, second, "id", "idx")]) == 1
+    ):
+        label = others[0]
+    if label is None:
+        raise RecipeError(f"Which column of {where} is the label: {', '.join(names)}? Set --label_column.")
+    return [first, *([second] if second else [])], label

@@ -1,0 +1,83 @@
+"""Starts the embeddings and the output bias from what counting the training text can tell.
+
+Counting reads millions of tokens a second, so rare words begin near their like, long before
+gradient descent would have met them.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlm_recipe.models.pretraining import PretrainingModel
+
+MOST_TOKENS, BLOCK = 20_000_000, 100_000
+MOST_CONTEXTS, MOST_CELLS = 1024, 2**25
+EMBEDDING_LENGTH = 2.25
+BIAS_DIMENSION_SCALE, FINAL_NORM_GAIN = 6.0, 0.3
+TRUSTED_COUNT = 3  # a token seen this often is half counts and half noise
+
+
+@torch.no_grad()
+def start_from_counts(
+    model: PretrainingModel, texts: Sequence[tuple[np.ndarray, float]], token_counts: np.ndarray
+) -> None:
+    """`texts` holds each corpus's ids and weight."""
+    model = model.networks[-1]
+    embeddings, decoder = model.stock.get_input_embeddings().weight, model.stock.get_output_embeddings()
+    size, width = embeddings.shape
+    counts = smoothed_counts(token_counts, size)
+    seen = sum((np.bincount(block, minlength=size) for block in _sampled_blocks(texts)), np.zeros(size))
+    vectors = _compress(_context_profiles(_sampled_blocks(texts), seen), width) * EMBEDDING_LENGTH
+    trust = torch.from_numpy(seen / (seen + TRUSTED_COUNT)).float()[:, None]
+    embeddings.lerp_(vectors, trust)
+    log_probabilities = torch.from_numpy(np.log(counts / counts.sum()))
+    if decoder.bias is not None:
+        decoder.bias.copy_(log_probabilities)
+    elif model.backbone.final_norm:
+        # One dimension stands in for the missing bias. The rest start quiet, or a token would predict itself.
+        norm = model.stock.base_model.get_submodule(model.backbone.final_norm)
+        embeddings[:, -1] = (log_probabilities - log_probabilities.mean()) / BIAS_DIMENSION_SCALE
+        norm.weight.fill_(FINAL_NORM_GAIN)
+        norm.weight[-1], norm.bias[-1] = 0, BIAS_DIMENSION_SCALE
+    decoder.weight.copy_(embeddings)  # for an untied head
+
+
+def smoothed_counts(token_counts: np.ndarray, vocab_size: int) -> np.ndarray:
+    """Plus one, for every row of the embeddings."""
+    return np.pad(token_counts, (0, vocab_size - len(token_counts))) + 1
+
+
+def _sampled_blocks(texts: Sequence[tuple[np.ndarray, float]]) -> Iterator[np.ndarray]:
+    for ids, weight in texts:
+        stride = max(BLOCK, int(BLOCK * len(ids) / (MOST_TOKENS * weight)))
+        yield from (ids[start : start + BLOCK].astype(np.int64) for start in range(0, len(ids), stride))
+
+
+def _context_profiles(blocks: Iterator[np.ndarray], seen: np.ndarray) -> Tensor:
+    """For each token, how much more often than by chance each common token stands left and right of it."""
+    size = len(seen)
+    common = np.argsort(-seen, kind="stable")[: min(MOST_CONTEXTS, MOST_CELLS // size)]
+    column = np.full(size, len(common))  # all other tokens share one, which is dropped
+    column[common] = np.arange(len(common))
+    together = np.zeros((size, 2, len(common) + 1), dtype=np.float32)
+    for block in blocks:
+        rows, columns = block * together[0].size, column[block]
+        for cells in (rows[1:] + columns[:-1], rows[:-1] + columns[1:] + len(common) + 1):
+            np.add.at(together.reshape(-1), cells, np.float32(1))
+    together[:, :, -1] = 0
+    frequency = seen.astype(np.float32) + 1
+    together /= frequency[:, None, None]
+    together[:, :, :-1] *= frequency.sum() / frequency[common]
+    return torch.from_numpy(together).log1p_().flatten(1)
+
+
+def _compress(profiles: Tensor, width: int) -> Tensor:
+    """Unit vectors from the profiles' main components, turned so that no dimension is special."""
+    profiles = torch.nn.functional.normalize(profiles, out=profiles)
+    profiles -= profiles.mean(0)
+    rank = min(width, *profiles.shape)
+    directions, strengths, _ = torch.svd_lowrank(profiles, q=min(rank + 8, *profiles.shape), niter=2)
+    vectors = torch.nn.functional.normalize(directions[:, :rank] * strengths[:rank].sqrt())
+    return vectors @ torch.linalg.qr(torch.randn(width, width)).Q[:rank]

@@ -1,0 +1,1 @@
+"""A recipe and a workload become a frozen plan."""

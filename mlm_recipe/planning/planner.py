@@ -1,0 +1,188 @@
+"""Chooses what a recipe leaves open: the model's shape, the batch and the rates.
+
+Only a time budget consults the hardware. With any other, the same recipe is the same experiment
+everywhere. docs/performance.md gives the rule and the range over which it was measured.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import AutoConfig
+
+from mlm_recipe.collation.sampler import Stream
+from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
+from mlm_recipe.corpus.tokenization.tokenizer import id_count
+from mlm_recipe.models.backbones import backbone_of, shape_of
+from mlm_recipe.models.configuring import generator_fields
+from mlm_recipe.models.flops import flops_per_token, layer_weights
+from mlm_recipe.planning.shapes import SHAPES, with_shape
+from mlm_recipe.training.arguments import stated_batch_size
+
+DEFAULT_SECONDS, MOST_DEFAULT_EPOCHS = 600.0, 40.0
+MOST_ADAPTING_EPOCHS, ADAPTING_RATE, ADAPTING_WIDTH = 5.0, 1e-4, 768
+TOKENS_PER_WEIGHT = 24  # a shape is affordable if the budget trains it on this many
+CORPUS_TOKENS_PER_WEIGHT = 2
+# Measured at this scale, and moved from it by power laws.
+BASE_TOKENS, BASE_BATCH_TOKENS, BASE_STEPS, BASE_WIDTH = 2e6, 2048, 2500, 128
+BASE_RATE, BASE_MUON_RATE, BASE_ADAM_ONLY_RATE = 0.004, 0.01, 0.002
+MOST_BATCH_TOKENS = 2**21
+GROWTH_STEPS_NEEDED, GROWTH_SHARE = 1000, 0.4
+CANDIDATES_PER_WIDTH = 4
+# What is left of the probed speed of matrix products in a whole step, and the least time a layer takes.
+EFFICIENCY = {
+    "cpu": {"fp32": 0.55, "bf16": 0.16, "fp16": 0.25},
+    "accelerator": {"fp32": 0.55, "bf16": 0.25, "fp16": 0.25},
+}
+ACCELERATOR_SECONDS_PER_LAYER, ACCELERATOR_BATCH_TOKENS = 0.002, 16384
+EVALUATION_SHARE, MOST_EVALUATIONS = 0.015, 20
+
+
+@dataclass(frozen=True)
+class Workload:
+    tokenizer: Any
+    layout: Stream  # at the full sequence length
+    held_out_rows: int
+    device: str
+    precision: str
+    processes: int
+    flops_per_second: float  # of one process's matrix products
+    trained_configs: list[Any] | None = None  # of a model that is continued, whose shape is settled
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A recipe with a shape and a batch, and how far its budget is expected to take it."""
+
+    recipe: Recipe
+    tokens: float
+    weights: int
+    width: int
+    flops_per_token: float
+
+
+def plan(recipe: Recipe, workload: Workload) -> Recipe:
+    if all(getattr(recipe, key) is None for key in BUDGET_KEYS):
+        timed = recipe.replace(max_seconds=DEFAULT_SECONDS)
+        epochs = MOST_ADAPTING_EPOCHS if workload.trained_configs else MOST_DEFAULT_EPOCHS
+        is_small = _largest_affordable(timed, workload).tokens > epochs * workload.layout.tokens
+        recipe = recipe.replace(num_train_epochs=epochs) if is_small and not recipe.streaming else timed
+    draft = _largest_affordable(recipe, workload)
+    chosen = draft.recipe
+    if recipe.max_flops:
+        chosen = chosen.replace(max_flops=None, max_tokens=math.ceil(draft.tokens))
+    assert chosen.global_batch_size is not None
+    steps = draft.tokens / (chosen.global_batch_size * _mean_length(chosen))
+
+    scale = min(1, BASE_WIDTH / draft.width) ** 0.5 * min(1, BASE_STEPS / steps) ** 0.25
+    if workload.trained_configs:
+        scale = ADAPTING_RATE / BASE_ADAM_ONLY_RATE * ADAPTING_WIDTH / draft.width
+    is_muon = recipe.optim == "muon"
+    # Scoring a token costs about a third of training on it, and more if training samples the softmax.
+    evaluation_tokens = (
+        workload.held_out_rows * recipe.max_seq_length / (2 if chosen.softmax_candidates else 3)
+    )
+    evaluations = min(MOST_EVALUATIONS, int(EVALUATION_SHARE * draft.tokens / max(1, evaluation_tokens)))
+    choices: dict[str, Any] = {
+        "learning_rate": _rounded((BASE_RATE if is_muon else BASE_ADAM_ONLY_RATE) * scale),
+        "muon_learning_rate": _rounded(BASE_MUON_RATE * scale) if is_muon else None,
+        "eval_steps": 1 / evaluations if evaluations > 1 else None,
+    }
+    if stated_batch_size(recipe) is None and steps >= GROWTH_STEPS_NEEDED:
+        smallest = math.ceil(BASE_BATCH_TOKENS / recipe.max_seq_length)
+        if (initial := max(smallest, chosen.global_batch_size // 4)) < chosen.global_batch_size:
+            choices["initial_batch_size"] = initial
+    if recipe.initial_batch_size or "initial_batch_size" in choices:
+        choices["batch_growth_steps"] = math.ceil(GROWTH_SHARE * steps)
+    return chosen.replace(**{key: value for key, value in choices.items() if getattr(recipe, key) is None})
+
+
+def outlook(planned: Recipe, workload: Workload) -> Draft:
+    return _draft(planned, workload, *SHAPES[0])
+
+
+def _largest_affordable(recipe: Recipe, workload: Workload) -> Draft:
+    best = _draft(recipe, workload, *SHAPES[0])
+    for layers, width in () if workload.trained_configs else SHAPES[1:]:
+        if recipe.model_config.get("hidden_size", width) < width // 2:
+            break  # a pinned width should not get the depth of a far wider model
+        draft = _draft(recipe, workload, layers, width)
+        if draft.weights > min(
+            draft.tokens / TOKENS_PER_WEIGHT, workload.layout.tokens / CORPUS_TOKENS_PER_WEIGHT
+        ):
+            break
+        best = draft
+    return best
+
+
+def _configs(recipe: Recipe, workload: Workload) -> list[Any]:
+    fields = backbone_of(str(recipe.model_type)).in_own_names(recipe.model_config)
+    config = AutoConfig.for_model(recipe.model_type, **fields)
+    config.vocab_size = id_count(workload.tokenizer)
+    if recipe.objective != "rtd":
+        return [config]
+    return [config, AutoConfig.for_model("electra", **generator_fields(config, recipe))]
+
+
+def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft:
+    recipe, length = (
+        recipe if workload.trained_configs else with_shape(recipe, layers, width),
+        _mean_length(recipe),
+    )
+    configs = workload.trained_configs or _configs(recipe, workload)
+    config, (layers, width, _) = configs[0], shape_of(configs[0])
+    if recipe.softmax_candidates is None:
+        drawn = CANDIDATES_PER_WIDTH * width
+        # It learns a little less from each token, so it pays only where time is the limit.
+        pays = recipe.max_seconds and workload.device == "cpu" and 4 * drawn <= config.vocab_size
+        recipe = recipe.replace(softmax_candidates=drawn if pays else 0)
+    # A step's targets add about as many candidates as are drawn.
+    candidates = min(2 * (recipe.softmax_candidates or config.vocab_size), config.vocab_size)
+    density = 1.0 if recipe.objective == "clm" else recipe.masking_probability(0.5)
+    flops = flops_per_token(configs, length, density, candidates)
+
+    sequences = stated_batch_size(recipe)
+    if recipe.max_steps:
+        # The batch sets the tokens here, so it is the one that the rule would give for them.
+        sequences = sequences or _batch_rows(
+            BASE_BATCH_TOKENS**2 * recipe.max_steps**2 / BASE_TOKENS, recipe, workload
+        )
+        tokens = float(recipe.max_steps * sequences * length)
+    elif recipe.max_seconds:
+        efficiency = EFFICIENCY["cpu" if workload.device == "cpu" else "accelerator"][workload.precision]
+        speed = workload.flops_per_second * efficiency * workload.processes / flops
+        sequences = sequences or _batch_rows(speed * recipe.max_seconds, recipe, workload)
+        if workload.device != "cpu":
+            speed = min(speed, sequences * length / (ACCELERATOR_SECONDS_PER_LAYER * (layers + 2)))
+        tokens = speed * recipe.max_seconds
+    else:
+        tokens = recipe.max_tokens or (recipe.num_train_epochs or 0) * workload.layout.tokens
+        tokens = tokens or (recipe.max_flops or 0) / flops
+        sequences = sequences or _batch_rows(tokens, recipe, workload)
+    return Draft(
+        recipe.replace(global_batch_size=sequences), tokens, layers * sum(layer_weights(config)), width, flops
+    )
+
+
+def _batch_rows(tokens: float, recipe: Recipe, workload: Workload) -> int:
+    """Batch and step count both grow with the square root of the tokens."""
+    least = BASE_BATCH_TOKENS
+    if recipe.max_seconds:
+        least = workload.processes * (
+            BASE_BATCH_TOKENS if workload.device == "cpu" else ACCELERATOR_BATCH_TOKENS
+        )
+    wanted = min(
+        BASE_BATCH_TOKENS * (tokens / BASE_TOKENS) ** 0.5, MOST_BATCH_TOKENS, workload.layout.tokens / 100
+    )
+    sequences = math.ceil(max(least, wanted) / _mean_length(recipe))
+    sequences = 8 * round(sequences / 8) if sequences > 8 else sequences
+    return max(min(sequences, len(workload.layout)), recipe.initial_batch_size or 1)
+
+
+def _mean_length(recipe: Recipe) -> int:
+    shorter = sum((recipe.max_seq_length - int(n)) * share for n, share in recipe.seq_length_phases.items())
+    return round(recipe.max_seq_length - shorter)
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")

@@ -1,0 +1,87 @@
+"""The model shapes that a budget chooses from, and the config fields that go with each."""
+
+from typing import Any
+
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.models.backbones import DEFAULT_MODEL_TYPES, backbone_of, known_backbone
+from mlm_recipe.models.configuring import check_sizes, named_config, network_configs
+from mlm_recipe.models.pretrained import pretrained_configs, stored_config
+
+# Layers and width.
+SHAPES = [
+    (1, 96), (2, 96), (2, 128), (3, 128), (3, 160), (4, 192), (4, 256), (6, 256), (6, 384),
+    (8, 512), (12, 512), (12, 768), (22, 768), (28, 1024),
+]  # fmt: skip
+WIDEST_SMALL = 256  # up to here, narrow heads, windows and feed-forward halves learn fastest
+
+
+def with_shape(recipe: Recipe, layers: int, width: int) -> Recipe:
+    """Fills `model_config` where the recipe is silent. A `config_name` leaves nothing to fill."""
+    if recipe.config_name:
+        model_type, named = named_config(recipe.config_name, recipe.model_config)
+        if recipe.model_type not in (None, model_type):
+            raise RecipeError(
+                f"config_name is a {model_type}, but model_type is {recipe.model_type}. Remove one of them."
+            )
+        return recipe.replace(model_type=model_type, config_name=None, model_config=named)
+
+    is_demonstration = recipe.objective == "clm" and recipe.bidirectional_clm
+    model_type = recipe.model_type or ("bert" if is_demonstration else DEFAULT_MODEL_TYPES[recipe.objective])
+    backbone = known_backbone(model_type)
+    pinned = backbone.in_common_names(recipe.model_config)
+    check_sizes(pinned)
+    if isinstance(pinned.get("layer_types"), list):
+        layers = len(pinned["layer_types"])
+    layers = pinned.get("num_hidden_layers", layers)
+    step = 2 * pinned.get("num_attention_heads", 1)
+    width = pinned.get("hidden_size", -(-width // step) * step)
+    is_small = width <= WIDEST_SMALL
+    heads = max(1, width // (32 if is_small else 64))
+    fields: dict[str, Any] = {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": next((n for n in range(heads, 0, -1) if width % (2 * n) == 0), 1),
+        "intermediate_size": width
+        * (2 if is_small else 3 if backbone.gated else 4)
+        // (2 if backbone.gated else 1),
+        "initializer_range": 0.05 if is_small else 0.02,
+        **backbone.quick_fields,
+    }
+    if backbone.rotary:
+        fields |= _rotary_fields(recipe, layers, is_small)
+    if backbone.embedding_projection:
+        fields["embedding_size"] = min(width, 128)
+    return recipe.replace(model_type=model_type, model_config=fields | pinned)
+
+
+def _rotary_fields(recipe: Recipe, layers: int, is_small: bool) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "attention_bias": recipe.attention_init == "neighbours",
+        "local_attention": 32 if is_small else 128,
+    }
+    if "rope_parameters" not in recipe.model_config:
+        fields |= dict.fromkeys(("global_rope_theta", "local_rope_theta"), 1000.0 if is_small else 10000.0)
+    if "global_attn_every_n_layers" not in recipe.model_config:
+        # The last layer and every third before it are global. The first is kept local if it can be.
+        is_global = [(layers - n) % 3 == 1 and n > 0 for n in range(layers)]
+        is_global[-1] |= recipe.pair_task != "none"
+        fields["layer_types"] = ["full_attention" if flag else "sliding_attention" for flag in is_global]
+    return fields
+
+
+def checked_configs(recipe: Recipe, tokenizer: Any) -> list[Any]:
+    """A trained model's own, or the smallest shape's, to refuse early what no shape could make work."""
+    if recipe.model_name_or_path:
+        return pretrained_configs(recipe, recipe.model_name_or_path)
+    return network_configs(with_shape(recipe, *SHAPES[0]), tokenizer, recipe.max_seq_length)
+
+
+def with_supported_packing(recipe: Recipe) -> Recipe:
+    name = recipe.model_name_or_path
+    if not (name and recipe.packing and backbone_of(kind := stored_config(name).model_type).is_general):
+        return recipe
+    log.info(
+        f"A {kind} takes the slower general path: one document a sequence, and logits at every position."
+    )
+    return recipe.replace(packing=False)

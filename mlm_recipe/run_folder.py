@@ -1,0 +1,185 @@
+"""A run's `output_dir`: whose it is, and whether it is finished."""
+
+import json
+import math
+import shutil
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from mlm_recipe.config.loading import dump_recipe
+from mlm_recipe.config.mixture import corpus_recipes
+from mlm_recipe.config.own_scheme import absolute_scheme, scheme_identity
+from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, Recipe
+from mlm_recipe.config.values import coerce
+from mlm_recipe.corpus.readers.locating import absolute_patterns
+from mlm_recipe.files import read_json, write_json, write_text
+from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.training.checkpoints import checkpoints_in
+
+RUN_VERSION = 1
+RUN_FILE, RECIPE_FILE = "run.json", "recipe.yaml"
+METRICS_FILE, RESULTS_FILE = "metrics.jsonl", "all_results.json"
+FILE_KEYS = ("train_files", "eval_files", "general_files")
+FOLDER_KEYS = (
+    "dataset_name",
+    "tokenizer_name",
+    "model_name_or_path",
+    "generator_name_or_path",
+    "new_words_file",
+)
+VISIBLE_SECONDS = 60  # a network file system can be this far behind
+ADVICE = "Choose another --output_dir, or delete the folder."
+
+
+def _experiment(recipe: Recipe) -> dict[str, Any]:
+    """With what the keys point at, in place of paths that may move."""
+    weights = {entry.name: entry.weight for entry in corpus_recipes(recipe)} if recipe.corpora else None
+    return recipe.experiment() | {
+        "masking": scheme_identity(recipe.masking),
+        "the corpora's weights": weights,
+    }
+
+
+def _portable(keys: dict[str, Any]) -> dict[str, Any]:
+    """The keys that hold paths, usable from any working directory."""
+    files = {key: absolute_patterns(coerce(key, keys[key], list[str])) for key in FILE_KEYS if keys.get(key)}
+    paths = {key: Path(str(keys[key])).expanduser() for key in FOLDER_KEYS if keys.get(key)}
+    return files | {key: str(path.absolute()) for key, path in paths.items() if path.exists()}
+
+
+def wait_until_visible(path: Path) -> None:
+    deadline = time.monotonic() + VISIBLE_SECONDS
+    while not path.exists():
+        if time.monotonic() > deadline:
+            raise RecipeError(f"This machine cannot see {path}. Put output_dir where all machines can.")
+        time.sleep(1)
+
+
+class RunFolder:
+    """Reading it changes nothing. Only the main process claims and writes it."""
+
+    def __init__(self, recipe: Recipe, corpus: dict[str, str]) -> None:
+        self.path = Path(str(recipe.output_dir)).expanduser()
+        self.asked, self.corpus = _experiment(recipe), corpus
+        self.lock = FileLock(self.path / ".lock")
+        self.growth: dict[str, float] = {}  # the budget that was, if the recipe's is larger
+        self.stored = self._stored()
+        self.run_id: str = (self.stored or {}).get("id") or uuid.uuid4().hex[:12]  # for trackers
+
+    def _stored(self) -> dict[str, Any] | None:
+        """The record of this same run, if it was begun here. Anything else in the folder is refused."""
+        if not self.path.exists():
+            return None
+        if not self.path.is_dir():
+            raise RecipeError(f"output_dir {self.path} is a file. Choose another --output_dir.")
+        if not any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+            return None
+        try:
+            stored = read_json(self.path / RUN_FILE)
+            is_newer = stored["format_version"] > RUN_VERSION
+        except (OSError, ValueError, KeyError, TypeError):
+            raise RecipeError(f"{self.path} is not empty and holds no mlm-recipe run. {ADVICE}") from None
+        if is_newer:
+            raise RecipeError(f"{self.path} was written by a newer mlm-recipe. Upgrade to open it.")
+        differences = self._differences(stored)
+        if differences and self._holds_work():
+            raise RecipeError(f"{self.path} holds another run: {'; '.join(differences)}. {ADVICE}")
+        return None if differences else stored
+
+    def _differences(self, stored: dict[str, Any]) -> list[str]:
+        found = [
+            f"the {part} differs"
+            for part, digest in self.corpus.items()
+            if stored["corpus"].get(part, "") != digest
+        ]
+        defaults = Recipe().experiment()  # for keys newer than the run
+        for key, value in self.asked.items():
+            # A key that was chosen for the run may be left unset again, or set to what was chosen.
+            before = [stored[record].get(key, defaults.get(key)) for record in ("asked", "chosen")]
+            if key in BUDGET_KEYS and (value or 0) > (before[1] or math.inf) and checkpoints_in(self.path):
+                self.growth = {key: before[1]}
+            elif value not in before:
+                found.append(f"{key} was {json.dumps(before[1])} and is now {json.dumps(value)}")
+        return found
+
+    def _holds_work(self) -> bool:
+        ours = {RUN_FILE, RECIPE_FILE, METRICS_FILE, "wandb", "tensorboard"}
+        others = [
+            entry
+            for entry in self.path.iterdir()
+            if entry.name not in ours and not entry.name.startswith(".")
+        ]
+        metrics = self.path / METRICS_FILE
+        return bool(others) or (metrics.exists() and metrics.stat().st_size > 0)
+
+    def results(self) -> dict[str, Any] | None:
+        """Written last, so it marks the run as finished."""
+        is_finished = (self.path / RESULTS_FILE).exists() and not self.growth
+        return read_json(self.path / RESULTS_FILE) if is_finished else None
+
+    def finish(self, results: dict[str, Any]) -> None:
+        write_json(self.path / RESULTS_FILE, results)
+
+    def earlier_choices(self) -> dict[str, Any]:
+        """What was chosen for the keys that the recipe leaves open, if there is work to resume."""
+        if self.stored is None or not checkpoints_in(self.path):
+            return {}
+        return {
+            key: value
+            for key, value in self.stored["chosen"].items()
+            if key in OPTIONS.keys() - {"masking", *self.growth}
+        }
+
+    def claim(self, chosen: Recipe, token_digest: str) -> None:
+        if self.lock.is_locked:
+            return
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self.lock.acquire(timeout=1)  # the workers of a run that was just killed take a moment
+        except Timeout:
+            raise RecipeError(
+                f"Another run is using {self.path} now. Wait for it, or choose another --output_dir."
+            ) from None
+        # Another run may have come and gone while the corpus was being prepared.
+        if self._stored() != self.stored:
+            raise RecipeError(f"Another run has just used {self.path}. {ADVICE}")
+        if self.stored and checkpoints_in(self.path) and self.stored["token_digest"] != token_digest:
+            raise RecipeError(
+                f"The text now gives other tokens than {self.path} was trained on, though no file has "
+                "changed. Restore the prepared corpus, or the version of tokenizers that made it."
+            )
+        for leftover in self.path.glob(".*.partial/"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        for key, before in self.growth.items():
+            log.info(
+                f"{key} has grown from {before:,.10g} to {self.asked[key]:,.10g}, so the schedule is "
+                "laid anew over the larger budget."
+            )
+            (self.path / RESULTS_FILE).unlink(missing_ok=True)
+        self._record(chosen, token_digest)
+
+    def _record(self, chosen: Recipe, token_digest: str) -> None:
+        asked = (
+            self.stored["asked"] | {key: self.asked[key] for key in self.growth}
+            if self.stored
+            else self.asked
+        )
+        record = {
+            "format_version": RUN_VERSION,
+            "id": self.run_id,
+            "corpus": self.corpus,
+            "token_digest": token_digest,
+            "asked": asked,
+            "chosen": _experiment(chosen),
+        }
+        write_json(self.path / RUN_FILE, record)
+        portable = chosen.replace(
+            **_portable(chosen.to_dict()),
+            masking=absolute_scheme(chosen.masking),
+            corpora={name: keys | _portable(keys) for name, keys in chosen.corpora.items()},
+        )
+        write_text(self.path / RECIPE_FILE, dump_recipe(portable))

@@ -1,0 +1,91 @@
+"""Sums and counts that become metrics. Dividing only at the end makes every mean one over targets."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlm_recipe.collation.examples import PAIR_LABEL_NAMES
+from mlm_recipe.collation.masking import UNSCORED, Batch
+from mlm_recipe.models.language import KINDS
+
+MEANS = ("mlm", "clm", "rtd", "pair", *(f"mlm_{kind}" for kind in KINDS))
+FIELDS = (
+    *(f"{name}_{part}" for name in (*MEANS, "checked") for part in ("loss_sum", "correct", "count")),
+    *("rtd_replaced", "rtd_flagged", "rtd_caught"),
+    *("real_tokens", "padding", "positions"),
+)
+
+
+def count_tokens(batch: Batch, is_ordinary: Tensor, pad_id: int) -> dict[str, Any]:
+    labels = batch["labels"]
+    original = torch.where(labels != UNSCORED, labels, batch["input_ids"])
+    is_padding = original == pad_id
+    blank = is_padding.all(1).count_nonzero() * labels.shape[1]  # sequences that only keep a process in step
+    return {
+        "real_tokens": is_ordinary.to(labels.device).take(original).count_nonzero(),
+        "padding": is_padding.count_nonzero() - blank,
+        "positions": labels.numel() - blank,
+    }
+
+
+def count_scored(batch: Batch, task: str, real_tokens: Tensor) -> int:
+    """What the model will count for the task, known before it runs."""
+    if task == "pair":
+        labels = next((batch[name] for name in PAIR_LABEL_NAMES if name in batch), None)
+        return 0 if labels is None else int((labels != UNSCORED).count_nonzero())
+    return int(real_tokens) if task == "rtd" else len(batch["targets"])
+
+
+class Tally:
+    """Values stay on their devices until `totals`, so adding never makes the host wait."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, Any] = dict.fromkeys(FIELDS, 0)
+
+    def add(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            self.sums[name] = self.sums[name] + (value.detach() if isinstance(value, Tensor) else value)
+
+    def totals(self, accelerator: Any) -> dict[str, float]:
+        """Over all processes, each of which must call this."""
+        values = [float(value) for value in self.sums.values()]
+        if accelerator is not None and accelerator.num_processes > 1:
+            local = torch.tensor(values, dtype=torch.float64, device=accelerator.device)
+            values = accelerator.reduce(local, "sum").tolist()
+        return dict(zip(FIELDS, values, strict=True))
+
+
+def to_metrics(totals: dict[str, float], loss_weights: dict[str, float]) -> dict[str, float]:
+    metrics = {"loss": 0.0}
+    for name in MEANS:
+        if scored := totals[f"{name}_count"]:
+            metrics["loss"] += loss_weights.get(name, 0) * totals[f"{name}_loss_sum"] / scored
+            # Under a sampled softmax `loss` is what is optimised, and the task's own metrics stay true.
+            source = "checked" if name in ("mlm", "clm") and totals["checked_count"] else name
+            metrics[f"{name}_loss"] = totals[f"{source}_loss_sum"] / totals[f"{source}_count"]
+            metrics[f"{name}_accuracy"] = totals[f"{source}_correct"] / totals[f"{source}_count"]
+    if totals["rtd_count"]:
+        metrics["replaced_share"] = share = totals["rtd_replaced"] / totals["rtd_count"]
+        metrics["rtd_baseline_loss"] = -sum(p * math.log(p) for p in (share, 1 - share) if p)
+        metrics["rtd_precision"] = totals["rtd_caught"] / max(1, totals["rtd_flagged"])
+        metrics["rtd_recall"] = totals["rtd_caught"] / max(1, totals["rtd_replaced"])
+    scored = max(totals[f"{task}_count"] for task in ("mlm", "clm", "rtd"))
+    metrics["signal_density"] = scored / max(1, totals["real_tokens"])
+    metrics["padding_share"] = totals["padding"] / max(1, totals["positions"])
+    return metrics
+
+
+def mixed_metrics(
+    parts: list[tuple[str, float, dict[str, float]]], loss_weights: dict[str, float]
+) -> dict[str, float]:
+    """From each corpus's name, weight and totals: its own metrics, and those of the mixture."""
+    mixed, named = dict.fromkeys(FIELDS, 0.0), dict[str, float]()
+    tokens = sum(totals["real_tokens"] for _, weight, totals in parts if weight)
+    for name, weight, totals in parts:
+        for field, value in totals.items():
+            mixed[field] += value * (weight * tokens / max(1, totals["real_tokens"]))
+        if name:
+            named |= {f"{name}_{key}": value for key, value in to_metrics(totals, loss_weights).items()}
+    return (to_metrics(mixed, loss_weights) if tokens else {}) | named

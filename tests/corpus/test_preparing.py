@@ -1,0 +1,206 @@
+"""Preparing at scale, and what it says of the text."""
+
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import normalizers
+from transformers import AutoTokenizer
+
+from mlm_recipe.collation.packing import DocumentSequences
+from mlm_recipe.collation.template import Template
+from mlm_recipe.corpus import statistics, writing
+from mlm_recipe.corpus.boundaries.sentences import sentence_starts
+from mlm_recipe.corpus.readers import digests
+from mlm_recipe.corpus.store import TokenStore
+from mlm_recipe.corpus.tokenization import encoding
+from mlm_recipe.corpus.tokenization.encoding import DocumentEncoder, segments
+from tests.corpus.test_corpus import KINDS, prepared
+from tests.helpers import documents_of, snapshot, word_tokenizer
+
+TEXTS = st.lists(st.sampled_from([*"   \n\t\xa0\u3000\x1c.,'é中\u0301", "the", "We", "s", "12", "\n\n"])).map(
+    "".join
+)
+
+
+@pytest.fixture(scope="module")
+def encoders(trained_tokenizers):
+    return {kind: DocumentEncoder(tokenizer) for kind, tokenizer in trained_tokenizers.items()}
+
+
+@given(st.sampled_from(KINDS), st.lists(TEXTS, min_size=1, max_size=4))
+def test_looking_words_up_gives_the_stock_tokens(trained_tokenizers, encoders, kind, texts):
+    found = documents_of(encoders[kind].encode(["We agree.", *texts]))[1:]
+    stock = trained_tokenizers[kind](texts, add_special_tokens=False)
+    assert encoders[kind].cuts_at_spaces and [document.ids.tolist() for document in found] == stock.input_ids
+    for number, document in enumerate(found):
+        assert document.opens_word.tolist() == (np.diff(stock.word_ids(number), prepend=-1) != 0).tolist()
+
+
+def test_a_tokenizer_that_looks_across_spaces_is_given_whole_texts():
+    phrase, rewriting = word_tokenizer(), word_tokenizer()
+    phrase.add_tokens(["w1 w2"])
+    rewriting.backend_tokenizer.normalizer = normalizers.Replace("w1 w2", "w3")
+    assert DocumentEncoder(phrase).encode(["w0", "w0 w1 w2"]).ids.tolist() == [6, 6, 100]
+    assert DocumentEncoder(rewriting).encode(["w0 w1 w2"]).ids.tolist() == [6, 9]
+
+
+@given(TEXTS, st.integers(2, 9))
+def test_segments_lose_nothing(text, size):
+    assert "".join(parts := list(segments(text, size))) == text and max(map(len, parts)) <= size
+
+
+@pytest.mark.parametrize(
+    ("sentences", "language"),
+    [
+        (["Он жил в г. Москве на ул. Мира. ", "Это правда?"], None),
+        (["我们在北京。", "你呢？", "很好！"], None),
+        (["यह घर है। ", "वह पेड़ है।"], None),
+        (["هل أنت هنا؟ ", "نعم أنا هنا."], None),
+        (["ฉันกินข้าวที่บ้านทุกวันตอนเย็นกับครอบครัวของฉัน ", "เขาไป โรงเรียน"], None),
+        (["Das gilt z. B. für Dr. Meier bzw. Frau Roth. ", "Gut."], "de"),
+    ],
+)
+def test_sentences_are_found_beyond_english(sentences, language):
+    assert (
+        list(sentence_starts("".join(sentences), language))
+        == np.cumsum([0, *map(len, sentences[:-1])]).tolist()
+    )
+
+
+def test_a_book_on_one_line_and_a_genome_are_ordinary(speeches, trained_tokenizers):
+    book = " ".join(" ".join(path.read_text(encoding="utf-8") for path in speeches[-20:]).split())
+    genome = "".join(random.Random(0).choices("ACGT", k=2 * encoding.LONGEST_SEGMENT + 7))
+    Path("a.txt").write_text(f"{book}\n{genome}", encoding="utf-8")
+    tokenizer = trained_tokenizers["bpe"]
+    tokenizer.save_pretrained("t")
+    first, second = documents_of(prepared(train_files="a.txt", tokenizer_name="t").texts[0].train)
+    assert len(book) > 2 * encoding.LONGEST_SEGMENT and len(first.sentence_starts) > 1000
+    assert first.ids.tolist() == tokenizer(book, add_special_tokens=False).input_ids
+    assert tokenizer.decode(second.ids) == genome
+
+
+@pytest.fixture
+def many_files(text_file, tokenizer_folder, monkeypatch):
+    monkeypatch.setattr(writing, "BATCH_CHARACTERS", 600)
+    Path("texts").mkdir()
+    for number, text in enumerate(text_file.read_text().split("\n\n")):
+        Path(f"texts/{number:02}.txt").write_text(text)
+    return {"train_files": "texts", "tokenizer_name": tokenizer_folder}
+
+
+def contents(corpus):
+    return {path.relative_to(corpus.folder): data for path, data in snapshot(corpus.folder).items()}
+
+
+def test_worker_processes_build_the_same_corpus(many_files, monkeypatch):
+    alone = prepared(**many_files, cache_dir="alone")
+    monkeypatch.setattr(writing, "CHARACTERS_PER_WORKER", 1)
+    assert contents(prepared(**many_files, preprocessing_num_workers=2)) == contents(alone)
+
+
+def test_an_interrupted_build_keeps_its_finished_files(many_files, monkeypatch):
+    whole, seen, plain = prepared(**many_files, cache_dir="whole"), [], DocumentEncoder.encode
+
+    def encode(self, texts, language):
+        if len(seen) > 40 and is_fragile:
+            raise KeyboardInterrupt
+        seen.extend(texts)
+        return plain(self, texts, language)
+
+    monkeypatch.setattr(DocumentEncoder, "encode", encode)
+    is_fragile = True
+    with pytest.raises(KeyboardInterrupt):
+        prepared(**many_files)
+    assert not list(Path("cache").glob("*/corpus-*"))
+    with next(Path("cache").rglob("train/ids.bin")).open("ab") as file:
+        file.write(b"half a batch")
+    is_fragile = False
+    assert contents(prepared(**many_files)) == contents(whole) and len(seen) < 66
+
+
+def test_a_remembered_digest_is_dropped_by_any_edit(monkeypatch, tokenizer_folder):
+    monkeypatch.setattr(digests, "SETTLED_SECONDS", -1)
+    keys, path = {"train_files": "a.txt", "tokenizer_name": tokenizer_folder}, Path("a.txt")
+    path.write_text("w1 w2")
+    before, first = path.stat(), prepared(**keys).folder
+    with monkeypatch.context() as patch:
+        patch.setattr(digests, "_whole", None)
+        assert prepared(**keys).folder == first
+    path.write_text("w2 w1")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert prepared(**keys).folder != first
+
+
+def test_the_layout_of_many_documents_is_kept_on_disk(tokenizer, tokenizer_folder):
+    Path("a.txt").write_text("".join(f"w{n % 90} w{n // 90 % 90} w{n // 8100}\n" for n in range(25_000)))
+    store = prepared(train_files="a.txt", tokenizer_name=tokenizer_folder).texts[0].train
+    template, copy = Template.of(tokenizer, False), TokenStore.joined([store])
+    DocumentSequences(store, template, 32, True)
+    next(store.folder.glob("tape*ends.bin")).write_bytes(b"\0" * 8)
+    sequences = [
+        DocumentSequences(each, template, 32, True).sequences(np.arange(3000), 0) for each in (store, copy)
+    ]
+    assert np.array_equal(sequences[0].input_ids, sequences[1].input_ids)
+
+
+def test_a_read_only_corpus_gives_the_same_sequences(command, small_run, monkeypatch):
+    flags = small_run | {"masking": "pmi", "word_splitter": "icu"}
+    expected = command("preview", "--json", **flags, cache_dir="writable").lines
+    folder = Path(command("prepare", "--json", **small_run).json["folder"])
+    before = snapshot(folder)
+    monkeypatch.setattr(os, "access", lambda path, mode, **_: mode != os.W_OK)
+    assert command("preview", "--json", **flags).lines == expected and snapshot(folder) == before
+
+
+def test_the_facts_of_a_worked_example(command, tokenizer_folder):
+    sentence = "w1 w2 w3 w4 w5 ."
+    Path("a.txt").write_text(f"{sentence}\nw6 odd\n\n{sentence}\nw6 odd\n\nw7 w8\n\nw9")
+    Path("b.txt").write_text(f"w9\n\n{sentence}\nw5 w4 w3 w2 w1 w1 w1 w1 w1 w1 w1 .")
+    keys = {"train_files": "a.txt", "eval_files": "b.txt", "tokenizer_name": tokenizer_folder}
+    outcome = command("prepare", "--json", **keys)
+    expected = {"documents": 5, "tokens": 37, "duplicate_documents": 1, "documents_also_held_out": 1}
+    expected |= {
+        "unknown_share": 2 / 37,
+        "pieces_per_word": 1,
+        "repeated_share": 6 / 18,
+        "held_out_overlap": 1 / 3,
+    }
+    assert {key: outcome.json[key] for key in expected} == pytest.approx(expected)
+    assert [tuple(bucket.values()) for bucket in outcome.json["length_histogram"]] == [
+        (4, 2),
+        (16, 2),
+        (64, 1),
+    ]
+    assert all(words in outcome.err for words in ("unknown to the tokenizer", "duplicates", "flatter"))
+    assert "up to 64" in command("prepare", **keys).out
+    assert command("prepare", "--json", "--deduplicate", **keys).json["documents"] == 4
+
+
+@pytest.mark.parametrize("separator", ["line", "file"])
+def test_a_corpus_that_is_mostly_one_line_is_flagged(command, small_run, monkeypatch, separator):
+    monkeypatch.setattr(statistics, "SAMPLED_SENTENCES", 500)
+    lines = [f"w{n % 90} w{n // 90} w1 w2 w3 ." for n in range(1000)] + ["w5 w6 w7 w8 w9 ."] * 9000
+    Path("a.txt").write_text("\n".join(lines))
+    outcome = command(
+        "prepare", "--json", **small_run | {"train_files": "a.txt"}, document_separator=separator
+    )
+    assert "mostly duplicates" in outcome.err and outcome.json["repeated_share"] == pytest.approx(
+        0.9, abs=0.05
+    )
+    assert "warning" not in command("prepare", **small_run).err
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "character"])
+def test_the_tokenizer_command_trains_what_a_run_would(command, text_file, kind):
+    keys = {"train_files": text_file, "tokenizer_type": kind, "vocab_size": 300}
+    assert command("tokenizer", "--json", **keys).json["folder"] == "runs/tokenizer"
+    assert (
+        AutoTokenizer.from_pretrained("runs/tokenizer").get_vocab() == prepared(**keys).tokenizer.get_vocab()
+    )
+    assert "characters on average" in command("tokenizer", **keys).out
+    command("tokenizer", **keys, lowercase=True).refuses("another tokenizer")

@@ -1,0 +1,155 @@
+"""Continued pretraining."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining, AutoTokenizer
+
+from mlm_recipe import PretrainingCollator
+from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.models.backbones import backbone_of
+from mlm_recipe.models.pretrained import pretrained_model
+from tests.helpers import MODEL_TYPES, TINY, weights, word_tokenizer
+from tests.models.test_models import EXAMPLES
+from tests.training.test_resume import interrupt
+
+ALL_TYPES = [*MODEL_TYPES, "xlm-roberta", "deberta-v2", "mpnet"]
+
+
+def save_stock(model_type, tokenizer, kind=AutoModelForMaskedLM):
+    torch.manual_seed(0)
+    fields = backbone_of(model_type).in_own_names(TINY | {"vocab_size": len(tokenizer), "pad_token_id": 0})
+    model = kind.from_config(AutoConfig.for_model(model_type, **fields, initializer_range=0.2)).eval()
+    model.save_pretrained("origin")
+    tokenizer.save_pretrained("origin")
+    return model
+
+
+def loaded_whole(kind, folder):
+    model, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"]
+    return model
+
+
+@pytest.fixture
+def flags(small_run):
+    kept = {key: value for key, value in small_run.items() if key not in ("tokenizer_name", "model_config")}
+    return kept | {"model_name_or_path": "origin"}
+
+
+@pytest.mark.parametrize("model_type", ALL_TYPES)
+def test_adapting_starts_from_the_stock_loss_and_lowers_it(command, flags, tokenizer, model_type):
+    stock, batch = save_stock(model_type, tokenizer), PretrainingCollator(tokenizer)(EXAMPLES)
+    ours = pretrained_model(load_recipe(**flags), "origin", tokenizer, tokenizer).eval()
+    torch.testing.assert_close(ours(**batch).loss, stock(**batch).loss)
+    Path("general.txt").write_text("w91 w92 w93 w91 w92 w93 w91\n")
+    results = command("train", "--json", **flags, general_files="general.txt", new_words="zebra").json
+    assert results["eval_mlm_loss"] < results["initial_eval_mlm_loss"]
+    assert results["eval_general_mlm_loss"] != results["initial_eval_general_mlm_loss"]
+    adapted = loaded_whole(AutoModelForMaskedLM, "run")
+    assert type(adapted) is type(stock) and adapted(**batch | {"labels": None}).logits.shape[2] == 101
+    assert "before" in command("train", "run/recipe.yaml").out
+
+
+def test_the_defaults_suit_adapting(command, flags, tokenizer):
+    save_stock("bert", tokenizer)
+    command("train", "fast", **flags)
+    chosen = yaml.safe_load(Path("run/recipe.yaml").read_text())
+    assert (chosen["optim"], chosen["mlm_probability"], chosen["embedding_init"]) == (
+        "adamw_torch_fused",
+        0.15,
+        "stock",
+    )
+    assert (
+        load_recipe("adapt").model_name_or_path
+        and load_recipe("bert", model_name_or_path="x").model_config == {}
+    )
+
+
+@pytest.mark.parametrize("model_type", ["bert", "albert"])
+@pytest.mark.parametrize("task", ["none", "sop"])
+def test_the_pooler_and_pair_head_are_kept(command, flags, tokenizer, model_type, task):
+    before = save_stock(model_type, tokenizer, AutoModelForPreTraining).state_dict()
+    command("train", **flags, pair_task=task)
+    after = loaded_whole(AutoModelForPreTraining, "run").state_dict()
+    kept = [key for key in before if any(part in key for part in ("pooler", "seq_rel", "sop_"))]
+    assert len(kept) == 4 and all((after[key] - before[key]).abs().max() < 0.02 for key in kept)
+    assert all(torch.equal(after[key], before[key]) == (task == "none") for key in kept)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "albert", "mpnet"])
+def test_a_bare_encoder_keeps_its_pooler_across_a_resume(command, flags, tokenizer, model_type):
+    before = save_stock(model_type, tokenizer, AutoModel)
+    assert "start untrained" in command("train", **flags, save_steps=3, new_words="zebra").err
+    expected = weights("run")
+    interrupt("run", 3)
+    assert "checkpoint-3" in command("train", **flags, new_words="zebra").err
+    torch.testing.assert_close(weights("run"), expected, atol=0, rtol=0)
+    torch.testing.assert_close(loaded_whole(AutoModel, "run").pooler.state_dict(), before.pooler.state_dict())
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"pair_task": "sop"},
+        {"objective": "rtd"},
+        {"objective": "rtd", "model_type": "bert"},
+        {"objective": "clm"},
+    ],
+)
+def test_our_own_runs_continue_where_they_ended(command, small_run, flags, keys):
+    first = command("train", "--json", **small_run | {"output_dir": "origin"}, **keys).json
+    objective = keys.get("objective", "mlm")
+    second = command("train", "--json", **flags, objective=objective, learning_rate=0).json
+    assert second[f"initial_eval_{objective}_loss"] == pytest.approx(first[f"eval_{objective}_loss"])
+    torch.testing.assert_close(weights("run"), weights("origin"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe", "unigram"])
+def test_new_words_start_from_their_pieces(command, flags, trained_tokenizers, kind):
+    old, words = trained_tokenizers[kind], ["lienholder", "estoppel", "tortious"]
+    before = save_stock("bert", old).get_input_embeddings().weight
+    Path("words.txt").write_bytes("estoppel\r\n\r\nthe\r\n".encode("utf-8-sig"))
+    Path("law.txt").write_text("".join(f"A tortious act, number {n}.\n" for n in range(40)))
+    keys = {
+        "train_files": "law.txt",
+        "new_words": "lienholder",
+        "new_words_file": "words.txt",
+        "mined_words": 1,
+    }
+    assert "Added 3 words" in command("train", **flags | keys, learning_rate=0).err
+    model, new = loaded_whole(AutoModelForMaskedLM, "run"), AutoTokenizer.from_pretrained("run")
+    output, after = model.get_output_embeddings(), model.get_input_embeddings().weight
+    assert {len(new), len(after), len(output.weight), len(output.bias), model.config.vocab_size} == {
+        len(old) + 3
+    }
+    assert torch.equal(after[: len(old)], before) and new.tokenize("the estoppels") == old.tokenize(
+        "the estoppels"
+    )
+    for word in words:
+        [_, index] = new.encode(f"the {word}", add_special_tokens=False)[-2:]
+        torch.testing.assert_close(
+            after[index], before[old.encode(f" {word}", add_special_tokens=False)].mean(0)
+        )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys", "words"),
+    [
+        ("bert", {"model_name_or_path": "./absent"}, ["./absent"]),
+        ("bert", {"model_config": {"hidden_size": 64}}, ["hidden_size 32"]),
+        ("bert", {"max_seq_length": 600}, ["600", "512"]),
+        ("bert", {"vocab_size": 50}, ["model_name_or_path and vocab_size"]),
+        ("bert", {"embedding_init": "counts"}, ["overwrite"]),
+        ("bert", {"tokenizer_name": "other"}, ["differently"]),
+        ("bert", {"objective": "clm"}, ["copies the answer"]),
+        ("mpnet", {"objective": "rtd"}, ["mpnet", "only with objective mlm"]),
+    ],
+)
+def test_what_cannot_be_continued_is_refused(command, flags, tokenizer, model_type, keys, words):
+    save_stock(model_type, tokenizer)
+    word_tokenizer(pad_id=2).save_pretrained("other")
+    command("train", **flags | keys).refuses(*words)
+    assert not Path("run").exists()

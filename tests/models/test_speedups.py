@@ -1,0 +1,228 @@
+"""Each way of computing faster, against the plain computation."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import create_mask
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mlm_recipe import PretrainingCollator, build_model, machine
+from mlm_recipe.models import attention
+from mlm_recipe.models.dropout import dropout
+from mlm_recipe.models.flops import flops_per_token
+from mlm_recipe.training import devices
+from mlm_recipe.training.candidates import CandidateSampler
+from tests.helpers import CLS, MODEL_TYPES, SEP, logged, tiny_config, within_chance
+
+
+class OneProcess:
+    num_processes = 1
+
+
+def masked_batch(tokenizer, sequences, length):
+    examples = [
+        [CLS, *(5 + np.random.default_rng(n).integers(95, size=length - 2)), SEP] for n in range(sequences)
+    ]
+    batch = PretrainingCollator(tokenizer, mlm_probability=0.3)(examples)
+    return batch | {"targets": (batch["labels"].flatten() != -100).nonzero()[:, 0]}
+
+
+@given(st.integers(1, 3), st.integers(2, 150), st.integers(0, 20), st.integers(0, 99))
+def test_banded_attention_equals_a_dense_mask(sequences, length, reach, seed):
+    torch.manual_seed(seed)
+    documents = (torch.rand(sequences, length) < 0.1).cumsum(1) * (torch.arange(length) < 0.9 * length)
+    inputs = [torch.randn(sequences, 2, length, 4, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    weights = torch.randn(sequences, length, 2, 4, dtype=torch.float64)
+    results = []
+    for mask in (
+        attention._band(documents, reach, torch.float64),
+        attention._mask(documents, reach, "sdpa", torch.float64),
+    ):
+        output, _ = attention.tuned_attention(None, *inputs, mask, scaling=0.5)
+        results.append([output, *torch.autograd.grad((output * weights).sum(), inputs)])
+    torch.testing.assert_close(*results)
+
+
+def test_a_banded_model_equals_the_stock_one(tokenizer):
+    model = build_model("modernbert", tokenizer, model_config=tiny_config("modernbert"))
+    batch = masked_batch(tokenizer, 3, 100)
+    batch["attention_mask"][1, 70:], batch["labels"][1, 70:] = 0, -100
+    del batch["targets"]
+    masks = attention.document_masks(batch["attention_mask"], model.config, torch.float32)
+    assert isinstance(masks["sliding_attention"], attention.Band)
+    ours, called_directly = model(**batch).loss, model.stock(**batch).loss
+    model.stock.set_attn_implementation("eager")
+    torch.testing.assert_close([ours, called_directly], [model.stock(**batch).loss] * 2)
+
+
+@pytest.mark.parametrize("reach", [None, 3])
+def test_the_block_mask_hides_what_the_dense_one_does(reach):
+    documents = torch.tensor([[1] * 9 + [2] * 8 + [0] * 3, [1] * 20])
+    blocks = attention._mask(documents, reach, "flex_attention", torch.float32)
+    assert torch.equal(
+        create_mask(blocks.mask_mod, 2, 1, 20, 20, "cpu"),
+        attention._mask(documents, reach, "sdpa", torch.float32) == 0,
+    )
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("model_type", ["bert", "modernbert"])
+def test_flex_attention_gives_the_same_loss_and_gradients(tokenizer, model_type):
+    model = build_model(model_type, tokenizer, model_config=tiny_config(model_type)).cuda()
+    batch = masked_batch(tokenizer, 2, 256) | {"document_ids": (1 + torch.arange(256) // 100).repeat(2, 1)}
+    results = []
+    for implementation in ("eager", attention.TUNED, "flex_attention"):
+        model.stock.set_attn_implementation(implementation)
+        loss = model(**{name: value.cuda() for name, value in batch.items()}).loss
+        results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
+    torch.testing.assert_close(results[1:], results[:1] * 2, atol=1e-3, rtol=1e-3)
+
+
+def test_quick_dropout_is_dropout():
+    torch.manual_seed(0)
+    values = torch.ones(401, 499, requires_grad=True)
+    first, second = dropout(values, 0.1), dropout(values, 0.1)
+    assert first.unique().tolist() == pytest.approx([0, 1 / 0.9], rel=1e-4)
+    assert within_chance((first == 0).sum(), values.numel(), 0.1)
+    assert within_chance(((first == 0) & (second == 0)).sum(), values.numel(), 0.01)
+    assert torch.equal(torch.autograd.grad(first.sum(), values)[0], first)
+    torch.manual_seed(0)
+    assert torch.equal(dropout(values, 0.1), first)
+
+
+def test_attention_with_dropout_is_right_on_average():
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, 1, 6, 4).expand(20_000, -1, -1, -1) for _ in range(3)]
+    mask = attention._mask(torch.tensor([[1, 1, 1, 1, 2, 2]]), None, "sdpa", torch.float32)
+    noisy, exact = (
+        attention.tuned_attention(None, *inputs, mask, scaling=0.5, dropout=p)[0] for p in (0.2, 0.0)
+    )
+    assert noisy.std(0).min() > 0.01
+    torch.testing.assert_close(noisy.mean(0), exact[0], atol=0.03, rtol=0)
+
+
+def test_recomputed_activations_drop_the_same_values(tokenizer):
+    model = build_model(
+        "bert",
+        tokenizer,
+        model_config=tiny_config("bert") | {"hidden_dropout_prob": 0.3, "attention_probs_dropout_prob": 0.3},
+    )
+    batch, grads = masked_batch(tokenizer, 2, 20), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        grads.append(torch.autograd.grad(model(**batch).loss, list(model.parameters())))
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_a_pass_never_reads_a_value_back_from_the_device(tokenizer, model_type):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            called.add(function.overloadpacket.__name__)
+            return function(*args, **(kwargs or {}))
+
+    model = build_model(model_type, tokenizer, model_config=tiny_config(model_type), pair_task="sop")
+    batch, called = masked_batch(tokenizer, 2, 100) | {"next_sentence_label": torch.tensor([0, 1])}, set()
+    with Recorder():
+        model(**batch).loss.backward()
+    assert "addmm" in called and not called & {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
+
+
+@pytest.mark.parametrize("model_type", ["bert", "modernbert"])
+def test_the_backbone_compiles_once_whatever_the_targets(tokenizer, model_type):
+    torch.compiler.reset()
+    model, graphs = build_model(model_type, tokenizer, model_config=tiny_config(model_type)), []
+    batches = [masked_batch(tokenizer, 2, 100) for _ in range(3)]
+    for fewer, batch in enumerate(batches):
+        batch["targets"] = batch["targets"][fewer:]
+
+    def results():
+        losses = [model(**batch).loss for batch in batches]
+        return [*losses, *torch.autograd.grad(sum(losses), list(model.parameters()))]
+
+    expected = results()
+    model.compile_backbone(backend=lambda graph, _: graphs.append(graph) or graph)
+    torch.testing.assert_close(results(), expected, atol=1e-5, rtol=1e-4)
+    assert len(graphs) == 1
+
+
+def test_the_sampled_softmax_has_the_right_sum_on_average():
+    counts, logits = 10_000 // np.arange(1, 501), np.random.default_rng(0).normal(size=500)
+    sampler, sums, sizes = CandidateSampler(counts, 500, 100, seed=0), [], []
+    for step in range(3000):
+        batch = {"labels": torch.tensor([[-100, 499, 7]]), "targets": torch.tensor([1, 2])}
+        sizes.append(sampler.add_to([batch], step, OneProcess))
+        assert {7, 499} <= set(batch["candidates"].tolist())
+        sums.append(np.exp(logits[batch["candidates"]] + batch["log_q_correction"].numpy()).sum())
+    assert abs(np.mean(sums) - np.exp(logits).sum()) < 4 * np.std(sums) / len(sums) ** 0.5
+    assert 100 <= np.mean(sizes) <= 102
+
+
+def test_a_sample_of_everything_is_the_exact_softmax(tokenizer):
+    model, batch = (
+        build_model("bert", tokenizer, model_config=tiny_config("bert")),
+        masked_batch(tokenizer, 4, 60),
+    )
+    exact = model(**batch).loss
+    CandidateSampler(np.arange(100), 100, 500, seed=0).add_to([batch], 0, OneProcess)
+    torch.testing.assert_close(model(**batch).loss, exact)
+
+
+def test_under_a_sampled_softmax_the_logged_mlm_loss_stays_true(command, small_run):
+    flags = small_run | {
+        "learning_rate": 0,
+        "muon_learning_rate": 0,
+        "global_batch_size": 2000,
+        "max_steps": 1,
+    }
+    exact, sampled = (
+        command("train", "--json", **flags | {"output_dir": f"r{n}"}, softmax_candidates=n).json
+        for n in (0, 3)
+    )
+    assert (
+        sampled["mlm_loss"] == pytest.approx(exact["mlm_loss"], abs=0.15)
+        and sampled["mlm_loss"] != exact["mlm_loss"]
+    )
+    assert sampled["eval_loss"] == exact["eval_loss"]
+
+
+def test_candidates_do_not_depend_on_accumulation(command, small_run):
+    for name, sequences in (("whole", 8), ("split", 3)):
+        command(
+            "train",
+            **small_run | {"output_dir": name},
+            softmax_candidates=5,
+            per_device_train_batch_size=sequences,
+        )
+    assert logged("split", "loss") == pytest.approx(logged("whole", "loss"), rel=1e-4)
+
+
+def test_counted_flops_are_those_that_torch_counts(tokenizer):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model = build_model(
+        "bert", tokenizer, model_config=tiny_config("bert") | {"hidden_size": 64, "intermediate_size": 256}
+    )
+    model.stock.set_attn_implementation("eager")
+    batch = masked_batch(tokenizer, 4, 64)
+    with FlopCounterMode(display=False) as counter:
+        model(**batch).loss.backward()
+    ours = 256 * flops_per_token([model.config], 64, len(batch["targets"]) / 256)
+    assert ours == pytest.approx(counter.get_total_flops(), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"), [("400000 100000", [4]), ("50000 100000", [1]), ("max 100000", [])]
+)
+def test_threads_fit_a_containers_quota(monkeypatch, tmp_path, limit, expected):
+    chosen = []
+    (tmp_path / "cpu.max").write_text(limit)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(machine, "CPU_QUOTA_FILE", tmp_path / "cpu.max")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    devices.fit_threads_to_quota()
+    assert chosen == expected

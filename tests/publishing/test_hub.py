@@ -1,0 +1,111 @@
+import os
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard, constants, hf_api
+
+from mlm_recipe.publishing import hub as hub_module
+from tests.helpers import snapshot
+from tests.publishing.hub_server import TOKEN, Hub
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    server = Hub()
+    settings = {"ENDPOINT": server.url, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True}
+    for name, value in (settings | {"HF_TOKEN_PATH": str(tmp_path / "no-token")}).items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr(hub_module, "WAITS", (0, 0))
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize("objective", ["mlm", "rtd", "clm"])
+def test_a_clean_export_goes_up_and_its_snippet_runs(command, small_run, hub, tmp_path, objective):
+    results = command("train", "--json", **small_run, objective=objective, cache_dir=tmp_path / "c").json
+    Path("run/training_args.bin").write_text(TOKEN)
+    assert "would go to the private" in command("push", "run", "tiny", "--dry_run").out and hub.requests == []
+    assert command("push", "run", "tiny", "--json").json["url"] == f"{hub.url}/me/tiny"
+
+    files, model = (
+        hub.files["me/tiny"],
+        {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"},
+    )
+    extras = {"rtd": {f"generator/{name}" for name in model}, "clm": {"generation_config.json"}}.get(
+        objective, set()
+    )
+    assert hub.private == {"me/tiny": True} and files.keys() == model | extras | {
+        "README.md",
+        "recipe.yaml",
+        "all_results.json",
+    }
+    assert files["model.safetensors"] == Path("run/model.safetensors").read_bytes()
+    sentence = small_run["train_files"].read_text().splitlines()[0]
+    for secret in (TOKEN, str(tmp_path.parent), sentence):
+        assert [name for name, content in files.items() if secret.encode() in content] == []
+    card = ModelCard(files["README.md"].decode())
+    scores = {result.metric_type: result.metric_value for result in card.data.eval_results}
+    assert card.data.library_name == "transformers" and scores[f"{objective}_loss"] == round(
+        results[f"eval_{objective}_loss"], 4
+    )
+    for name, content in files.items():
+        Path("me/tiny", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("me/tiny", name).write_bytes(content)
+    exec(card.text.split("```python")[1].split("```")[0], {})
+    assert command("preview", "me/tiny/recipe.yaml", train_files=small_run["train_files"]).code == 0
+    os.chdir("run")
+    exec(Path("README.md").read_text().split("```python")[1].split("```")[0], {})
+
+
+@pytest.mark.parametrize("route", ["whoami-v2", "create", "commit/main"])
+@pytest.mark.parametrize("fault", [429, 503, "drop"])
+def test_a_passing_fault_is_tried_again(command, small_run, hub, route, fault):
+    hub.faults[route] = [fault]
+    outcome = command("train", **small_run | {"max_steps": 1}, push_to_hub=True, hub_model_id="team/tiny")
+    assert (
+        outcome.code == 0 and "Trying again" in outcome.err and "model.safetensors" in hub.files["team/tiny"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [(401, "hf auth login"), (429, "limiting"), ("drop", "connection")]
+)
+def test_a_failed_upload_loses_nothing_and_can_be_repeated(command, small_run, hub, fault, words):
+    hub.faults["commit/main"] = [fault] * 9
+    outcome = command("train", **small_run, push_to_hub=True)
+    outcome.refuses(words, "mlm-recipe push", "safe in run")
+    before, hub.faults = snapshot("run"), {}
+    assert (
+        TOKEN not in outcome.err
+        and not hub.files
+        and not any(TOKEN.encode() in data for data in before.values())
+    )
+    assert command("train", **small_run, push_to_hub=True).code == 0
+    assert "README.md" in hub.files["me/run"] and snapshot("run") == before
+
+
+def test_the_login_is_checked_before_training(command, small_run, hub, monkeypatch):
+    command("train", **small_run, push_to_hub=True, hub_model_id="other/tiny").refuses(
+        "not in other", "me, team"
+    )
+    command("train", **small_run, push_to_hub=True, hub_model_id="a b").refuses("cannot name")
+    hub.role = "read"
+    command("train", **small_run, push_to_hub=True).refuses("only read")
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    command("train", **small_run, push_to_hub=True).refuses("401", "hf auth login")
+    monkeypatch.delenv("HF_TOKEN")
+    command("train", **small_run, push_to_hub=True).refuses("needs a Hugging Face login")
+    assert not Path("run").exists() and not Path("cache").exists()
+
+
+def test_nothing_is_sent_or_made_public_unless_asked(command, small_run, hub):
+    command("train", **small_run)
+    assert hub.requests == []
+    command("push", "run/checkpoint-6", "open", "--public")
+    assert hub.private == {"me/open": False} and "optimizer.pt" not in hub.files["me/open"]
+    command("push", "run", "open").refuses("anyone can see it", "--public")
+    command("push", "cache", "tiny").refuses("no finished model")

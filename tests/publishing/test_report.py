@@ -1,0 +1,215 @@
+"""The report in a real browser, the health warnings, and the trackers."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.training.health import Health
+from tests.helpers import logged
+from tests.training.test_resume import interrupt
+
+HOSTILE = "<script>document.title='x'</script><img src=x> {{ 7 * 7 }} [MASK]"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
+    if not (program and driver):
+        pytest.skip("needs chromium and chromedriver")
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update"
+    for flag in [*flags.split(), *["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)]:
+        options.add_argument(f"--{flag}")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+        yield opened
+
+
+def page(browser, path, width=1100):
+    browser.set_window_size(width, 900)
+    browser.get(Path(path).absolute().as_uri())
+    assert browser.get_log("browser") == []
+    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+    assert browser.execute_script("return document.documentElement.scrollWidth <= window.innerWidth")
+    return lambda selector: browser.find_elements("css selector", selector)
+
+
+def test_the_report_leads_with_its_verdict_and_keeps_text_as_text(command, small_run, browser):
+    Path("a.txt").write_text("".join(f"{HOSTILE} word{n}\n" for n in range(40)))
+    flags = {key: value for key, value in small_run.items() if key != "tokenizer_name"}
+    flags |= {
+        "train_files": "a.txt",
+        "output_dir": "<i>run",
+        "vocab_size": 400,
+        "eval_steps": 2,
+        "max_seq_length": 64,
+    }
+    results = command("train", "--json", **flags).json
+    for width in (1100, 500):
+        find = page(browser, "<i>run/report.html", width)
+        assert find("script, img, i") == [] and browser.title.startswith("<i>run")
+        assert f"{results['word_frequency_loss']:.2f} for word frequencies" in find(".verdict")[0].text
+        assert find(".verdict")[0].location["y"] < find("figure")[0].location["y"]
+        assert [each.text.split()[0].strip(",") for each in find("figcaption")] == [
+            "Masked",
+            "Signal",
+            "Throughput",
+        ]
+        assert len(find("figure:first-child circle")) == 3 and find("figure g.dashed")[0].size["width"] > 200
+        assert "<script>" in find("#examples")[0].text and "Pieces per word" in find("#corpus")[0].text
+        assert find(".example mark")[0].value_of_css_property("background-color") != "rgba(0, 0, 0, 0)"
+    assert not any(word in Path("<i>run/README.md").read_text() for word in ("<script>", "<i>", "word1"))
+
+
+def test_one_page_overlays_finished_and_unfinished_runs(command, small_run, browser):
+    command("train", **small_run, objective="rtd", pair_task="sop")
+    command("train", **small_run | {"output_dir": "other"}, objective="clm")
+    interrupt("other", 0)
+    assert command("report", "run", "other", "--json").json == {"report": "report.html"}
+    find = page(browser, "report.html")
+    assert "other: This run is unfinished" in find("#verdict")[0].text and len(find("figure")) == 6
+    assert len(find("figure:last-child > svg polyline")) == 2
+    command("report", "absent").refuses("absent", "metrics.jsonl")
+
+
+def diagnosis(losses, held_out=(), progress=0.5, pair_task="none", **logs):
+    usual = {"epoch": 0.5, "padding_share": 0, "data_wait_share": 0.02, "seconds": 60}
+    history = [usual | logs | {"step": 50 * n, "mlm_loss": loss} for n, loss in enumerate(losses, 1)]
+    history += [{"step": 50 * len(losses), "eval_mlm_loss": loss} for loss in held_out]
+    return Health(load_recipe(pair_task=pair_task), None, 7.0, 8192, True).diagnose(history, progress)
+
+
+@pytest.mark.parametrize(
+    ("found", "expected", "advice"),
+    [
+        (diagnosis([8, 7, 6, 5, 5.2, 4.8], [6, 5]), [], ""),
+        (diagnosis([9, 8, 7.1], progress=0.1), [], ""),
+        (diagnosis([8, 7.1, 7, 7, 6.98]), ["stuck"], "larger budget"),
+        (diagnosis([7, 5, 4, 4, 6, 7, 8]), ["diverging"], "Lower learning_rate"),
+        (diagnosis([7, 5, 4, 3], [5, 4.6, 4.9], epoch=9), ["overfitting"], "Add text"),
+        (diagnosis([6, 5], padding_share=0.6), ["padding"], "Lower max_seq_length"),
+        (diagnosis([6, 5], padding_share=0.6, pair_task="sop"), ["padding"], "several sentences"),
+        (diagnosis([6, 5], data_wait_share=0.5), ["waiting"], "dataloader_num_workers"),
+    ],
+)
+def test_each_trouble_is_named_with_what_to_change(found, expected, advice):
+    assert list(found) == expected and advice in "".join(found.values())
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_model_that_copies_is_not_told_to_train_longer(copies):
+    logs = {"step": 100, "clm_loss": 0.1, "epoch": 0.5, "padding_share": 0}
+    history = [logs, {"step": 100, "eval_clm_loss": 0.1, "eval_word_order_gain": 0.0}]
+    health = Health(load_recipe(objective="clm", bidirectional_clm=copies), None, 7.0, 8192, True)
+    assert list(health.diagnose(history, 1)) == ([] if copies else ["stuck"])
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_shuffled_words_are_flagged_and_real_ones_are_not(command, speeches, is_shuffled):
+    texts = [path.read_text(encoding="utf-8") for path in speeches[-30:]]
+    words = " ".join(texts).split()
+    if is_shuffled:
+        random.Random(0).shuffle(words)
+    Path("a.txt").write_text(
+        "\n".join(" ".join(words[at : at + 500]) for at in range(0, len(words), 500)), "utf-8"
+    )
+    outcome = command(
+        "train",
+        train_files="a.txt",
+        max_steps=120,
+        global_batch_size=8,
+        tokenizer_type="wordpiece",
+        vocab_size=4000,
+        lowercase=True,
+        softmax_candidates=200,
+    )
+    assert "(word frequencies " in outcome.err and "signal density of 0.30" in outcome.err
+    assert ("no better than word frequencies" in outcome.err + outcome.out) == is_shuffled
+    assert (
+        "no better than word frequencies" in Path("runs/default/report.html").read_text("utf-8")
+    ) == is_shuffled
+
+
+def test_a_dry_run_estimates_and_writes_nothing(command, small_run):
+    found = command("train", "--json", "--dry_run", **small_run | {"max_steps": 1000}).json
+    assert not Path("run").exists() and found["peak_memory_megabytes"] > 100
+    real = command("train", "--json", **small_run).json
+    assert found["tokens"] == pytest.approx(real["train_tokens"] / 6 * 1000, rel=0.03)
+    assert found["epochs"] == pytest.approx(real["epoch"] / 6 * 1000, rel=0.01)
+    assert found["parameters"] == real["parameters"] and found["seconds"] > 0
+
+
+def wandb_records(file):
+    """The client's own log: blocks of 32 KiB, whose records may come in several parts."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, parts = file.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        at += -at % 32768 * (-at % 32768 < 7)
+        size, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        parts, at = parts + data[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):
+            yield Record.FromString(parts)
+            parts = b""
+
+
+def test_wandb_goes_offline_without_a_login_and_a_resume_continues_its_run(small_run, tmp_path):
+    Path("recipe.yaml").write_text(
+        json.dumps(small_run | {"report_to": "wandb", "save_steps": 3}, default=str)
+    )
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("WANDB")}
+    environment |= {
+        "HOME": str(tmp_path),
+        "NETRC": str(tmp_path / "none"),
+        "WANDB_BASE_URL": "http://127.0.0.1:9",
+    }
+    for turn in range(2):
+        words = [sys.executable, "-m", "mlm_recipe", "train", "recipe.yaml", "--json"]
+        done = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=200)
+        assert json.loads(done.stdout)["step"] == 6 and "no Weights & Biases login" in done.stderr
+        if turn == 0:
+            interrupt("run", 3)
+    first, second = (
+        list(wandb_records(file)) for file in sorted(Path("run/wandb").glob("offline-*/*.wandb"))
+    )
+    runs = [next(record.run for record in records if record.HasField("run")) for records in (first, second)]
+    config = {item.key: item.value_json for item in runs[0].config.update}
+    assert runs[0].run_id == runs[1].run_id and config["model_type"] == '"modernbert"'
+
+    def history(records):
+        items = (record.history.item for record in records if record.HasField("history"))
+        return [
+            {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in row}
+            for row in items
+        ]
+
+    for records, start in ((first, 1), (second, 4)):
+        losses = {
+            row["train/global_step"]: row["train/loss"] for row in history(records) if "train/loss" in row
+        }
+        assert losses == {step: loss for step, loss in logged("run", "loss").items() if step >= start}
+    assert any("eval/mlm_loss" in row for row in history(first))
+    table = json.loads(next(Path("run/wandb").rglob("predictions*.table.json")).read_text())
+    assert table["columns"] == ["text", "answer", "guesses"] and "[MASK]" in table["data"][0][0]
+
+
+def test_tensorboard_has_each_step_once_after_a_resume(command, small_run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    command("train", **small_run, save_steps=3, report_to="tensorboard")
+    interrupt("run", 3)
+    command("train", **small_run, report_to="tensorboard")
+    events = EventAccumulator("run/tensorboard").Reload().Scalars("train/loss")
+    assert [event.value for event in events] == pytest.approx(list(logged("run", "loss").values()))
+    command("train", **small_run, report_to="mlflow").refuses("wandb, tensorboard")

@@ -1,0 +1,49 @@
+"""Runs several commands in the processes of one launch, since starting those takes most of the time."""
+
+import gc
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+
+from mlm_recipe import cli
+from mlm_recipe.corpus.preparing import CorpusRequest
+from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.training import checkpoints
+from mlm_recipe.training.distributed import Team
+
+RANK = int(os.environ.get("RANK", 0))
+plain_build, plain_forward = CorpusRequest._build, PretrainingModel.forward
+
+
+def slow_build(self, folder):
+    with Path("builds.txt").open("a") as notes:
+        notes.write(f"{RANK}\n")
+    time.sleep(float(os.environ.get("BUILD_SECONDS", 0)))
+    plain_build(self, folder)
+
+
+def watched_forward(self, input_ids, **inputs):
+    if name == "cramped" and RANK == 1 and len(input_ids) > 1:
+        raise torch.OutOfMemoryError
+    if name == "stopped" and RANK == 1 and checkpoints.checkpoints_in(Path(name)):
+        os.kill(os.getpid(), 15)
+    if isinstance(self, FSDPModule):
+        Path(f"{name}.sharded").touch()
+    return plain_forward(self, input_ids, **inputs)
+
+
+CorpusRequest._build, PretrainingModel.forward, Team.leave = slow_build, watched_forward, lambda self: None
+gc.freeze()  # as in conftest.py
+for name, flags in json.loads(Path(sys.argv[1]).read_text()).items():
+    Path(f"{name}-{RANK}.yaml").write_text(json.dumps({"output_dir": name} | flags))
+    try:
+        cli.main(["train", f"{name}-{RANK}.yaml", "--json"])
+    except SystemExit as stop:
+        Path(f"{name}-{RANK}.code").write_text(str(stop.code))
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()

@@ -1,0 +1,180 @@
+"""Signals, crashes, full disks, lack of memory and losses that are not finite."""
+
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.crashes import crash_test
+from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.training import devices, run_trainer
+from tests.helpers import TINY, logged, snapshot, tiny_config, weights
+from tests.training.test_resume import interrupt
+
+
+@pytest.fixture
+def meddle(monkeypatch):
+    """Calls `action(pass number, inputs, output)` after each forward pass of training."""
+
+    def install(action):
+        passes = iter(range(1, 10**6))
+
+        def forward(self, **inputs):
+            output = plain(self, **inputs)
+            if self.training:
+                action(next(passes), inputs, output)
+            return output
+
+        monkeypatch.setattr(PretrainingModel, "forward", forward)
+
+    plain = PretrainingModel.forward
+    return install
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_stops(command, small_run, meddle, number):
+    flags = small_run | {
+        "logging_steps": 3,
+        "model_type": "bert",
+        "model_config": TINY | {"hidden_dropout_prob": 0.2},
+    }
+    command("train", **flags | {"output_dir": "unbroken"})
+    meddle(lambda at, *_: at == 4 and os.kill(os.getpid(), number))
+    stopped = command("train", **flags)
+    assert stopped.code == 128 + number and "saved run/checkpoint-4" in stopped.err and not weights("run")
+    assert "checkpoint-4" in command("train", **flags).err
+    torch.testing.assert_close(weights("run"), weights("unbroken"), atol=0, rtol=0)
+    assert logged("run", "loss") == pytest.approx(logged("unbroken", "loss"), rel=1e-6)
+
+
+def test_workers_outlive_a_signal_to_the_whole_group(small_run):
+    Path("recipe.yaml").write_text(
+        json.dumps(small_run | {"max_steps": 10**6, "dataloader_num_workers": 2}, default=str)
+    )
+    words = [sys.executable, "-m", "mlm_recipe", "train", "recipe.yaml"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        while process.poll() is None and not (
+            Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").stat().st_size > 2000
+        ):
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGTERM)
+        said = process.communicate(timeout=60)[1]
+    assert process.returncode == 143 and "Traceback" not in said
+    assert Path(f"run/checkpoint-{max(logged('run', 'loss'))}/checkpoint.json").exists()
+
+
+def test_a_run_killed_at_any_stage_ends_on_the_same_weights(tmp_path):
+    outcomes = list(crash_test(tmp_path, kills=5))
+    assert [is_same for _, is_same in outcomes] == [True] * 5 and len(set(outcomes)) >= 2
+
+
+@pytest.mark.parametrize(
+    "error", [OSError(errno.ENOSPC, "No space left on device"), RuntimeError("unexpected pos")]
+)
+def test_a_full_disk_leaves_the_last_checkpoint_good(command, small_run, monkeypatch, error):
+    flags, save = small_run | {"save_steps": 2, "save_total_limit": 1}, torch.save
+    command("train", **flags | {"output_dir": "unbroken"})
+
+    def fail(value, path):
+        save(value, path)
+        if "checkpoint-4" in str(path):
+            raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", fail)
+        command("train", **flags).refuses("checkpoint-4", "disk may be full")
+    assert [path.name for path in Path("run").iterdir() if path.is_dir()] == ["checkpoint-2"]
+    command("train", **flags)
+    torch.testing.assert_close(weights("run"), weights("unbroken"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("first_failure", [1, 5])
+def test_running_out_of_memory_shrinks_the_pass_and_not_the_experiment(
+    command, small_run, meddle, first_failure
+):
+    flags = small_run | {"optim": "sgd", "save_steps": 3}
+    command("train", **flags | {"output_dir": "roomy"})
+
+    def cramp(at, inputs, _):
+        if at >= first_failure and len(inputs["input_ids"]) > most:
+            raise torch.OutOfMemoryError
+
+    meddle(cramp)
+    most = 3
+    assert "at most 2 sequences" in command("train", **flags).err
+    assert logged("run", "loss") == pytest.approx(logged("roomy", "loss"), rel=1e-5)
+    most = 0
+    command("train", **flags | {"output_dir": "none"}).refuses("out of memory", "--gradient_checkpointing")
+
+
+def spoil(steps):
+    def action(at, _, output):
+        if at in steps:
+            output["loss"], output["sums"]["mlm_loss_sum"] = output["loss"] * torch.nan, torch.nan
+
+    return action
+
+
+def test_a_rare_non_finite_loss_is_skipped_and_counted(command, small_run, meddle):
+    meddle(spoil({3}))
+    outcome = command("train", "--json", **small_run, save_steps=1, save_total_limit=9)
+    assert "not finite at step 3" in outcome.err and outcome.json["skipped_steps"] == 1
+    assert [step for step, loss in logged("run", "loss").items() if loss is None] == [3]
+    torch.testing.assert_close(weights("run/checkpoint-3"), weights("run/checkpoint-2"), atol=0, rtol=0)
+    interrupt("run", 4)
+    assert command("train", "--json", **small_run).json["skipped_steps"] == 1
+
+
+def test_a_persistent_one_stops_the_run_and_keeps_its_checkpoint(command, small_run, meddle):
+    meddle(spoil(range(5, 99)))
+    command("train", **small_run | {"max_steps": 50}, save_steps=2).refuses(
+        "not finite in 5", "Lower the learning"
+    )
+    assert all(tensor.isfinite().all() for tensor in weights("run/checkpoint-8").values()) and not weights(
+        "run"
+    )
+
+
+@pytest.mark.parametrize("objective", ["mlm", "rtd", "clm"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_every_objective_trains_in_every_precision(command, small_run, monkeypatch, objective, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    kind = {"mlm": "modernbert", "rtd": "electra", "clm": "gpt2"}[objective]
+    flags = small_run | {
+        "objective": objective,
+        "model_config": tiny_config(kind),
+        "use_cpu": device == "cpu",
+    }
+    flags |= {"max_steps": 20, "save_steps": 10, "gradient_checkpointing": True, "logging_steps": 10}
+    plain = run_trainer.RunTrainer._check_engine
+
+    def with_scaler(self):  # accelerate has no fp16 for a CPU, but PyTorch has both of its parts
+        plain(self)
+        if self.args.fp16:
+            self.accelerator.scaler, self.accelerator.native_amp = torch.amp.GradScaler("cpu", 2.0**18), True
+
+    if device == "cpu":
+        monkeypatch.setattr(devices, "choose_precision", lambda asked, _: asked)
+        monkeypatch.setattr(run_trainer.RunTrainer, "_check_engine", with_scaler)
+    results = {
+        precision: command(
+            "train", "--json", **flags | {"precision": precision, "output_dir": precision}
+        ).json
+        for precision in ("fp32", "bf16", "fp16")
+    }
+    for precision in ("bf16", "fp16"):
+        assert results[precision]["eval_loss"] == pytest.approx(results["fp32"]["eval_loss"], rel=0.15)
+        assert results[precision]["eval_loss"] != results["fp32"]["eval_loss"]
+    expected = snapshot("fp16")[Path("fp16/model.safetensors")]
+    interrupt("fp16", 10)
+    command("train", **flags | {"precision": "fp16", "output_dir": "fp16"})
+    assert Path("fp16/checkpoint-10/scaler.pt").exists()
+    assert device == "cuda" or Path("fp16/model.safetensors").read_bytes() == expected

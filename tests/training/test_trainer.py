@@ -1,0 +1,95 @@
+"""`PretrainingTrainer` inside a user's own script."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoModelForMaskedLM, TrainingArguments
+
+from mlm_recipe import PretrainingCollator, PretrainingTrainer, RecipeError, build_model
+from mlm_recipe.collation.collator import FixedExamples
+from tests.helpers import CLS, SEP, tiny_config
+
+# Very unequal lengths, so that a mean over sequences or batches differs from a mean over targets.
+EXAMPLES = [{"input_ids": [CLS, *range(6, 8 + n * n), SEP]} for n in range(8)]
+
+
+def trainer_for(model, tokenizer, collator=None, data=EXAMPLES, **keys):
+    settings = {"max_steps": 1, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True} | keys
+    return PretrainingTrainer(
+        model, TrainingArguments("out", use_cpu=True, **settings), collator, data, data, tokenizer
+    )
+
+
+@pytest.mark.parametrize("sequences", [8, 2])
+def test_a_step_is_one_stock_step_on_the_whole_batch_under_any_accumulation(tokenizer, sequences):
+    model = build_model("bert", tokenizer, model_config=tiny_config("bert"), pair_task="nsp")
+    whole, stock = (
+        PretrainingCollator(tokenizer, pair_task="nsp", mlm_probability=0.4)(EXAMPLES),
+        copy.deepcopy(model.stock),
+    )
+    expected = stock(**whole)
+    expected.loss.backward()
+
+    trainer = trainer_for(
+        model,
+        tokenizer,
+        lambda picked: {name: values[picked] for name, values in whole.items()},
+        list(range(8)),
+        per_device_train_batch_size=sequences,
+        gradient_accumulation_steps=8 // sequences,
+        optim="sgd",
+        learning_rate=1.0,
+        max_grad_norm=0,
+    )
+    trainer.train()
+    for ours, theirs in zip(model.stock.parameters(), stock.parameters(), strict=True):
+        torch.testing.assert_close(ours, theirs - theirs.grad, atol=1e-5, rtol=1e-4)
+    logs, targets = trainer.state.log_history[0], (whole["labels"] != -100).sum().item()
+    assert logs["loss"] == pytest.approx(expected.loss.item()) == logs["mlm_loss"] + logs["pair_loss"]
+    assert (
+        logs["mlm_accuracy"]
+        == (expected.prediction_logits.argmax(-1) == whole["labels"]).sum().item() / targets
+    )
+    assert (
+        logs["pair_accuracy"]
+        == (expected.seq_relationship_logits.argmax(-1) == whole["next_sentence_label"]).sum().item() / 8
+    )
+    assert logs["signal_density"] == targets / (whole["attention_mask"].sum().item() - 3 * 8)
+    assert logs["padding_share"] == pytest.approx(1 - whole["attention_mask"].float().mean().item())
+
+
+@pytest.mark.parametrize("sequences", [1, 3, 8])
+def test_held_out_loss_is_per_target_at_any_batch_size(tokenizer, sequences):
+    model = build_model("bert", tokenizer, model_config=tiny_config("bert") | {"hidden_dropout_prob": 0.5})
+    metrics = trainer_for(model, tokenizer, per_device_eval_batch_size=sequences).evaluate()
+    assert model.training
+    batch = FixedExamples(EXAMPLES, PretrainingCollator(tokenizer)).batch(range(8))
+    assert (
+        metrics["eval_loss"]
+        == metrics["eval_mlm_loss"]
+        == pytest.approx(model.stock.eval()(**batch).loss.item())
+    )
+
+
+def test_its_checkpoints_are_stock_and_it_resumes_from_them(tokenizer):
+    def trainer(**keys):
+        return trainer_for(
+            build_model("roberta", tokenizer, model_config=tiny_config("roberta")), tokenizer, **keys
+        )
+
+    first = trainer(max_steps=2, save_strategy="steps", save_steps=2)
+    first.train()
+    saved = AutoModelForMaskedLM.from_pretrained("out/checkpoint-2")
+    torch.testing.assert_close(saved.state_dict(), first.model.stock.state_dict())
+    second = trainer(max_steps=3)
+    assert second.train(resume_from_checkpoint=True).global_step == 3
+    torch.testing.assert_close(second.model.stock.state_dict(), saved.state_dict(), atol=1e-3, rtol=0)
+
+
+def test_what_it_would_ignore_is_refused(tokenizer):
+    model = build_model("bert", tokenizer, model_config=tiny_config("bert"))
+    with pytest.raises(RecipeError, match="label_smoothing_factor"):
+        trainer_for(model, tokenizer, label_smoothing_factor=0.1)
+    with pytest.raises(RecipeError, match="build_model"):
+        trainer_for(model.stock, tokenizer)
