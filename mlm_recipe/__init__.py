@@ -13,8 +13,16 @@ _HOMES = {
     "PretrainingTrainer": "training.trainer",
     "RecipeError": "messages",
     "build_model": "models.building",
+    "create_optimizer": "optim.building",
+    "evaluate": "api.scoring",
+    "finetune": "api.scoring",
+    "train": "api.training",
 }
 __all__ = list(_HOMES)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> Any:

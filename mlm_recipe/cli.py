@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import importlib
 import io
-import logging
 import os
 import shutil
 import sys
@@ -15,14 +14,15 @@ from contextlib import redirect_stdout
 from typing import Any, NamedTuple, NoReturn
 
 from mlm_recipe import __version__
+from mlm_recipe.api.calling import borrowed_process
 from mlm_recipe.config import command_options as options
-from mlm_recipe.config.checks import checked_field
-from mlm_recipe.config.loading import KEY_TYPES, bundled_recipes, check_key, load_recipe
+from mlm_recipe.config.keys import KEY_TYPES, check_key
+from mlm_recipe.config.loading import bundled_recipes, load_recipe
 from mlm_recipe.config.recipe import OPTIONS
 from mlm_recipe.config.run_mlm import TRANSLATED
 from mlm_recipe.config.trainer_keys import PASSED_ON
 from mlm_recipe.config.values import without_none
-from mlm_recipe.messages import RecipeError, Stopped, describe_error, log, suggestion
+from mlm_recipe.messages import RecipeError, Stopped, describe_error, suggestion
 
 
 class Command(NamedTuple):
@@ -40,7 +40,7 @@ COMMANDS = {
         "Pretrain, evaluate and save. Run it again to resume.", {**RECIPE}, KEY_TYPES, options.TrainOptions
     ),
     "prepare": Command("Only tokenise the corpus, and say what it is like.", {**RECIPE}, KEY_TYPES),
-    "preview": Command("Show the first training rows.", {**RECIPE}, KEY_TYPES, options.PreviewOptions),
+    "preview": Command("Show the first training sequences.", {**RECIPE}, KEY_TYPES, options.PreviewOptions),
     "tokenizer": Command("Only train a tokenizer, and save it in output_dir.", {**RECIPE}, KEY_TYPES),
     "evaluate": Command(
         "Score a masked LM on held-out text and minimal pairs.",
@@ -162,41 +162,33 @@ def run(words: list[str]) -> None:
     name = given.pop("command")
     if unknown:
         _refuse_unknown(unknown, name)
-    command, fields = COMMANDS[name], _own_fields(COMMANDS[name])
+    command = COMMANDS[name]
     arguments = {word: given.pop(word) for word in (*command.positionals, "as_json")}
     if command.options:
-        own = {key: checked_field(field, given.pop(key)) for key, field in fields.items() if key in given}
-        arguments["options"] = command.options(**own)
+        arguments["options"], given = options.split_options(name, command.options, given, given.keys())
     if command.keys:
         arguments["keys"] = given
-    if "recipe" in arguments:  # before the command is imported, so that a mistake does not wait for torch
+    if name in (
+        "prepare",
+        "preview",
+        "tokenizer",
+    ):  # before their imports, so a mistake need not wait for torch
         folder = "tokenizer" if name == "tokenizer" else None
         arguments["recipe"] = load_recipe(arguments["recipe"], folder, **arguments.pop("keys"))
     function = name.replace("-", "_")
     lines = getattr(importlib.import_module(f"mlm_recipe.commands.{function}"), function)(**arguments)
-    if transformers := sys.modules.get("transformers"):
-        transformers.logging.disable_progress_bar()  # there would be one for every load and save
     output = sys.stdout
     with redirect_stdout(sys.stderr):  # what a library prints must not get into the JSON
         for line in lines:
             print(line, file=output)
 
 
-class LogFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
-
-
 def main(words: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show every script
-    handler = logging.StreamHandler()
-    handler.setFormatter(LogFormatter())
-    log.handlers = [handler]
-    log.propagate = False
-    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:
-        run(sys.argv[1:] if words is None else words)
+        with borrowed_process(shows_log=True):
+            run(sys.argv[1:] if words is None else words)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (RecipeError, OSError) as error:
@@ -204,7 +196,8 @@ def main(words: list[str] | None = None) -> None:
             print(f"error: {describe_error(error)}", file=sys.stderr)
         sys.exit(2)
     except Stopped as stop:
-        log.info(str(stop))
+        if os.environ.get("RANK", "0") == "0":
+            print(stop, file=sys.stderr)
         sys.exit(128 + stop.signal)
     except KeyboardInterrupt:
         print("\nStopped. Run the same command to go on from what was last saved.", file=sys.stderr)

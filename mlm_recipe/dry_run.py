@@ -4,63 +4,64 @@ import math
 import statistics
 import sys
 import tempfile
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import psutil
 import torch
 
 from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
-from mlm_recipe.pretrain import Run
-from mlm_recipe.training.starting import announce
+from mlm_recipe.corpus.preparing import CorpusRequest
+from mlm_recipe.planning.batches import BatchSchedule
+from mlm_recipe.planning.plan import Plan
+from mlm_recipe.pretrain import Pretraining
+from mlm_recipe.run_folder import RunFolder
+from mlm_recipe.training.announcing import announce
+from mlm_recipe.training.distributed import ProcessGroup
+from mlm_recipe.training.process_settings import borrowed_torch
+from mlm_recipe.training.run import Run
 
-STEPS, WARM_UP_STEPS, MOST_PASSES = 7, 2, 2
+STEPS, WARM_UP_STEPS, MOST_MICRO_BATCHES = 7, 2, 2
 
 
-def estimate(recipe: Recipe) -> dict[str, Any] | None:
-    """None in all but the main process."""
-    with tempfile.TemporaryDirectory() as folder, Run(recipe.replace(output_dir=folder)) as run:
-        corpus = run.prepare()
-        facts = announce(run.set_up(corpus))
-        planned, args = run.recipe, run.args
-        # The longest rows at the full size of a pass, but only a few passes in a step.
-        rows = (
-            args.per_device_train_batch_size
-            * args.world_size
-            * min(MOST_PASSES, args.gradient_accumulation_steps)
-        )
-        changes: dict[str, Any] = dict.fromkeys(
-            (*BUDGET_KEYS, "initial_batch_size", "gradient_accumulation_steps")
-        )
-        changes |= {
-            "max_steps": STEPS,
-            "global_batch_size": rows,
-            "seq_length_phases": {},
-            "max_eval_samples": 1,
-        }
-        changes |= {
-            "logging_steps": 1,
-            "logging_strategy": "steps",
-            "eval_strategy": "no",
-            "save_strategy": "no",
-        }
-        run.recipe = planned.replace(
-            **changes | {"per_device_train_batch_size": args.per_device_train_batch_size}
-        )
-        args.eval_on_start = False
-        history = run.fit(corpus, is_quiet=True).state.log_history
-    speed = statistics.median(
-        [entry["tokens_per_second"] for entry in history if "loss" in entry][WARM_UP_STEPS:]
-    )
-    tokens = speed * planned.max_seconds if planned.max_seconds else facts["tokens"]
-    estimates = {
+@borrowed_torch()
+def estimate(recipe: Recipe, group: ProcessGroup) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        request = group.each(lambda: CorpusRequest(recipe.replace(output_dir=scratch)))
+        with RunFolder(request.recipe, request, lambda: True) as folder:
+            pretraining = Pretraining(request, folder, group)
+            plan = pretraining.plan()
+            pretraining.data.held_out.clear()  # the estimate is of training alone
+            run = pretraining.train(_shortened(plan), partial(_ready, plan))
+    speeds = [entry["tokens_per_second"] for entry in run.trainer.state.log_history if "loss" in entry]
+    speed, seconds = statistics.median(speeds[WARM_UP_STEPS:]), plan.recipe.max_seconds
+    tokens = speed * seconds if seconds else plan.tokens
+    return {
+        "parameters": sum(weight.numel() for weight in run.trainer.model.parameters()),
         "tokens": math.ceil(tokens),
-        "epochs": facts["epochs"] and facts["epochs"] * tokens / facts["tokens"],
+        "epochs": plan.epochs and plan.epochs * tokens / plan.tokens,
+        "signal_density": plan.recipe.signal_density,
         "tokens_per_second": speed,
         "seconds": tokens / speed,
-        "peak_memory_megabytes": _peak_bytes(args.device) / 1e6,
-        "device": args.device.type,
+        "peak_memory_megabytes": _peak_bytes(run.trainer.args.device) / 1e6,
+        "device": plan.hardware.device,
     }
-    return facts | estimates if run.team.is_main else None
+
+
+def _ready(plan: Plan, run: Run) -> None:
+    announce(plan, run.trainer.model, None)
+    run.trainer.remove_callback(run.health)  # so few steps teach nothing
+
+
+def _shortened(plan: Plan) -> Plan:
+    """The longest sequences in micro-batches of the full size, but only a few of those in a step."""
+    micro_batches = min(MOST_MICRO_BATCHES, plan.micro_batches)
+    size = plan.micro_batch_size * plan.hardware.processes * micro_batches
+    changes: dict[str, Any] = dict.fromkeys(BUDGET_KEYS) | {"max_steps": STEPS, "seq_length_phases": {}}
+    changes |= {"logging_steps": 1, "logging_strategy": "steps", "eval_strategy": "no", "save_strategy": "no"}
+    batches = BatchSchedule(size, size, 0, steps=STEPS)
+    return replace(plan, recipe=plan.recipe.replace(**changes), batches=batches, micro_batches=micro_batches)
 
 
 def _peak_bytes(device: torch.device) -> float:

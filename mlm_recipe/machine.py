@@ -6,6 +6,7 @@ import signal
 import threading
 from pathlib import Path
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 
 

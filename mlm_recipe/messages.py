@@ -15,11 +15,11 @@ class RecipeError(ValueError):
     is_told_elsewhere = False  # by the main process of the same run
 
 
-class Stopped(Exception):
+class Stopped(KeyboardInterrupt):
     """A run that was asked to stop, and saved first."""
 
     def __init__(self, signal: int, checkpoint: Path) -> None:
-        super().__init__(f"Stopped, and saved {checkpoint}. Run the same command to go on from there.")
+        super().__init__(f"Stopped, and saved {checkpoint}. Run it again to go on from there.")
         self.signal = signal
 
 

@@ -1,203 +1,126 @@
-"""One run, from its recipe to its finished folder."""
+"""One run, top to bottom: check, prepare, plan, build, train, export, report."""
 
 import copy
-import gc
 import time
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from accelerate.utils import release_memory
+from transformers import TrainerCallback
 
-from mlm_recipe.collation.run_data import Feed, held_out_sets
-from mlm_recipe.collation.template import Template
-from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.prepared import Corpus
+from mlm_recipe.collation.collator import recipe_collator
+from mlm_recipe.collation.run_data import RunData
 from mlm_recipe.corpus.preparing import CorpusRequest
-from mlm_recipe.corpus.tokenization.tokenizer import maskable_table
-from mlm_recipe.corpus.unigram import unigram_loss
 from mlm_recipe.files import filling
-from mlm_recipe.messages import RecipeError, Stopped, count, log
-from mlm_recipe.models.backbones import backbone_of
+from mlm_recipe.messages import log
 from mlm_recipe.models.exporting import export
-from mlm_recipe.models.pretrained import model_identity
-from mlm_recipe.models.vocabulary import own_tokenizer
-from mlm_recipe.optim.schedules import stock_shape
-from mlm_recipe.planning import planner as planning
+from mlm_recipe.models.starting import starting_model
 from mlm_recipe.planning.budget import Budget
-from mlm_recipe.planning.shapes import checked_configs, with_supported_packing
-from mlm_recipe.run_folder import RECIPE_FILE, RunFolder, wait_until_visible
-from mlm_recipe.training import arguments, checkpoints, devices, sharding
-from mlm_recipe.training.distributed import Team
-from mlm_recipe.training.memory import DoesNotFit
-from mlm_recipe.training.parts import RunParts
-from mlm_recipe.training.run_trainer import RunTrainer
-from mlm_recipe.training.starting import announce, starting_model
+from mlm_recipe.planning.plan import Plan, make_plan
+from mlm_recipe.planning.planner import Workload
+from mlm_recipe.publishing.describing import describe_run
+from mlm_recipe.publishing.tracking import Tracking, check_trackers
+from mlm_recipe.run_folder import RECIPE_FILE, RunFolder
+from mlm_recipe.training.announcing import announce
+from mlm_recipe.training.arguments import training_arguments
+from mlm_recipe.training.batches import PlannedBatches
+from mlm_recipe.training.candidates import candidate_sampler
+from mlm_recipe.training.checking import Checked, check_run
+from mlm_recipe.training.checkpoints import Checkpoint, agreed_checkpoint
+from mlm_recipe.training.devices import measure_hardware
+from mlm_recipe.training.distributed import ProcessGroup
+from mlm_recipe.training.held_out import HeldOutTexts
+from mlm_recipe.training.memory import smaller_plan
+from mlm_recipe.training.process_settings import borrowed_torch
+from mlm_recipe.training.run import Run
+from mlm_recipe.training.trainer import PretrainingTrainer
 
-MOST_PIECES_PER_WORD = 4
+
+@borrowed_torch()
+def pretrain(
+    request: CorpusRequest, folder: RunFolder, group: ProcessGroup, callbacks: Sequence[TrainerCallback]
+) -> dict[str, Any]:
+    """Every process runs this, and gets the results. `group.first` is work for the main one alone."""
+    pretraining = Pretraining(request, folder, group)
+    plan = pretraining.plan()
+    with Tracking(plan.recipe, folder.run_id, group.is_main) as tracking:
+
+        def ready(run: Run) -> None:
+            announce(run.plan, run.trainer.model, pretraining.checkpoint)
+            log.info(f"Every setting is in {folder.path / RECIPE_FILE}.")
+            run.add_callbacks([tracking, *callbacks])
+
+        run = pretraining.train(plan, ready)
+
+        def publish() -> dict[str, Any]:
+            with filling(folder.path) as draft:
+                export(run.checkpointing.whole_model, run.trainer.processing_class, draft)
+            examples = describe_run(run, results := run.results())
+            folder.finish(results)
+            tracking.finish(results, examples)
+            return results
+
+        return group.first(publish)
 
 
-class Run:
-    """Making one checks all that can be checked before the long work, and writes nothing.
+class Pretraining:
+    """Making one checks the recipe, prepares its corpus and starts the clock."""
 
-    Only the main process has a `folder`. `results` are those of a run that has already finished.
-    """
+    def __init__(self, request: CorpusRequest, folder: RunFolder, group: ProcessGroup) -> None:
+        self.folder, self.group = folder, group
+        recipe = request.recipe.replace(**group.first(folder.earlier_choices))
+        self.checked: Checked = group.each(lambda: check_run(recipe, request, group.size))
+        group.first(lambda: check_trackers(recipe))
+        self.corpus = group.first_then_each(request.prepare)
+        if len(set(group.gather(self.corpus.stats["token_digest"]))) > 1:
+            raise group.shared_error("The machines do not have the same text and tokenizer. Copy them again.")
+        self.data = group.each(lambda: RunData(self.corpus, self.checked.recipe, self.checked.can_pack))
+        self.started = time.monotonic()
+        self.checkpoint: Checkpoint | None = agreed_checkpoint(folder.path, group)
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.device = recipe, devices.device_type(recipe)
-        self.precision = devices.choose_precision(recipe.precision, self.device)
-        sharding.check_launcher(recipe, arguments.world_size())
-        self.args = arguments.training_arguments(recipe, self.device, self.precision)
-        self.team = Team()
-        self.team.each(self._open_sources)
-        self.results, choices = self.team.first(self._open_folder)
-        self.recipe = self.recipe.replace(**choices)
-        self.team.each(self._check)
-        self.callbacks: list[Any] = []
-        self.most_rows: int | None = None  # in a forward pass, once more have not fitted
-
-    def _open_sources(self) -> None:
-        self.recipe = with_supported_packing(self.recipe)
-        self.request = CorpusRequest(self.recipe)
-
-    def _open_folder(self) -> tuple[dict[str, Any] | None, dict[str, Any]]:
-        origins = filter(None, (self.recipe.model_name_or_path, self.recipe.generator_name_or_path))
-        starting_point = {"starting model": " ".join(map(model_identity, origins))}
-        self.folder = RunFolder(self.recipe, self.request.fingerprint | starting_point)
-        return self.folder.results(), self.folder.earlier_choices()
-
-    def _check(self) -> None:
-        recipe, tokenizer = self.recipe, self.request.given_tokenizer
-        arguments.stated_batch_size(recipe)
-        stock_shape(recipe, steps=1000)
-        self.configs, self.own_tokenizer = checked_configs(recipe, tokenizer), None
-        arguments.check_computation(self.args, recipe, self.configs[0])
-        if name := recipe.model_name_or_path:
-            self.own_tokenizer = own_tokenizer(name, tokenizer, recipe.objective, self.configs[0].vocab_size)
-        if tokenizer is not None:
-            Template.of(tokenizer, recipe.pair_task != "none").room(recipe.phases[0][0])
-            maskable_table(tokenizer, None if self.request.adds_words else recipe.never_mask)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: Any, error: Any, _: Any) -> None:
-        if self.team.is_main:
-            self.folder.lock.release()
-        if error is None or isinstance(error, Stopped):
-            self.team.leave()
-
-    def prepare(self) -> Corpus:
-        """The main process goes first, so that with a shared cache the others find the work done."""
-        found: list[Corpus] = []
-        self.team.first(lambda: found.append(self.request.prepare()))
-        corpus = self.team.each(lambda: found[0] if found else self.request.prepare())
-        if len(set(self.team.gather(corpus.stats["token_digest"]))) > 1:
-            raise self.team.shared_error(
-                "The machines do not have the same text and tokenizer. Copy them again."
-            )
-        return corpus
-
-    def fit(self, corpus: Corpus, is_quiet: bool = False) -> RunTrainer:
-        """After running out of memory, it goes on from the last checkpoint with smaller passes."""
-        while True:
-            try:
-                trainer = self.set_up(corpus)
-                if is_quiet:
-                    trainer.remove_callback(trainer.health)
-                else:
-                    announce(trainer)
-                    log.info(f"Every setting is in {trainer.folder / RECIPE_FILE}.")
-                trainer.run()
-                return trainer
-            except torch.OutOfMemoryError as error:
-                self._shrink(can_go_on=self.team.size == 1 or isinstance(error, DoesNotFit))
-            trainer = None  # type: ignore[assignment]
-            gc.collect()
-            release_memory()
-
-    def train(self, corpus: Corpus) -> RunTrainer:
-        trainer = self.fit(corpus)
-
-        def save() -> None:
-            with filling(self.folder.path) as draft:
-                export(trainer.plain_model, trainer.processing_class, draft)
-
-        self.team.first(save)
-        return trainer
-
-    def _shrink(self, can_go_on: bool) -> None:
-        rows = max(
-            self.args.per_device_train_batch_size,
-            0 if self.team.size > 1 else self.args.per_device_eval_batch_size,
-        )
-        if rows == 1 or not can_go_on:
-            fix = "Add --gradient_checkpointing, or shrink the model or max_seq_length"
-            if rows > 1:
-                fix = f"Run it again with --per_device_train_batch_size {rows // 2}, for the same experiment"
-            raise RecipeError(
-                f"The device ran out of memory with {count(rows, 'row')} in a pass. {fix}."
-            ) from None
-        self.most_rows = rows // 2
-        log.warning(
-            f"The device ran out of memory. Going on with at most {count(self.most_rows, 'row')} in a pass."
-        )
-
-    def set_up(self, corpus: Corpus) -> RunTrainer:
-        """Starts the clock, makes the open choices and claims the folder."""
-        team, args = self.team, self.args
-        feed = team.each(lambda: Feed(corpus, self.recipe))
-        started = time.monotonic()
-        devices.keep_freed_memory()
-        devices.fit_threads_to_quota()
-        held_out = held_out_sets(corpus, self.recipe, not backbone_of(self.configs[0].model_type).is_general)
-        workload = planning.Workload(
-            corpus.tokenizer,
-            feed.streams[self.recipe.max_seq_length],
-            sum(len(stream) for each in held_out for stream in each.streams),
-            self.device,
-            self.precision,
-            args.world_size,
-            devices.matrix_speed(args.device, self.precision),
-            self.configs if self.recipe.model_name_or_path else None,
+    def plan(self) -> Plan:
+        checked, data = self.checked, self.data
+        recipe = checked.recipe.replace(word_splitter=data.word_splitter)
+        hardware = measure_hardware(checked.device, checked.precision, self.group.size)
+        stream, held_out = data.streams[recipe.max_seq_length], data.held_out_sequences
+        workload = Workload(self.corpus.tokenizer, stream, held_out, hardware, checked.trained_configs)
+        resumed_at = (
+            (self.checkpoint.progress.step, self.checkpoint.progress.rows) if self.checkpoint else (0, 0)
         )
         # Timing the hardware gives each process its own answer, so the first one's counts.
-        recipe = team.first(
-            lambda: planning.plan(self.recipe.replace(word_splitter=feed.word_splitter), workload)
-        )
-        checkpoint = team.first(lambda: checkpoints.newest_whole(self.folder.path))
-        if checkpoint is not None:
-            team.each(lambda: wait_until_visible(checkpoint.folder))
-        model = team.each(lambda: starting_model(recipe, corpus, self.own_tokenizer, checkpoint))
-        arguments.lay_out_batches(args, recipe, model.config, self.most_rows)
-        team.first(lambda: self.folder.claim(recipe, corpus.stats["token_digest"]))
-        self.recipe = recipe
+        return self.group.first(lambda: make_plan(recipe, workload, data.streams, resumed_at))
 
+    def build(self, plan: Plan) -> Run:
+        """The collator, the model and the Trainer. The folder is claimed once the model stands."""
+        recipe, corpus, resumed = plan.recipe, self.corpus, self.checkpoint
+        origin = self.checked.trained_tokenizer, resumed and resumed.folder
+        model = self.group.each(lambda: starting_model(recipe, corpus, *origin))
+        self.group.first(lambda: self.folder.claim(recipe, corpus.stats["token_digest"]))
         tokenizer = copy.deepcopy(corpus.tokenizer)
         if not recipe.model_name_or_path:
-            tokenizer.model_max_length = recipe.max_seq_length  # the saved model has seen no longer row
-        budget = Budget(recipe, feed.streams, started, checkpoint and checkpoint.progress)
-        outlook = planning.outlook(recipe, workload)
-        parts = RunParts(
-            recipe=recipe,
-            budget=budget,
-            feed=feed,
-            held_out=held_out,
-            tokenizer=tokenizer,
-            token_counts=corpus.token_counts,
-            baseline=unigram_loss(corpus, None if recipe.objective == "clm" else recipe.never_mask),
-            # Not where a "word" is a phrase or a gene, whose inside is much of what there is to learn.
-            checks_word_order=not recipe.model_name_or_path
-            and corpus.texts[0].stats["pieces_per_word"] < MOST_PIECES_PER_WORD,
-            expected_tokens=outlook.tokens,
-            flops_per_token=outlook.flops_per_token,
-            top_speed=workload.flops_per_second,
-            team=team,
-            checkpoint=checkpoint,
+            tokenizer.model_max_length = recipe.max_seq_length  # the saved model has seen no longer sequence
+        budget = Budget(recipe, plan.batches, self.data.streams, self.started)
+        candidates = candidate_sampler(recipe, corpus, model.config.vocab_size)
+        trainer = PretrainingTrainer(
+            model,
+            training_arguments(plan, can_evaluate_first=bool(self.data.held_out) and resumed is None),
+            recipe_collator(tokenizer, recipe),
+            train_dataset=PlannedBatches(budget, resumed.progress.step if resumed else 0, candidates),
+            eval_dataset=HeldOutTexts(
+                self.data, recipe, lambda: budget.progress(trainer.state.global_step) >= 1
+            ),
         )
-        trainer = RunTrainer(model, args, parts)
-        for callback in self.callbacks:
-            trainer.add_callback(callback)
-        return trainer
+        return Run(trainer, plan, self.data, self.group, resumed)
 
-    def finish(self, results: dict[str, Any]) -> None:
-        self.team.first(lambda: self.folder.finish(results))
+    def train(self, plan: Plan, when_built: Callable[[Run], None]) -> Run:
+        """After running out of memory, it goes on from the last checkpoint with smaller micro-batches."""
+        while True:
+            try:
+                when_built(run := self.build(plan))
+                run.train()
+                return run
+            except torch.OutOfMemoryError as error:
+                plan, run = smaller_plan(plan, error), None  # type: ignore[assignment]
+            release_memory()
+            self.started, self.checkpoint = time.monotonic(), agreed_checkpoint(self.folder.path, self.group)

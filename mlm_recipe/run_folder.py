@@ -1,28 +1,30 @@
 """A run's `output_dir`: whose it is, and whether it is finished."""
 
+import hashlib
 import json
 import math
+import re
 import shutil
 import time
 import uuid
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, Self
 
 from filelock import FileLock, Timeout
 
 from mlm_recipe.config.loading import dump_recipe
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.own_scheme import absolute_scheme, scheme_identity
-from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, Recipe
-from mlm_recipe.config.values import coerce
-from mlm_recipe.corpus.readers.locating import absolute_patterns
+from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, PACKAGE_PREFIX, Recipe
 from mlm_recipe.files import read_json, write_json, write_text
 from mlm_recipe.messages import RecipeError, log
-from mlm_recipe.training.checkpoints import checkpoints_in
 
 RUN_VERSION = 1
 RUN_FILE, RECIPE_FILE = "run.json", "recipe.yaml"
 METRICS_FILE, RESULTS_FILE = "metrics.jsonl", "all_results.json"
+GENERATOR_FOLDER = "generator"
 FILE_KEYS = ("train_files", "eval_files", "general_files")
 FOLDER_KEYS = (
     "dataset_name",
@@ -46,9 +48,34 @@ def _experiment(recipe: Recipe) -> dict[str, Any]:
 
 def _portable(keys: dict[str, Any]) -> dict[str, Any]:
     """The keys that hold paths, usable from any working directory."""
-    files = {key: absolute_patterns(coerce(key, keys[key], list[str])) for key in FILE_KEYS if keys.get(key)}
+    files = {
+        key: [p if p.startswith(PACKAGE_PREFIX) else str(Path(p).expanduser().absolute()) for p in keys[key]]
+        for key in FILE_KEYS
+        if keys.get(key)
+    }
     paths = {key: Path(str(keys[key])).expanduser() for key in FOLDER_KEYS if keys.get(key)}
     return files | {key: str(path.absolute()) for key, path in paths.items() if path.exists()}
+
+
+def _model_identity(name: str) -> str:
+    """A folder by its weights, wherever it has moved; a Hub model by its name."""
+    if not (folder := Path(name).expanduser()).is_dir():
+        return name
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with path.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()[:24]
+
+
+def checkpoint_step(folder: Path) -> int:
+    return int(folder.name.removeprefix("checkpoint-"))
+
+
+def checkpoints_in(run: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(found, key=checkpoint_step)
 
 
 def wait_until_visible(path: Path) -> None:
@@ -59,16 +86,38 @@ def wait_until_visible(path: Path) -> None:
         time.sleep(1)
 
 
-class RunFolder:
-    """Reading it changes nothing. Only the main process claims and writes it."""
+class CorpusIdentity(Protocol):
+    @property
+    def text_fingerprint(self) -> dict[str, str]: ...
 
-    def __init__(self, recipe: Recipe, corpus: dict[str, str]) -> None:
-        self.path = Path(str(recipe.output_dir)).expanduser()
-        self.asked, self.corpus = _experiment(recipe), corpus
+    @property
+    def fingerprint(self) -> dict[str, str]: ...
+
+    @property
+    def tokenizer_origin(self) -> str: ...
+
+
+class RunFolder:
+    """Only the main process reads, claims and writes it. `can_pack` says whether `packing` has any effect."""
+
+    def __init__(self, recipe: Recipe, corpus: CorpusIdentity, can_pack: Callable[[], bool]) -> None:
+        self.recipe, self.path, self.corpus, self.can_pack = recipe, recipe.folder, corpus, can_pack
+        self.asked = _experiment(recipe)
         self.lock = FileLock(self.path / ".lock")
         self.growth: dict[str, float] = {}  # the budget that was, if the recipe's is larger
-        self.stored = self._stored()
-        self.run_id: str = (self.stored or {}).get("id") or uuid.uuid4().hex[:12]  # for trackers
+        self.stored: dict[str, Any] | None = None
+        self.run_id = uuid.uuid4().hex[:12]  # for trackers
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.lock.release()
+
+    @cached_property
+    def _starting_model(self) -> dict[str, str]:
+        origins = filter(None, (self.recipe.model_name_or_path, self.recipe.generator_name_or_path))
+        return {"starting model": " ".join(map(_model_identity, origins))}
 
     def _stored(self) -> dict[str, Any] | None:
         """The record of this same run, if it was begun here. Anything else in the folder is refused."""
@@ -91,9 +140,10 @@ class RunFolder:
         return None if differences else stored
 
     def _differences(self, stored: dict[str, Any]) -> list[str]:
+        parts = self.corpus.text_fingerprint | self._starting_model
         found = [
             f"the {part} differs"
-            for part, digest in self.corpus.items()
+            for part, digest in parts.items()
             if stored["corpus"].get(part, "") != digest
         ]
         defaults = Recipe().experiment()  # for keys newer than the run
@@ -102,8 +152,12 @@ class RunFolder:
             before = [stored[record].get(key, defaults.get(key)) for record in ("asked", "chosen")]
             if key in BUDGET_KEYS and (value or 0) > (before[1] or math.inf) and checkpoints_in(self.path):
                 self.growth = {key: before[1]}
-            elif value not in before:
+            elif value not in before and (key != "packing" or self.can_pack()):
                 found.append(f"{key} was {json.dumps(before[1])} and is now {json.dumps(value)}")
+        # Loading a tokenizer takes seconds, so it is done only where the answer depends on it.
+        is_in_doubt = stored.get("tokenizer_origin") != self.corpus.tokenizer_origin and not found
+        if is_in_doubt and stored["corpus"].get("tokenizer") != self.corpus.fingerprint["tokenizer"]:
+            found.append("the tokenizer differs")
         return found
 
     def _holds_work(self) -> bool:
@@ -116,8 +170,10 @@ class RunFolder:
         metrics = self.path / METRICS_FILE
         return bool(others) or (metrics.exists() and metrics.stat().st_size > 0)
 
-    def results(self) -> dict[str, Any] | None:
-        """Written last, so it marks the run as finished."""
+    def read(self) -> dict[str, Any] | None:
+        """The results, if this run has finished here. They are written last."""
+        self.stored = self._stored()
+        self.run_id = (self.stored or {}).get("id") or self.run_id
         is_finished = (self.path / RESULTS_FILE).exists() and not self.growth
         return read_json(self.path / RESULTS_FILE) if is_finished else None
 
@@ -135,7 +191,7 @@ class RunFolder:
         }
 
     def claim(self, chosen: Recipe, token_digest: str) -> None:
-        if self.lock.is_locked:
+        if self.lock.is_locked:  # after running out of memory
             return
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -171,7 +227,8 @@ class RunFolder:
         record = {
             "format_version": RUN_VERSION,
             "id": self.run_id,
-            "corpus": self.corpus,
+            "corpus": self.corpus.fingerprint | self._starting_model,
+            "tokenizer_origin": self.corpus.tokenizer_origin,
             "token_digest": token_digest,
             "asked": asked,
             "chosen": _experiment(chosen),

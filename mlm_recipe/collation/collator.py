@@ -1,7 +1,8 @@
-"""The public data collator."""
+"""The collator: examples or sequences in, a masked batch out."""
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,26 +10,31 @@ import torch
 
 from mlm_recipe.collation.examples import (
     PAIR_LABEL_NAMES,
-    Example,
-    ExamplePairs,
+    ExampleDocuments,
     ExampleWords,
     as_examples,
     padded_sequences,
 )
 from mlm_recipe.collation.masking import Batch, Masker, MaskingProbabilities
+from mlm_recipe.collation.packing import Sequences
 from mlm_recipe.collation.randomness import Purpose, hashed
 from mlm_recipe.collation.sampler import HELD_OUT_SEED
-from mlm_recipe.config.checks import check_mix, checked_value
-from mlm_recipe.config.recipe import corruption_shares
+from mlm_recipe.collation.template import Template
+from mlm_recipe.config.checks import check_mix
+from mlm_recipe.config.keys import checked_value
+from mlm_recipe.config.recipe import MASKING_KEYS, Recipe, corruption_shares
 from mlm_recipe.corpus.tokenization.tokenizer import check_tokenizer
 from mlm_recipe.messages import RecipeError
 
+USUAL_LENGTH = 512  # of the sequences that it forms itself
+
 
 class PretrainingCollator:
-    """Masks a batch for masked language modelling, and can form NSP or SOP pairs from it.
+    """Masks a batch for masked language modelling, and can pack it or form NSP or SOP pairs from it.
 
-    Give it to any `Trainer` or `DataLoader` whose examples hold `input_ids`. Its batches suit stock
-    `...ForMaskedLM`, `...ForPreTraining` and causal models as well as `build_model`'s.
+    Give it to any `Trainer` or `DataLoader` whose examples are strings, or hold `text` or `input_ids`.
+    Unless packed, its batches suit stock `...ForMaskedLM`, `...ForPreTraining` and causal models as well
+    as `build_model`'s.
 
     Args:
         tokenizer: A fast tokenizer with mask and pad tokens.
@@ -41,7 +47,12 @@ class PretrainingCollator:
         never_mask: Tokens that are never targets or random replacements.
         corpus: For "pmi", the training examples in which to count collocations.
         pair_task: "nsp" or "sop" makes one pair from each example, which should be a document.
-        max_seq_length: The longest pair. The tokenizer's limit, or 512, if unset.
+        packing: Cuts the examples into full sequences, in which documents cannot attend to one another.
+        max_seq_length: The length of packed sequences and the longest pair: if unset, 512 or the model's
+            limit. Other examples are refused beyond it, or under `PretrainingTrainer` beyond that limit.
+        eval_mlm_probability: `mlm_probability` for `PretrainingTrainer`'s held-out text.
+        eval_mask_replace_prob: `mask_replace_prob` for that text.
+        eval_random_replace_prob: `random_replace_prob` for that text.
         seed: Seeds the draws, which are apart in each process, worker and epoch.
     """
 
@@ -55,9 +66,13 @@ class PretrainingCollator:
         mask_replace_prob: float | None = None,
         random_replace_prob: float | None = None,
         never_mask: Sequence[str] | None = None,
-        corpus: Iterable[Example | Sequence[int]] | None = None,
+        corpus: Iterable[Any] | None = None,
         pair_task: str = "none",
+        packing: bool = False,
         max_seq_length: int | None = None,
+        eval_mlm_probability: float = 0.15,
+        eval_mask_replace_prob: float | None = None,
+        eval_random_replace_prob: float | None = None,
         seed: int = 0,
     ) -> None:
         objective, pair_task = checked_value("objective", objective), checked_value("pair_task", pair_task)
@@ -66,61 +81,103 @@ class PretrainingCollator:
         check_tokenizer(tokenizer, objective)
         if (masking == "pmi") != (corpus is not None):
             raise RecipeError("masking 'pmi' counts collocations in `corpus`. Give both, or neither.")
-        shares = corruption_shares(mask_replace_prob, random_replace_prob)
-        probabilities = MaskingProbabilities(checked_value("mlm_probability", mlm_probability), *shares)
-        self.tokenizer, self.objective, self.seed = tokenizer, objective, seed
+        if packing and pair_task != "none":
+            raise RecipeError("A pair fills a sequence by itself. Remove packing or pair_task.")
+        self.tokenizer, self.objective, self.pair_task, self.seed = tokenizer, objective, pair_task, seed
         self._masker = Masker.of(
-            tokenizer, objective, masking, probabilities, checked_value("never_mask", never_mask)
+            tokenizer,
+            objective,
+            masking,
+            _probabilities("", mlm_probability, mask_replace_prob, random_replace_prob),
+            _probabilities("eval_", eval_mlm_probability, eval_mask_replace_prob, eval_random_replace_prob),
+            checked_value("never_mask", never_mask),
         )
         self._words = None if masking == "token" else ExampleWords(tokenizer, corpus)
-        self._pairs = None
-        if pair_task != "none":
-            length = max_seq_length or min(tokenizer.model_max_length, 512)
-            self._pairs = ExamplePairs(tokenizer, pair_task, length, self._words)
-        self._calls = 0
+        self._packing, self._is_held_out, self._calls = packing, False, 0
+        self._asked_length, self._limit = max_seq_length, max_seq_length or tokenizer.model_max_length
+        if packing or pair_task != "none":
+            Template.of(tokenizer, pair=not packing).room(self._length)
 
-    def __call__(self, examples: Sequence[Example | Sequence[int]]) -> Batch:
+    def __call__(self, examples: Sequence[Any] | Sequences, mlm_probability: float | None = None) -> Batch:
+        """A run passes `Sequences` of its prepared corpus, whose draws follow from their positions."""
+        if isinstance(examples, Sequences):
+            return self._masker.batch(examples, mlm_probability)
         worker = torch.utils.data.get_worker_info()
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
         self._calls += 1
         # A worker's copy restarts its count each epoch, but its seed from torch is new each time.
-        keys = hashed(
-            Purpose.SEQUENCE,
-            self.seed,
-            rank,
-            worker.seed if worker else 0,
-            self._calls,
-            np.arange(len(examples)),
-        )
-        return self._collate(list(as_examples(examples)), keys)
+        address = (self.seed, rank, worker.seed if worker else 0, self._calls, np.arange(len(examples)))
+        return self._collate(examples, hashed(Purpose.SEQUENCE, *address), mlm_probability)
 
-    def _collate(self, examples: Sequence[Example], keys: np.ndarray) -> Batch:
-        if self._pairs is not None:
-            sequences = self._pairs.sequences(examples, keys)
+    def _collate(self, items: Sequence[Any], keys: np.ndarray, mlm_probability: float | None = None) -> Batch:
+        examples = list(as_examples(items, self.tokenizer))
+        if self.pair_task != "none":
+            sequences = self._documents.pairs(examples, keys, self.pair_task, self._length)
+        elif self._packing:  # held-out documents stay apart, so that the batch size changes no mask
+            sequences = self._documents.pieces(examples, keys, self._length, not self._is_held_out)
         else:
             sequences = padded_sequences(examples, self.tokenizer.pad_token_id, keys, self._words)
-        batch = self._masker.batch(sequences)
-        del batch["position_ids"]
-        batch["attention_mask"] = batch.pop("document_ids")
+        if (length := sequences.input_ids.shape[1]) > self._limit:
+            fix = "Lower max_seq_length"
+            if self.pair_task == "none" and not self._packing:
+                fix = "Give the collator packing=True to cut it into sequences, or truncate it"
+            raise RecipeError(
+                f"An example has {length:,} tokens, and the model takes {self._limit:,}. {fix}."
+            )
+        batch = self(sequences, mlm_probability)
+        if not self._packing:
+            del batch["position_ids"]
+            batch["attention_mask"] = batch.pop("document_ids")
         if self.objective == "clm":  # GPT-2 would add the embeddings of tokens 0 and 1 for them
             batch.pop("token_type_ids", None)
-        if (
-            sequences.pair_labels is not None
-        ):  # under BERT's name and ALBERT's, since each ignores the other's
+        if sequences.pair_labels is not None:  # BERT and ALBERT each ignore the other's name
             batch |= dict.fromkeys(PAIR_LABEL_NAMES, batch["next_sentence_label"])
         return batch
+
+    @property
+    def _length(self) -> int:
+        return self._asked_length or min(self.tokenizer.model_max_length, self._limit, USUAL_LENGTH)
+
+    @cached_property
+    def _documents(self) -> ExampleDocuments:
+        return ExampleDocuments(self.tokenizer, self._words, self.pair_task != "none")
+
+
+def _probabilities(
+    prefix: str, targets: float, mask: float | None, random: float | None
+) -> MaskingProbabilities:
+    shares = corruption_shares(mask, random, prefix)
+    return MaskingProbabilities(checked_value(f"{prefix}mlm_probability", targets), *shares)
+
+
+def recipe_collator(tokenizer: Any, recipe: Recipe) -> PretrainingCollator:
+    scheduled = ("final_mlm_probability", "static_mask_copies")  # by the budget and by the sampler
+    keys = {*MASKING_KEYS, "objective", "pair_task", "max_seq_length"}.difference(scheduled)
+    # A prepared corpus has its collocations marked already, each as one word.
+    masking = "whole_word" if recipe.masking == "pmi" else recipe.masking
+    return PretrainingCollator(tokenizer, masking=masking, **{key: getattr(recipe, key) for key in keys})
+
+
+def held_out_collator(collator: PretrainingCollator) -> PretrainingCollator:
+    """Masks single tokens at the held-out probabilities, whatever training does, so that runs compare."""
+    copied = copy.copy(collator)
+    copied._masker, copied._is_held_out = collator._masker.held_out(), True
+    return copied
+
+
+def limit_length(collator: PretrainingCollator, most_positions: int) -> None:
+    collator._limit = most_positions
 
 
 class FixedExamples:
     """A user's held-out data set, with masks that follow from the examples' places alone."""
 
     def __init__(self, dataset: Any, collator: PretrainingCollator) -> None:
-        self.dataset, self.collator = dataset, copy.copy(collator)
-        self.collator._masker = collator._masker.held_out()
+        self.dataset, self.collator = dataset, held_out_collator(collator)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def batch(self, positions: range) -> Batch:
         keys = hashed(Purpose.SEQUENCE, HELD_OUT_SEED, np.asarray(positions))
-        return self.collator._collate(list(as_examples(self.dataset[at] for at in positions)), keys)
+        return self.collator._collate([self.dataset[at] for at in positions], keys)

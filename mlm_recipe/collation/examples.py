@@ -1,15 +1,17 @@
 """Turns the plain examples of a user's own data set into sequences."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from mlm_recipe.collation.packing import Sequences
+from mlm_recipe.collation.packing import DocumentSequences, Sequences
 from mlm_recipe.collation.pairs import PairSequences
-from mlm_recipe.collation.randomness import Purpose, below
+from mlm_recipe.collation.randomness import Purpose, below, hashed
 from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.boundaries.collocations import Collocations
+from mlm_recipe.corpus.readers.decoding import tidy
 from mlm_recipe.corpus.store import Document, Stretch, TokenStore
 from mlm_recipe.corpus.tokenization.spelling import Spelling
 from mlm_recipe.corpus.tokenization.tokenizer import ordinary_table
@@ -21,23 +23,32 @@ SENTENCE_ENDS = (".", "!", "?", "。", "！", "？", "।", "؟", "\n")
 MOST_COUNTED_TOKENS = 50_000_000
 
 
-def as_examples(items: Iterable[Any]) -> Iterator[Example]:
+def as_examples(items: Iterable[Any], tokenizer: Any) -> Iterator[Example]:
     for item in items:
-        example = item if hasattr(item, "keys") else {"input_ids": item}
-        if "input_ids" not in example:
-            raise RecipeError("The collator needs examples with input_ids. Tokenise the data set first.")
-        yield example
+        if not hasattr(item, "keys"):
+            item = {"text" if isinstance(item, str) else "input_ids": item}
+        if "input_ids" in item:
+            yield item
+        elif isinstance(item.get("text"), str):
+            encoded = tokenizer(tidy(item["text"]), split_special_tokens=True, verbose=False)
+            yield {**item, **encoded, "word_ids": encoded.word_ids()}
+        else:
+            raise RecipeError(
+                "The collator needs strings, or examples with text or input_ids, and got one with "
+                f"{', '.join(map(str, item)) or 'no fields'}. A stock Trainer keeps a text column only with "
+                "remove_unused_columns=False."
+            )
 
 
 class ExampleWords:
     """Finds the units of word-level masking: an example's `word_ids`, or else what its tokens spell."""
 
     def __init__(self, tokenizer: Any, corpus: Iterable[Any] | None) -> None:
-        self.spelling, self.collocations = Spelling(tokenizer), None
+        self.tokenizer, self.collocations = tokenizer, None
         if corpus is None:
             return
         documents, tokens = [], 0
-        for example in as_examples(corpus):
+        for example in as_examples(corpus, tokenizer):
             ids = np.asarray(example["input_ids"], dtype=np.uint32)
             documents.append(Document(ids, self.unit_starts(example), np.zeros(1, dtype=np.int64)))
             if (tokens := tokens + len(ids)) >= MOST_COUNTED_TOKENS:
@@ -47,6 +58,10 @@ class ExampleWords:
                 "`corpus` holds no tokens to count collocations in. Pass the training examples."
             )
         self.collocations = Collocations(TokenStore.in_memory(documents), self.spelling.has_letter_or_digit)
+
+    @cached_property
+    def spelling(self) -> Spelling:
+        return Spelling(self.tokenizer)
 
     def unit_starts(self, example: Example) -> np.ndarray:
         ids = np.asarray(example["input_ids"], dtype=np.int64)
@@ -90,28 +105,41 @@ def padded_sequences(
     return sequences
 
 
-class ExamplePairs:
-    """Makes one pair from each example, which it takes to be a document."""
+class ExampleDocuments:
+    """Takes each example for a document, and lays them out as a prepared corpus would be."""
 
-    def __init__(self, tokenizer: Any, task: str, max_seq_length: int, words: ExampleWords | None) -> None:
-        self.task, self.max_seq_length, self.words = task, max_seq_length, words
-        self.template = Template.of(tokenizer, pair=True)
-        self.template.room(max_seq_length)
+    def __init__(self, tokenizer: Any, words: ExampleWords | None, makes_pairs: bool) -> None:
+        self.words, self.template = words, Template.of(tokenizer, makes_pairs)
         self.is_text = ordinary_table(tokenizer)
         if tokenizer.unk_token_id is not None:
             self.is_text[tokenizer.unk_token_id] = True
         texts = tokenizer.backend_tokenizer.decode_batch([[index] for index in range(len(self.is_text))])
         self.ends_sentence = np.array([text.endswith(SENTENCE_ENDS) for text in texts])
 
-    def sequences(self, examples: Sequence[Example], keys: np.ndarray) -> Sequences:
+    def pieces(self, examples: Sequence[Example], keys: np.ndarray, length: int, packing: bool) -> Sequences:
+        """Every token once."""
+        documents = [self._document(example) for example in examples]
+        kept = [number for number, document in enumerate(documents) if len(document.ids)]
+        if not kept:
+            raise RecipeError("A whole batch of examples holds no text. Filter out the empty ones.")
+        store = TokenStore.in_memory([documents[number] for number in kept])
+        layout = DocumentSequences(store, self.template, length, packing)
+        index = np.arange(len(layout))
+        sequences = layout.sequences(index, 0, with_words=True)
+        first = np.searchsorted(layout.tape_ends, index * layout.room, side="right")
+        sequences.keys = hashed(keys[kept][first], abs(index - layout.tape_starts[first] // layout.room))
+        return sequences
+
+    def pairs(self, examples: Sequence[Example], keys: np.ndarray, task: str, longest: int) -> Sequences:
+        """One from each example."""
         documents = [document for document in map(self._document, examples) if len(document.ids) >= 2]
         if not documents:
             raise RecipeError("A pair needs an example of two or more tokens. Filter out shorter ones.")
         store = TokenStore.in_memory(documents)
-        length = min(self.max_seq_length, 2 * max(len(d.ids) for d in documents) + self.template.overhead)
+        length = min(longest, 2 * max(len(d.ids) for d in documents) + self.template.overhead)
         # With no other document to draw from, the pair is a true one.
-        is_alone = self.task == "nsp" and len(documents) == 1
-        layout = PairSequences(store, self.template, length, "sop" if is_alone else self.task)
+        is_alone = task == "nsp" and len(documents) == 1
+        layout = PairSequences(store, self.template, length, "sop" if is_alone else task)
         _, first, chunks = np.unique(layout.documents, return_index=True, return_counts=True)
         keys = keys[: len(first)]
         index = first + below(chunks, Purpose.SEQUENCE, keys)

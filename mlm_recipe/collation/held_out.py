@@ -1,10 +1,11 @@
 """Held-out batches, whose masks follow from the sequences' places alone."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from mlm_recipe.collation.masking import Batch, Masker
+from mlm_recipe.collation.collator import PretrainingCollator, held_out_collator
+from mlm_recipe.collation.masking import Batch
 from mlm_recipe.collation.randomness import Purpose, hashed
 from mlm_recipe.collation.sampler import ShuffledStream
 from mlm_recipe.corpus.tokenization.spelling import Spelling
@@ -19,35 +20,35 @@ class FixedBatches(Protocol):
 
 
 class MaskedSequences:
-    def __init__(self, stream: ShuffledStream, masker: Masker) -> None:
-        self.stream, self.masker = stream, masker.held_out()
+    def __init__(self, stream: ShuffledStream, collator: PretrainingCollator) -> None:
+        self.stream, self.collator = stream, held_out_collator(collator)
 
     def __len__(self) -> int:
         return len(self.stream)
 
     def batch(self, positions: range) -> Batch:
-        return self.masker.batch(self.stream.read(positions))
+        return self.collator(self.stream.read(positions))
 
 
 class ShuffledWords(MaskedSequences):
     """A control: the same targets, with the words of each document in a random order.
 
-    Finishing a word from its own pieces already beats token frequencies. A model that scores no worse here
+    Finishing a word from its own pieces already beats the unigram baseline. A model that scores no worse here
     has learned nothing else.
     """
 
-    def __init__(self, stream: ShuffledStream, masker: Masker, tokenizer: Any) -> None:
+    def __init__(self, stream: ShuffledStream, collator: PretrainingCollator) -> None:
         super().__init__(
-            ShuffledStream(stream.layout, stream.seed, limit=len(stream), with_words=True), masker
+            ShuffledStream(stream.layout, stream.seed, limit=len(stream), with_words=True), collator
         )
-        self.spelling = Spelling(tokenizer)
+        self.spelling = Spelling(collator.tokenizer)
         self.joins = np.array(
             [piece.decode(errors="ignore").strip() in JOINERS for piece in self.spelling.pieces]
         )
 
     def batch(self, positions: range) -> Batch:
         sequences, spelling = self.stream.read(positions), self.spelling
-        ids, batch = sequences.input_ids, self.masker.batch(sequences)
+        ids, batch = sequences.input_ids, self.collator(sequences)
         # Punctuation stays with the word before it.
         opens = (
             spelling.has_letter_or_digit[ids] & sequences.opens_word & ~self.joins[np.roll(ids, 1, axis=1)]

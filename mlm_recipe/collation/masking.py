@@ -1,7 +1,7 @@
 """Turns intact sequences into a batch: the model's input, and labels at the targets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +10,6 @@ import torch
 from mlm_recipe.collation.packing import Sequences
 from mlm_recipe.collation.randomness import Purpose, below, hashed, uniform
 from mlm_recipe.collation.schemes import Scheme, Targets, choose_tokens, scheme_for
-from mlm_recipe.config.recipe import Recipe, corruption_shares
 from mlm_recipe.corpus.tokenization.tokenizer import maskable_table
 
 UNSCORED = -100
@@ -19,9 +18,9 @@ Batch = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class MaskingProbabilities:
-    targets: float = 0.15  # of the real tokens
-    mask: float = 0.8  # of the targets
-    random: float = 0.1  # of the targets
+    targets: float  # of the real tokens
+    mask: float  # of the targets
+    random: float  # of the targets
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,10 @@ class Masker:
     objective: str
     scheme: Scheme
     probabilities: MaskingProbabilities
+    held_out_probabilities: MaskingProbabilities
     mask_id: int | None
     is_maskable: np.ndarray  # by id
     replacements: np.ndarray
-    held_out_probabilities: MaskingProbabilities = field(default_factory=MaskingProbabilities)
 
     @classmethod
     def of(
@@ -43,26 +42,22 @@ class Masker:
         objective: str,
         masking: str | Callable[..., Any],
         probabilities: MaskingProbabilities,
+        held_out: MaskingProbabilities,
         never_mask: Sequence[str] | None,
     ) -> Self:
         is_maskable = maskable_table(tokenizer, None if objective == "clm" else never_mask)
         mask_id = None if objective == "clm" else tokenizer.mask_token_id
         return cls(
-            objective, scheme_for(masking), probabilities, mask_id, is_maskable, np.flatnonzero(is_maskable)
-        )
-
-    @classmethod
-    def from_recipe(cls, tokenizer: Any, recipe: Recipe) -> Self:
-        shares = corruption_shares(recipe.mask_replace_prob, recipe.random_replace_prob)
-        probabilities = MaskingProbabilities(recipe.mlm_probability, *shares)
-        masker = cls.of(tokenizer, recipe.objective, recipe.masking, probabilities, recipe.never_mask)
-        shares = corruption_shares(recipe.eval_mask_replace_prob, recipe.eval_random_replace_prob)
-        return replace(
-            masker, held_out_probabilities=MaskingProbabilities(recipe.eval_mlm_probability, *shares)
+            objective,
+            scheme_for(masking),
+            probabilities,
+            held_out,
+            mask_id,
+            is_maskable,
+            np.flatnonzero(is_maskable),
         )
 
     def held_out(self) -> Self:
-        """Single tokens at the held-out probabilities, whatever training does, so that runs compare."""
         return replace(self, scheme=choose_tokens, probabilities=self.held_out_probabilities)
 
     def batch(self, sequences: Sequences, probability: float | None = None) -> Batch:
@@ -86,12 +81,8 @@ class Masker:
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def _corrupt(self, sequences: Sequences, targets: Targets) -> dict[str, np.ndarray]:
-        at, keys, probabilities, shape = (
-            targets.at,
-            sequences.keys,
-            self.probabilities,
-            sequences.input_ids.shape,
-        )
+        at, keys = targets.at, sequences.keys
+        probabilities, shape = self.probabilities, sequences.input_ids.shape
         corrupted, labels = sequences.input_ids.flatten(), np.full(sequences.input_ids.size, UNSCORED)
         labels[at] = corrupted[at]
         sequence = at // shape[1]

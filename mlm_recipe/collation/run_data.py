@@ -18,10 +18,11 @@ class HeldOut(NamedTuple):
     streams: list[ShuffledStream]
 
 
-class Feed:
-    """`streams` has one stream for each sequence length."""
+class RunData:
+    """`streams` has one training stream for each sequence length."""
 
-    def __init__(self, corpus: Corpus, recipe: Recipe) -> None:
+    def __init__(self, corpus: Corpus, recipe: Recipe, can_pack: bool = True) -> None:
+        self.corpus = corpus
         self.streamed: list[StreamedText] = []
         by_length: dict[int, list[Stream]] = {length: [] for length, _ in recipe.phases}
         all_units = corpus_units([text.train for text in corpus.trained], corpus.tokenizer, recipe)
@@ -50,6 +51,15 @@ class Feed:
                     else f", read {text.weight * sequences / len(stream):.3g} times an epoch"
                 )
                 log.info(f"{text.name}: {text.weight:.1%} of the sequences{epochs}.")
+        self.held_out = [
+            HeldOut(
+                text.name, text.weight, held_out_streams(text.held_out, corpus.tokenizer, recipe, can_pack)
+            )
+            for text in corpus.texts
+            if text.held_out.documents
+        ]
+        self.held_out_sequences = sum(len(stream) for text in self.held_out for stream in text.streams)
+        self.first_state = self.state()
 
     def state(self) -> list[Any]:
         """Empty unless streaming, since prepared sequences follow from their positions alone."""
@@ -58,11 +68,3 @@ class Feed:
     def restore(self, state: list[Any]) -> None:
         for text, saved in zip(self.streamed, state, strict=True):
             text.restore(saved)
-
-
-def held_out_sets(corpus: Corpus, recipe: Recipe, can_pack: bool = True) -> list[HeldOut]:
-    return [
-        HeldOut(text.name, text.weight, held_out_streams(text.held_out, corpus.tokenizer, recipe, can_pack))
-        for text in corpus.texts
-        if text.held_out.documents
-    ]

@@ -3,22 +3,26 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from mlm_recipe.api.training import train_recipe
 from mlm_recipe.commands.terminal import aligned
-from mlm_recipe.commands.train import run_recipe
 from mlm_recipe.config.command_options import CompareOptions
 from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.evaluation.comparison import RunScorer, compare_scores, targets_of
 from mlm_recipe.evaluation.variants import budget_of, folder_name, variants
 from mlm_recipe.files import write_json, write_text
 from mlm_recipe.messages import RecipeError, count, log
-from mlm_recipe.pretrain import Run
+from mlm_recipe.planning.shapes import can_pack
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import REPORT_FILE, render_report
-from mlm_recipe.run_folder import RUN_FILE
-from mlm_recipe.training.arguments import world_size
+from mlm_recipe.run_folder import RUN_FILE, RunFolder
+from mlm_recipe.training.checking import check_run
+from mlm_recipe.training.distributed import world_size
+from mlm_recipe.training.process_settings import borrowed_torch
 
 COMPARISON_VERSION = 1
 
@@ -31,7 +35,7 @@ def compare(
             "compare trains in one process. Launch each run with train, and join them with report."
         )
     found = variants(recipes, options.vary or [], keys)
-    folder = Path(str(next(iter(found.values())).output_dir)).expanduser()
+    folder = next(iter(found.values())).folder
     if (folder / RUN_FILE).exists():
         raise RecipeError(f"{folder} holds a run. Choose another --output_dir for the comparison.")
     # Seed by seed, so that a machine's drift falls on all variants alike.
@@ -41,13 +45,15 @@ def compare(
         for label, recipe in found.items()
     ]
     for _, recipe in runs[: len(found)]:
-        Run(recipe)  # which checks it
+        request = CorpusRequest(recipe)
+        RunFolder(recipe, request, partial(can_pack, recipe)).read()
+        check_run(recipe, request, processes=1)
     scorer, scores = RunScorer(options), dict[str, list[dict[str, float]]]()
     for number, (label, recipe) in enumerate(runs, start=1):
         log.info(f"\nRun {number} of {len(runs)}: {label}, seed {recipe.seed}.")
-        outcome = run_recipe(recipe)
-        assert outcome is not None
-        scores.setdefault(label, []).append(scorer.scores(recipe, outcome[0]))
+        results = train_recipe(recipe).metrics
+        with borrowed_torch():
+            scores.setdefault(label, []).append(scorer.scores(recipe, results))
 
     comparison = compare_scores(scores, {label: targets_of(recipe) for label, recipe in runs})
     budgets = " or ".join(dict.fromkeys(map(budget_of, found.values())))
@@ -58,7 +64,7 @@ def compare(
     )
     write_json(folder / "comparison.json", comparison := {"format_version": COMPARISON_VERSION} | comparison)
     write_text(folder / "comparison.md", _markdown(comparison))
-    records = [RunRecord.read(Path(str(recipe.output_dir)), label) for label, recipe in runs]
+    records = [RunRecord.read(recipe.folder, label) for label, recipe in runs]
     write_text(folder / REPORT_FILE, render_report(records, comparison))
     if as_json:
         yield json.dumps(comparison)

@@ -11,10 +11,12 @@ from mlm_recipe.config.command_options import FillMaskOptions
 from mlm_recipe.evaluation.examples import best_guesses
 from mlm_recipe.evaluation.scorer import Scorer
 from mlm_recipe.messages import RecipeError
+from mlm_recipe.training.process_settings import no_loading_bars
 
 
 def fill_mask(model: str, text: str, options: FillMaskOptions, as_json: bool) -> Iterator[str]:
-    scorer = Scorer(model, {})
+    with no_loading_bars():
+        scorer = Scorer(model, {})
     if scorer.recipe.objective == "clm":
         raise RecipeError(f"'{model}' is a decoder, which fills no masks. Choose an encoder.")
     tokenizer = scorer.tokenizer

@@ -3,15 +3,14 @@
 import json
 from collections.abc import Iterator
 
+from mlm_recipe.api import scoring
 from mlm_recipe.commands.terminal import aligned
 from mlm_recipe.config.command_options import FinetuneOptions
 from mlm_recipe.evaluation.summaries import is_clear, with_deviation
-from mlm_recipe.evaluation.tasks.finetuning import finetune_scores
-from mlm_recipe.evaluation.tasks.loading import load_task
 
 
 def finetune(model: str, options: FinetuneOptions, as_json: bool) -> Iterator[str]:
-    results = finetune_scores(model, load_task(options), options)
+    results = scoring.finetune(model, **vars(options))
     if as_json:
         yield json.dumps(results)
         return
@@ -25,8 +24,8 @@ def finetune(model: str, options: FinetuneOptions, as_json: bool) -> Iterator[st
         trained, untrained = (results[side][results["metric"]] for side in sides)
         gain = trained["mean"] - untrained["mean"]
         verdict = {
-            True: "more than the spread over seeds",
-            False: "within the spread over seeds",
+            True: "more than the standard deviation over seeds",
+            False: "within the standard deviation over seeds",
             None: "from one seed, so it may be chance",
         }[is_clear(trained, untrained)]
         yield f"\nPretraining changes {results['metric']} by {gain:+.3f}, which is {verdict}."

@@ -8,8 +8,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from mlm_recipe.collation.masking import UNSCORED, Masker
-from mlm_recipe.collation.run_data import Feed
+from mlm_recipe.collation.collator import recipe_collator
+from mlm_recipe.collation.masking import UNSCORED
+from mlm_recipe.collation.run_data import RunData
 from mlm_recipe.commands.terminal import printable
 from mlm_recipe.config.command_options import PreviewOptions
 from mlm_recipe.config.recipe import Recipe
@@ -31,13 +32,13 @@ FALSE_PAIR = {"nsp": "random second segment", "sop": "swapped"}
 
 def preview(recipe: Recipe, options: PreviewOptions, as_json: bool) -> Iterator[str]:
     sequences, corpus = options.rows, CorpusRequest(recipe).prepare()
-    stream = Feed(corpus, with_supported_packing(recipe)).streams[recipe.phases[0][0]]
-    masker = Masker.from_recipe(corpus.tokenizer, recipe)
+    stream = RunData(corpus, with_supported_packing(recipe)).streams[recipe.phases[0][0]]
+    collator = recipe_collator(corpus.tokenizer, recipe)
 
     def first_sequences() -> Iterator[dict[str, Any]]:
         for start in range(0, sequences, SEQUENCES_AT_ONCE):
             stream.advance(positions := range(start, min(sequences, start + SEQUENCES_AT_ONCE)))
-            batch = masker.batch(stream.read(positions))
+            batch = collator(stream.read(positions))
             batch.pop("sample_draws", None)
             names = ["pair_label" if name == "next_sentence_label" else name for name in batch]
             for values in zip(*(tensor.tolist() for tensor in batch.values()), strict=True):

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 from mlm_recipe.commands.terminal import printable
 from mlm_recipe.config.recipe import Recipe
@@ -14,7 +13,7 @@ SAMPLE_CHARACTERS, SHOWN_TOKENS = 100_000, 30
 
 
 def tokenizer(recipe: Recipe, as_json: bool) -> Iterator[str]:
-    folder, request = Path(str(recipe.output_dir)).expanduser(), CorpusRequest(recipe)
+    folder, request = recipe.folder, CorpusRequest(recipe)
     if request.given_tokenizer is not None and not request.adds_words:
         raise RecipeError(
             "The recipe names a tokenizer, so there is none to train. Add --tokenizer_type for a new one, or "

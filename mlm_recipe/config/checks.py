@@ -1,34 +1,26 @@
-"""Refuses values that are out of range or contradict each other."""
+"""Refuses keys that contradict each other."""
 
 import io
 import math
-import operator
 from typing import Any
 
-from mlm_recipe.config.own_scheme import checked_scheme
 from mlm_recipe.config.recipe import (
     BUDGET_KEYS,
     MASKING_KEYS,
-    OPTIONS,
     RECIPE_VERSION,
     RTD_KEYS,
     Recipe,
     corruption_shares,
 )
-from mlm_recipe.config.trainer_keys import AT_LEAST_ONE, PASSED_ON
-from mlm_recipe.config.values import coerce
 from mlm_recipe.messages import RecipeError, log
 
-COMPARISONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
-TRACKERS = ("none", "wandb", "tensorboard")
 TOKENIZER_TRAINING_KEYS = ("tokenizer_type", "vocab_size", "lowercase")
 
 
 def check_recipe(recipe: Recipe) -> None:
     _check_objective(recipe)
     _check_phases(recipe)
-    _check_sources(recipe)
-    _check_streaming(recipe)
+    check_text(recipe)
     _check_starting_point(recipe)
     _check_schedule(recipe)
     corruption_shares(recipe.mask_replace_prob, recipe.random_replace_prob)
@@ -46,30 +38,6 @@ def check_recipe(recipe: Recipe) -> None:
         raise RecipeError(f"muon_learning_rate does nothing with optim {recipe.optim}. Remove one of them.")
     if "optim_args" in recipe.trainer_options and recipe.optim in ("muon", "lamb"):
         raise RecipeError(f"optim {recipe.optim} takes no optim_args. Remove them.")
-
-
-def checked_value(key: str, value: Any) -> Any:
-    """A value of the key's type and in its range."""
-    if key not in OPTIONS:
-        value, least = coerce(key, value, PASSED_ON[key]), int(key in AT_LEAST_ONE)
-        if isinstance(value, int | float) and value < least:
-            raise RecipeError(f"{key} must be at least {least}, not {value:g}.")
-        return value
-    value = checked_field(OPTIONS[key], value)
-    if key == "report_to" and value and (unknown := set(value) - set(TRACKERS)):
-        raise RecipeError(f"report_to cannot be '{min(unknown)}'. Choose from: {', '.join(TRACKERS)}.")
-    return checked_scheme(value) if key == "masking" else value
-
-
-def checked_field(field: Any, value: Any) -> Any:
-    key, value = field.name, coerce(field.name, value, field.type)
-    bounds = {word: bound for word, bound in field.metadata["bounds"].items() if bound is not None}
-    if value is not None and not all(COMPARISONS[word](value, bound) for word, bound in bounds.items()):
-        wanted = " and ".join(f"{word} {bound}" for word, bound in bounds.items())
-        raise RecipeError(f"{key} must be {wanted}, not {value:g}.")
-    if key.endswith("_steps") and value is not None and value > 1 and value != int(value):
-        raise RecipeError(f"{key} must be a whole number of steps or a share below 1, not {value:g}.")
-    return value
 
 
 def check_mix(objective: str, pair_task: str, masking: Any = "token") -> None:
@@ -105,14 +73,20 @@ def _check_phases(recipe: Recipe) -> None:
     )
     if not is_readable or sum(phases.values()) >= 1:
         raise RecipeError(
-            "seq_length_phases maps sequence lengths to shares of the budget that leave some for max_seq_length, "
-            "such as '{128: 0.9}'. Correct it."
+            "seq_length_phases maps sequence lengths to shares of the budget that leave some for "
+            "max_seq_length, such as '{128: 0.9}'. Correct it."
         )
     if (longest := max(map(int, phases), default=0)) >= recipe.max_seq_length:
         raise RecipeError(
-            f"seq_length_phases has the length {longest}, but lengths only grow up to max_seq_length "
-            f"{recipe.max_seq_length}. Raise that, or remove the phase."
+            f"seq_length_phases has the length {longest}, but lengths only grow up to "
+            f"max_seq_length {recipe.max_seq_length}. Raise that, or remove the phase."
         )
+
+
+def check_text(recipe: Recipe) -> None:
+    """Covers the keys that each of several corpora may set."""
+    _check_sources(recipe)
+    _check_streaming(recipe)
 
 
 def _check_sources(recipe: Recipe) -> None:

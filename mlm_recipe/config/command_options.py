@@ -1,9 +1,12 @@
 """The flags of the commands that take more than a recipe."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
+from mlm_recipe.config.keys import checked_field
 from mlm_recipe.config.recipe import READING_KEYS, option
+from mlm_recipe.messages import RecipeError, suggestion
 
 TEXT_KEYS = (
     *("eval_files", "train_files", "dataset_name", "dataset_config_name", *READING_KEYS, "language"),
@@ -21,6 +24,18 @@ SCORING_KEYS = (
 )
 
 
+def split_options(
+    command: str, kind: Any, given: dict[str, Any], recipe_keys: Collection[str] = ()
+) -> tuple[Any, dict[str, Any]]:
+    """The command's own options, checked, and the recipe keys that it also takes."""
+    own = {field.name: field for field in fields(kind)}
+    for key in sorted(given.keys() - own.keys() - set(recipe_keys)):
+        hint = suggestion(key, [*own, *recipe_keys]) or f" 'mlm-recipe {command} --help' lists its keys."
+        raise RecipeError(f"{command} has no key '{key}'.{hint}")
+    options = kind(**{key: checked_field(field, given[key]) for key, field in own.items() if key in given})
+    return options, {key: value for key, value in given.items() if key not in own}
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions:
     dry_run: bool = option(False, "Time a few steps, estimate the run's duration and memory, and stop.")
@@ -28,7 +43,7 @@ class TrainOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class PreviewOptions:
-    rows: int = option(4, "Rows to show.", least=1)
+    rows: int = option(4, "Sequences to show.", least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +52,7 @@ class EvaluateOptions:
         100, "Sentences for pseudo-perplexity, which is slow. 0 skips it.", least=0
     )
     minimal_pairs: list[str] | None = option(None, "Files of records with sentence_good and sentence_bad.")
-    max_pairs: int | None = option(None, "Score only this many pairs, evenly spread.", least=1)
+    max_pairs: int | None = option(None, "Score only this many pairs, evenly spaced.", least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,10 +82,10 @@ class FinetuneOptions:
     mode: Literal["full", "probe"] = option(
         "full", "Train all weights, or only a linear layer on the frozen encoder.", section="Training"
     )
-    seeds: int = option(3, "Repeats, for the mean and the spread.", least=1)
+    seeds: int = option(3, "Repeats, for the mean and the standard deviation.", least=1)
     seed: int = option(0, "The first of them.", least=0, below=2**31)
     controls: bool = option(True, "Also score the same model untrained, which doubles the time.")
-    num_train_epochs: float = option(3.0, "Passes of full fine-tuning.", above=0)
+    num_train_epochs: float = option(3.0, "Epochs of full fine-tuning.", above=0)
     learning_rate: float | None = option(
         None, "Of full fine-tuning. Follows the model's width if unset.", above=0
     )

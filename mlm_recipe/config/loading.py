@@ -5,14 +5,13 @@ from typing import Any
 
 import yaml
 
-from mlm_recipe.config.checks import TOKENIZER_TRAINING_KEYS, check_recipe, checked_value
-from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, RTD_KEYS, Recipe
+from mlm_recipe.config.checks import TOKENIZER_TRAINING_KEYS, check_recipe
+from mlm_recipe.config.keys import check_key, checked_value
+from mlm_recipe.config.recipe import BUDGET_KEYS, RTD_KEYS, Recipe
 from mlm_recipe.config.run_mlm import translated
-from mlm_recipe.config.trainer_keys import PASSED_ON, REFUSED
+from mlm_recipe.config.trainer_keys import PASSED_ON
 from mlm_recipe.config.values import parse_yaml
-from mlm_recipe.messages import RecipeError, suggestion
-
-KEY_TYPES: dict[str, Any] = {key: spec.type for key, spec in OPTIONS.items()} | PASSED_ON
+from mlm_recipe.messages import RecipeError, log, suggestion
 
 # An override that changes the key on the left drops the file's keys on the right.
 REPLACES: dict[str, tuple[str, ...]] = {
@@ -35,6 +34,7 @@ REPLACES: dict[str, tuple[str, ...]] = {
     "optim": ("muon_learning_rate", "optim_args"),
     "lr_scheduler_type": ("decay_steps", "lr_scheduler_kwargs"),
 }
+STILL_USED = {("optim", "muon"): ("muon_learning_rate",), ("streaming", "False"): ("static_mask_copies",)}
 # Defaults that differ for a trained model, whose weights large or orthogonalised steps would undo.
 ADAPTING: dict[str, Any] = {
     "attention_init": "stock",
@@ -60,10 +60,7 @@ def load_recipe(recipe: str | Path | None = None, run_name: str | None = None, /
     path = None if recipe is None else _find(str(recipe))
     from_file = {} if path is None else _read(path)
     values = _merge(from_file, _typed(overrides, ""))
-    is_adapting, objective = bool(values.get("model_name_or_path")), values.get("objective", "mlm")
-    if objective == "rtd" or (is_adapting and objective == "mlm"):
-        values.setdefault("mlm_probability", 0.15)
-    values = (ADAPTING if is_adapting else {}) | values
+    values = _special_defaults(values) | values
     if not values.get("output_dir"):
         values["output_dir"] = str(Path("runs", run_name or (path.stem if path else "default")))
     trainer_options = {key: values.pop(key) for key in list(values) if key in PASSED_ON}
@@ -74,14 +71,6 @@ def load_recipe(recipe: str | Path | None = None, run_name: str | None = None, /
 
 def dump_recipe(recipe: Recipe) -> str:
     return yaml.safe_dump(recipe.to_dict(), sort_keys=False, allow_unicode=True)
-
-
-def check_key(key: str, where: str = "") -> None:
-    if key in REFUSED:
-        raise RecipeError(f"{key}{where} is not supported. {REFUSED[key]}")
-    if key not in KEY_TYPES:
-        hint = suggestion(key, KEY_TYPES) or " 'mlm-recipe train --help' lists the keys."
-        raise RecipeError(f"Unknown key '{key}'{where}.{hint}")
 
 
 def _find(name: str) -> Path:
@@ -113,12 +102,24 @@ def _typed(values: dict[str, Any], where: str) -> dict[str, Any]:
     return {key: checked_value(key, value) for key, value in values.items()}
 
 
+def _special_defaults(values: dict[str, Any]) -> dict[str, Any]:
+    is_adapting, objective = bool(values.get("model_name_or_path")), values.get("objective", "mlm")
+    has_fewer_targets = objective == "rtd" or (is_adapting and objective == "mlm")
+    return (ADAPTING if is_adapting else {}) | ({"mlm_probability": 0.15} if has_fewer_targets else {})
+
+
 def _merge(from_file: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    changed = [key for key, value in overrides.items() if value is not None and value != from_file.get(key)]
-    dropped = {rival for key in changed for rival in REPLACES.get(key, ())}
-    if not from_file.keys() & {"model_type", "config_name"}:
-        dropped.discard("model_config")  # it was written for whichever backbone is chosen
-    kept = {key: value for key, value in from_file.items() if key not in dropped}
+    defaults, kept = Recipe().to_dict() | _special_defaults(from_file), dict(from_file)
+    for key, value in overrides.items():
+        if value is None or value == (defaults | from_file).get(key):
+            continue
+        rivals = set(REPLACES.get(key, ())) - set(STILL_USED.get((key, str(value)), ()))
+        if not from_file.keys() & {"model_type", "config_name"}:
+            rivals.discard("model_config")  # it was written for whichever backbone is chosen
+        for rival in sorted(rivals & kept.keys()):
+            is_replaced = rival in overrides and rival != "model_config"
+            if kept.pop(rival) != defaults.get(rival) and not is_replaced:
+                log.info(f"The recipe's {rival} is dropped, since {key} is given.")
     merged = kept | overrides
     merged["model_config"] = kept.get("model_config", {}) | overrides.get("model_config", {})
     return merged

@@ -1,16 +1,11 @@
 """The corpora of a recipe, each with the keys that it is read with."""
 
-import re
 from typing import Any, NamedTuple
 
-from mlm_recipe.config.recipe import OPTIONS, READING_KEYS, Recipe
-from mlm_recipe.config.values import coerce
-from mlm_recipe.messages import RecipeError, suggestion
-
-SOURCE_KEYS = ("train_files", "eval_files", "dataset_name", "dataset_config_name")
-ENTRY_KEYS = (*SOURCE_KEYS, *READING_KEYS, "validation_split_percentage", "deduplicate", "language")
-GENERAL = "general"
-TAKEN_NAMES = ("mlm", "clm", "rtd", "pair", GENERAL)  # a corpus's name goes into its metrics' names
+from mlm_recipe.config.checks import check_text
+from mlm_recipe.config.keys import GENERAL, SOURCE_KEYS
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.messages import RecipeError
 
 
 class Entry(NamedTuple):
@@ -42,26 +37,15 @@ def corpus_recipes(recipe: Recipe, needs_training_text: bool = True) -> list[Ent
     return entries
 
 
-def _entry(name: str, keys: Any, recipe: Recipe) -> Entry:
-    if not re.fullmatch(r"[^\W_][\w-]*", name) or name in TAKEN_NAMES:
-        raise RecipeError(
-            f"'{name}' cannot name one of the corpora. Use letters and digits, and none of: "
-            f"{', '.join(TAKEN_NAMES)}."
-        )
-    if not isinstance(keys, dict):
-        raise RecipeError(f"corpora.{name} must be a mapping, such as '{{train_files: texts/, weight: 2}}'.")
-    for key in keys.keys() - {*ENTRY_KEYS, "weight"}:
-        raise RecipeError(
-            f"corpora.{name} cannot set '{key}'.{suggestion(key, [*ENTRY_KEYS, 'weight'])} It takes weight, "
-            f"{', '.join(ENTRY_KEYS)}."
-        )
-    weight = coerce(f"corpora.{name}.weight", keys.get("weight"), float | None)
-    values = {
-        key: coerce(f"corpora.{name}.{key}", keys[key], OPTIONS[key].type) for key in keys.keys() - {"weight"}
-    }
-    own = recipe.replace(corpora={}, **values)
-    if (weight or 0) < 0:
-        raise RecipeError(f"corpora.{name}.weight must be at least 0, not {weight:g}.")
+def _entry(name: str, keys: dict[str, Any], recipe: Recipe) -> Entry:
+    weight, own = (
+        keys.get("weight"),
+        recipe.replace(corpora={}, **{k: keys[k] for k in keys.keys() - {"weight"}}),
+    )
+    try:
+        check_text(own)
+    except RecipeError as error:
+        raise RecipeError(f"In corpora.{name}, {error}") from None
     if not (own.train_files or own.dataset_name):
         if weight or not own.eval_files:
             raise RecipeError(f"corpora.{name} names no training text. Give it train_files or dataset_name.")

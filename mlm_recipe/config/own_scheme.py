@@ -13,8 +13,13 @@ from mlm_recipe.config.recipe import SCHEMES
 from mlm_recipe.messages import RecipeError, suggestion, summary
 
 
-def checked_scheme(name: str) -> str:
-    """Runs no code."""
+def checked_scheme(name: str | Callable[..., Any]) -> str:
+    """Runs no code. A function becomes its name, which is what a run can record."""
+    if callable(name):
+        function, own_name = name, getattr(name, "__name__", "")
+        if getattr(inspect.getmodule(function), own_name, None) is not function:
+            raise RecipeError("masking takes a function with a name. Define it with def, outside any other.")
+        return f"{function.__module__}:{own_name}"
     if name.lower() in SCHEMES:
         return name.lower()
     if not all(name.rpartition(":")):
@@ -56,7 +61,14 @@ def scheme_identity(name: str) -> str:
     if name in SCHEMES:
         return name
     try:
-        code = Path(inspect.getfile(load_scheme(name))).read_bytes()
+        function = load_scheme(name)
+        # A script or a notebook also holds the rest of the recipe, which may change.
+        is_inline = name.startswith("__main__:")
+        code = (
+            inspect.getsource(function).encode()
+            if is_inline
+            else Path(inspect.getfile(function)).read_bytes()
+        )
     except (OSError, TypeError):
         return name
     return f"{name.rpartition(':')[2]} (code {hashlib.sha256(code).hexdigest()[:12]})"

@@ -3,7 +3,9 @@
 import dataclasses
 import itertools
 import math
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from mlm_recipe.messages import RecipeError
@@ -11,6 +13,8 @@ from mlm_recipe.messages import RecipeError
 RECIPE_VERSION = 1
 BUDGET_KEYS = ("max_steps", "num_train_epochs", "max_tokens", "max_flops", "max_seconds")
 SCHEMES = ("token", "whole_word", "ngram", "span", "pmi")
+TARGET_KINDS = ("masked", "random", "kept")
+PACKAGE_PREFIX = "package:"  # of a path inside an installed package
 READING_KEYS = ("file_format", "text_column", "document_separator", "encoding", "skip_bad_records")
 RTD_KEYS = ("generator_name_or_path", "generator_size", "generator_config", "rtd_loss_weight")
 MASKING_KEYS = (
@@ -37,7 +41,8 @@ def option(
     experiment: bool = True,
 ) -> Any:
     """A key. `section` opens a group of the help. A run may resume with other non-`experiment` keys."""
-    bounds = {"at least": least, "above": above, "at most": most, "below": below}
+    given = {"ge": least, "gt": above, "le": most, "lt": below}
+    bounds = {name: bound for name, bound in given.items() if bound is not None}
     metadata = {"help": help, "section": section, "bounds": bounds, "experiment": experiment}
     if isinstance(default, dict):
         return field(default_factory=dict, metadata=metadata)
@@ -193,7 +198,7 @@ class Recipe:
         section="Budget",
         least=1,
     )
-    num_train_epochs: float | None = option(None, "Passes over the corpus.", above=0)
+    num_train_epochs: float | None = option(None, "Epochs over the corpus.", above=0)
     max_tokens: int | None = option(None, "Real tokens to train on.", least=1)
     max_flops: float | None = option(
         None, "Floating-point operations, which become a number of tokens.", above=0
@@ -209,10 +214,10 @@ class Recipe:
         None, "Steps over which it doubles up to global_batch_size. 0 turns growth off.", least=0
     )
     per_device_train_batch_size: int | None = option(
-        None, "Most sequences in one forward pass.", least=1, experiment=False
+        None, "Most sequences in a micro-batch.", least=1, experiment=False
     )
     gradient_accumulation_steps: int | None = option(
-        None, "Forward passes in a step. Derived if unset.", least=1, experiment=False
+        None, "Micro-batches in a step. Derived if unset.", least=1, experiment=False
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "auto", "auto follows the launcher, or else takes what is fast here.", experiment=False
@@ -224,10 +229,14 @@ class Recipe:
         section="Optimizer",
     )
     learning_rate: float | None = option(
-        None, "Peak rate of all but Muon's matrices. Chosen if unset.", least=0
+        None, "Peak learning rate of all but Muon's matrices. Chosen if unset.", least=0
     )
-    muon_learning_rate: float | None = option(None, "Peak rate of Muon's matrices. Chosen if unset.", least=0)
-    lr_scheduler_type: Schedule = option("warmup_stable_decay", "The shape of the rate over the budget.")
+    muon_learning_rate: float | None = option(
+        None, "Peak learning rate of Muon's matrices. Chosen if unset.", least=0
+    )
+    lr_scheduler_type: Schedule = option(
+        "warmup_stable_decay", "The shape of the learning rate over the budget."
+    )
     warmup_steps: float = option(0.03, "Steps of warm-up or, below 1, its share of the budget.", least=0)
     decay_steps: float | None = option(
         None, "Steps or share of the decay in warmup_stable_decay. 0.5 if unset.", least=0
@@ -257,7 +266,7 @@ class Recipe:
         None, "Steps or share between evaluations. If unset, as often as is cheap.", above=0, experiment=False
     )
     per_device_eval_batch_size: int | None = option(
-        None, "Held-out sequences in one forward pass.", least=1, experiment=False
+        None, "Held-out sequences in a micro-batch.", least=1, experiment=False
     )
     save_strategy: Interval = option(
         "steps", "When to save a checkpoint; no saves only when told to stop.", experiment=False
@@ -287,6 +296,15 @@ class Recipe:
 
     def replace(self, **changes: Any) -> "Recipe":
         return dataclasses.replace(self, **changes)
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(self.output_dir)).expanduser()
+
+    @property
+    def cache_folder(self) -> Path:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mlm-recipe")
+        return Path(self.cache_dir or default).expanduser().absolute()
 
     @property
     def phases(self) -> list[tuple[int, float]]:

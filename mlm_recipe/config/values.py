@@ -4,18 +4,30 @@ YAML's own guesses are wrong for recipes (`1e-4` stays a string, `no` becomes fa
 octal), so scalars are read as text and the option's type decides.
 """
 
-import math
+import functools
 import re
 import types
 import typing
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 import yaml
+from pydantic import BeforeValidator, Field, FiniteFloat, TypeAdapter, ValidationError
 
 from mlm_recipe.messages import RecipeError, suggestion
 
-BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
-BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+BOUND_WORDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+WholeNumber = Annotated[
+    int, BeforeValidator(lambda text: text if str(text).isdecimal() else float(str(text)))
+]
+WANTED = {
+    bool: "true or false",
+    int: "a whole number such as 1000",
+    float: "a number such as 0.15 or 1e-4",
+    str: "plain text, in quotes if need be",
+    list: "plain text or a list of it, in quotes if need be",
+    dict: "a mapping, such as '{name: 1, other_name: 2}'",
+}
 NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -52,68 +64,55 @@ def without_none(annotation: Any) -> Any:
     return annotation
 
 
-def coerce(key: str, value: Any, annotation: Any) -> Any:
+def coerce(key: str, value: Any, annotation: Any, **bounds: float) -> Any:
+    """A value of that type, within `bounds` as pydantic names them. A mapping's items stay as they are."""
     kind = without_none(annotation)
-    origin = typing.get_origin(kind)
-    optional = kind is not annotation
-    if optional and (value is None or (value in ("auto", "null") and kind is not str and origin is not list)):
+    origin, value = typing.get_origin(kind) or kind, _as_text(value)
+    if kind is not annotation and (
+        value is None or (value in ("auto", "null") and origin not in (str, list))
+    ):
         return None
     if value is None:
         raise RecipeError(f"{key} has no value. Give it one, or leave the key out.")
-    if origin is list:
-        return [_text(key, item) for item in (value if isinstance(value, list | tuple) else [value])]
-    if origin is dict:
-        return _mapping(key, value)
-    if origin is Literal:
-        return _choice(key, _text(key, value), typing.get_args(kind))
-    if kind is bool:
-        if str(value).lower() not in BOOLEANS:
-            raise RecipeError(f"{key} must be true or false, not '{value}'.")
-        return BOOLEANS[str(value).lower()]
-    return _text(key, value) if kind is str else _number(key, value, kind)
+    if isinstance(value, str) and origin in (dict, list, Literal):
+        value = parse_yaml(value, key) if origin is dict else [value] if origin is list else value.lower()
+    try:
+        return _validator(kind, **bounds).validate_python(value)
+    except ValidationError as error:
+        if origin is Literal:
+            hint = suggestion(str(value), choices := typing.get_args(kind))
+            raise RecipeError(
+                f"{key} cannot be '{value}'.{hint} Choose from: {', '.join(choices)}."
+            ) from None
+        if error.errors()[0]["type"].startswith(("greater", "less")):
+            wanted = " and ".join(f"{BOUND_WORDS[name]} {bound}" for name, bound in bounds.items())
+            raise RecipeError(f"{key} must be {wanted}, not {value}.") from None
+        raise RecipeError(f"{key} must be {WANTED[origin]}, not {value!r}.") from None
 
 
-def _text(key: str, value: Any) -> str:
-    if value is None or isinstance(value, list | tuple | dict):
-        raise RecipeError(f"{key} takes plain text, not {value!r}. Put the value in quotes.")
-    return str(value)
+@functools.cache
+def _validator(kind: Any, **bounds: Any) -> TypeAdapter[Any]:
+    checked: Any = {int: WholeNumber, float: FiniteFloat}.get(kind, kind)
+    return TypeAdapter(Annotated[checked, Field(**bounds)])
 
 
-def _choice(key: str, value: str, choices: tuple[str, ...]) -> str:
-    if value.lower() not in choices:
-        raise RecipeError(
-            f"{key} cannot be '{value}'.{suggestion(value, choices)} Choose from: {', '.join(choices)}."
-        )
-    return value.lower()
+def _as_text(value: Any) -> Any:
+    """So that a value from Python, such as a path, means what it would as a flag."""
+    if isinstance(value, Mapping):
+        return {str(key): item for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_text, value))
+    return value if value is None else str(value)
 
 
-def _number(key: str, value: Any, kind: type) -> int | float:
-    text = str(value).strip()
-    if kind is int and re.fullmatch(r"[-+]?\d+(_\d+)*", text):
-        return int(text)
-    number = float(text.replace("_", "")) if NUMBER.fullmatch(text) else math.nan
-    if not math.isfinite(number) or (kind is int and not number.is_integer()):
-        example = "a whole number such as 1000" if kind is int else "a number such as 0.15 or 1e-4"
-        raise RecipeError(f"{key} must be {example}, not '{value}'.")
-    return kind(number)
-
-
-def _mapping(key: str, value: Any) -> dict[str, Any]:
-    if isinstance(value, str):
-        value = parse_yaml(value, key)
-    if not isinstance(value, dict):
-        raise RecipeError(f"{key} must be a mapping, such as '{{name: 1, other_name: 2}}'.")
-    return _guess_types(value)
-
-
-def _guess_types(value: Any) -> Any:
+def guess_types(value: Any) -> Any:
     """Inside a free mapping no annotation helps, so the spelling decides."""
     if isinstance(value, dict):
-        return {str(key): _guess_types(item) for key, item in value.items()}
+        return {str(key): guess_types(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_guess_types(item) for item in value]
+        return [guess_types(item) for item in value]
     if isinstance(value, str) and value.lower() in ("true", "false", "yes", "no"):
-        return BOOLEANS[value.lower()]
+        return value.lower() in ("true", "yes")
     if isinstance(value, str) and NUMBER.fullmatch(value):
         digits = value.replace("_", "")
         return int(digits) if digits.lstrip("+-").isdigit() else float(digits)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +24,7 @@ from mlm_recipe.machine import usable_cores
 from mlm_recipe.messages import RecipeError, log
 
 SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN = 50_000_000, 2000  # to train a tokenizer on
+TOKENIZER_SUFFIXES = (".json", ".txt", ".model")
 
 
 class CorpusRequest:
@@ -38,17 +38,38 @@ class CorpusRequest:
             (SampledSource(train) if train and recipe.streaming else train, apart)
             for train, apart in self.whole
         ]
-        name = recipe.tokenizer_name or recipe.model_name_or_path
-        self.given_tokenizer = load_tokenizer(name, recipe.objective) if name else None
+        self.tokenizer_name = recipe.tokenizer_name or recipe.model_name_or_path
         self.training = (recipe.tokenizer_type or "bpe", recipe.vocab_size, bool(recipe.lowercase))
         self.new_words = given_words(recipe)
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mlm-recipe")
-        self.cache = Path(recipe.cache_dir or default).expanduser().absolute()
+        self.cache = recipe.cache_folder
         self.digests = FileDigests(self.cache / ".digests")
 
     @cached_property
+    def given_tokenizer(self) -> Any:
+        return load_tokenizer(self.tokenizer_name, self.recipe.objective) if self.tokenizer_name else None
+
+    @cached_property
+    def tokenizer_origin(self) -> str:
+        """Equal origins give equal tokenizers, which can so be told without loading one."""
+        origin: Any = self.tokenizer_name or self.training
+        if self.tokenizer_name and (folder := Path(self.tokenizer_name).expanduser()).is_dir():
+            files = sorted(
+                path for path in folder.iterdir() if path.suffix in TOKENIZER_SUFFIXES and path.is_file()
+            )
+            origin = files and [[path.name for path in files], self.digests.of(files, is_quick=False)]
+        return _digest([origin, self.new_words, self.recipe.mined_words])
+
+    @cached_property
     def fingerprint(self) -> dict[str, str]:
-        given, pairs = self.given_tokenizer, list(zip(self.entries, self.sources, strict=True))
+        given = self.given_tokenizer
+        tokenizer = self.training if given is None else tokenizer_fingerprint(given)
+        return self.text_fingerprint | {
+            "tokenizer": _digest([tokenizer, self.new_words, self.recipe.mined_words])
+        }
+
+    @cached_property
+    def text_fingerprint(self) -> dict[str, str]:
+        pairs = list(zip(self.entries, self.sources, strict=True))
         training = [
             [train and train.fingerprint(self.digests), entry.recipe.deduplicate, entry.recipe.language]
             for entry, (train, _) in pairs
@@ -57,12 +78,7 @@ class CorpusRequest:
             apart.fingerprint(self.digests) if apart else entry.recipe.validation_split_percentage
             for entry, (_, apart) in pairs
         ]
-        tokenizer = self.training if given is None else tokenizer_fingerprint(given)
-        return {
-            "training text": _digest(training),
-            "held-out text": _digest(held_out),
-            "tokenizer": _digest([tokenizer, self.new_words, self.recipe.mined_words]),
-        }
+        return {"training text": _digest(training), "held-out text": _digest(held_out)}
 
     @cached_property
     def corpus_splits(self) -> list[CorpusSplit]:

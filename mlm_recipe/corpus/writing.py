@@ -84,7 +84,14 @@ class CorpusWriter(ExitStack):
         workers = min(workers, total // CHARACTERS_PER_WORKER)
         done = self.journal["characters"]
         with tqdm(
-            desc="Tokenising", total=total, initial=done, unit="char", unit_scale=True, disable=None
+            desc="Tokenising",
+            total=total,
+            initial=done,
+            unit="char",
+            unit_scale=True,
+            disable=None,
+            delay=2,
+            leave=False,
         ) as bar:
             for pieces, batch in encode_batches(encoder, self._batches(), workers):
                 self._add(pieces, batch)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mlm_recipe.config.command_options import CompareOptions, FinetuneOptions
-from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.config.recipe import TARGET_KINDS, Recipe
 from mlm_recipe.corpus.splitting import text_hash
 from mlm_recipe.evaluation.held_out import MASK_KEYS, held_out_scores, with_own_text
 from mlm_recipe.evaluation.scorer import Scorer
@@ -16,12 +16,11 @@ from mlm_recipe.evaluation.tasks.finetuning import TaskFitter
 from mlm_recipe.evaluation.tasks.loading import load_task
 from mlm_recipe.evaluation.tasks.records import task_files
 from mlm_recipe.files import read_json, write_json
-from mlm_recipe.models.language import KINDS
 from mlm_recipe.run_folder import RUN_FILE
 
 SCORES_FILE = "scores.json"
 # From a run's results. Losses compare only between variants that are scored on the same targets.
-BY_KIND = tuple(f"eval_mlm_{kind}_loss" for kind in KINDS)
+BY_KIND = tuple(f"eval_mlm_{kind}_loss" for kind in TARGET_KINDS)
 LOSSES = ("eval_mlm_loss", *BY_KIND, "eval_clm_loss", "eval_rtd_loss")
 COSTS = ("signal_density", "targets_per_gigaflop", "parameters", "train_tokens", "train_runtime")
 
@@ -37,7 +36,7 @@ class RunScorer:
 
     def scores(self, recipe: Recipe, results: dict[str, Any]) -> dict[str, float]:
         """What takes time is kept in the run's folder, under a key of all that it depends on."""
-        folder = Path(str(recipe.output_dir)).expanduser()
+        folder = recipe.folder
         kept = read_json(folder / SCORES_FILE)["scores"] if (folder / SCORES_FILE).exists() else {}
         scores = {key: results[key] for key in (*LOSSES, *COSTS) if results.get(key) is not None}
 
@@ -133,7 +132,9 @@ def _finding(key: str, best: str, margins: dict[str, bool | None]) -> dict[str, 
     if None in margins.values():
         text = f"{key}: {best} is ahead, but with one seed that may be chance."
     elif close:
-        text = f"{key}: {best} is ahead, but within the spread over seeds of {' and '.join(close)}."
+        text = (
+            f"{key}: {best} is ahead, but within the standard deviation over seeds of {' and '.join(close)}."
+        )
     else:
-        text = f"{key}: {best} is best, by more than the spread over seeds."
+        text = f"{key}: {best} is best, by more than the standard deviation over seeds."
     return {"metric": key, "best": best, "is_clear": not close, "text": text}

@@ -1,31 +1,17 @@
 """A few sentences with one token hidden, and the model's guesses."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.store import TokenStore
+from mlm_recipe.evaluation.guesses import FilledMask
 from mlm_recipe.models.pretraining import PretrainingModel
 
 SHORTEST, LONGEST, MOST_TRIES = 8, 28, 2000
-
-
-class FilledMask(NamedTuple):
-    before: str
-    answer: str
-    after: str
-    guesses: list[tuple[str, float]]
-
-    @property
-    def text(self) -> str:
-        return " ".join(f"{self.before}[MASK]{self.after}".split())
-
-    @property
-    def guess_list(self) -> str:
-        return ", ".join(f"{word} {probability:.0%}" for word, probability in self.guesses)
 
 
 def best_guesses(logits: torch.Tensor, tokenizer: Any, number: int) -> list[tuple[str, float]]:

@@ -5,12 +5,12 @@ from typing import Any
 
 from mlm_recipe.collation.sampler import held_out_streams
 from mlm_recipe.collation.template import Template
-from mlm_recipe.config.command_options import TEXT_KEYS
+from mlm_recipe.config.command_options import TEXT_KEYS, EvaluateOptions
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.corpus.statistics import count_tokens
 from mlm_recipe.corpus.tokenization.tokenizer import id_count
-from mlm_recipe.evaluation.likelihood import pseudo_perplexities, sample_sentences
+from mlm_recipe.evaluation.likelihood import minimal_pair_scores, pseudo_perplexities, sample_sentences
 from mlm_recipe.evaluation.overlap import overlap_rule_accuracy
 from mlm_recipe.evaluation.scorer import Scorer
 from mlm_recipe.messages import RecipeError
@@ -33,8 +33,19 @@ def with_own_text(model: str, keys: dict[str, Any]) -> dict[str, Any]:
     } | keys
 
 
-def has_text(scorer: Scorer) -> bool:
-    return any(getattr(scorer.recipe, key) for key in SOURCES)
+def model_scores(
+    model: str, keys: dict[str, Any], options: EvaluateOptions, pairs: list[Path]
+) -> dict[str, float]:
+    scorer = Scorer(model, keys if pairs else with_own_text(model, keys))
+    has_text = any(getattr(scorer.recipe, key) for key in SOURCES)
+    if not pairs and not has_text:
+        raise RecipeError(
+            "Name what to score the model on, with --eval_files, --dataset_name or --minimal_pairs."
+        )
+    metrics = held_out_scores(scorer, options.max_pseudo_sentences) if has_text else {}
+    if pairs:
+        metrics |= {f"eval_{k}": v for k, v in minimal_pair_scores(scorer, pairs, options.max_pairs).items()}
+    return metrics
 
 
 def held_out_scores(scorer: Scorer, pseudo_sentences: int) -> dict[str, float]:

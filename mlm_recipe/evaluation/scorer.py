@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlm_recipe.collation.masking import Masker
+from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.sampler import ShuffledStream
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.corpus.tokenization.encoding import DocumentEncoder
-from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer, ordinary_table
+from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.backbones import is_causal, longest_sequence
-from mlm_recipe.models.detection import GENERATOR_FOLDER
 from mlm_recipe.models.pretrained import pretrained_model, stored_config
 from mlm_recipe.models.vocabulary import own_tokenizer
+from mlm_recipe.run_folder import GENERATOR_FOLDER
 from mlm_recipe.training import devices
-from mlm_recipe.training.held_out import HeldOutPass
-from mlm_recipe.training.metrics import to_metrics
+from mlm_recipe.training.held_out import HeldOutScorer
+from mlm_recipe.training.metrics import TokenCounter, to_metrics
 
 USUAL_LENGTH = 128
 
@@ -52,9 +52,8 @@ class Scorer:
             )
         self.model = model.to(self.device).eval()
         self.batch_size = self.recipe.per_device_eval_batch_size or 16
-        is_ordinary = torch.from_numpy(ordinary_table(self.tokenizer))
-        self.held_out_pass = HeldOutPass(
-            self.model, is_ordinary, self.tokenizer.pad_token_id, self.batch_size, self.device, self._running
+        self.held_out_scorer = HeldOutScorer(
+            self.model, TokenCounter(self.tokenizer), self.batch_size, self.device, self._running
         )
 
     @cached_property
@@ -65,7 +64,7 @@ class Scorer:
         return torch.autocast(self.device, self.dtype, enabled=self.dtype != torch.float32)
 
     def held_out_metrics(self, streams: Sequence[ShuffledStream]) -> dict[str, float]:
-        totals = self.held_out_pass.text_totals(streams, Masker.from_recipe(self.tokenizer, self.recipe))
+        totals = self.held_out_scorer.text_totals(streams, recipe_collator(self.tokenizer, self.recipe))
         targets = int(totals["mlm_count"] + totals["clm_count"])
         return to_metrics(totals, self.model.loss_weights) | {"targets": targets}
 

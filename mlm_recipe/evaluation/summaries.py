@@ -8,13 +8,13 @@ Summary = dict[str, Any]
 
 
 def summarised(values: Sequence[float]) -> Summary:
-    """The spread is the standard deviation, which one value does not have."""
-    spread = statistics.stdev(values) if len(values) > 1 else None
-    return {"mean": statistics.fmean(values), "std": spread, "values": list(values)}
+    """One value has no standard deviation."""
+    deviation = statistics.stdev(values) if len(values) > 1 else None
+    return {"mean": statistics.fmean(values), "std": deviation, "values": list(values)}
 
 
 def is_clear(first: Summary, second: Summary) -> bool | None:
-    """Whether the means differ by more than their two spreads together, if that can be told."""
+    """Whether the means differ by more than their standard deviations together, if that can be told."""
     if first["std"] is None or second["std"] is None:
         return None
     return bool(abs(first["mean"] - second["mean"]) > first["std"] + second["std"])

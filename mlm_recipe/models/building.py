@@ -1,17 +1,23 @@
 """The public model builder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 from transformers import AutoModelForMaskedLM
 
-from mlm_recipe.config.checks import check_mix, checked_value
+from mlm_recipe.collation.examples import as_examples
+from mlm_recipe.config.checks import check_mix
+from mlm_recipe.config.keys import checked_value
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenization.tokenizer import check_tokenizer, ordinary_table
-from mlm_recipe.models.backbones import backbone_of
+from mlm_recipe.messages import RecipeError
+from mlm_recipe.models.backbones import backbone_of, known_backbone
 from mlm_recipe.models.configuring import network_configs
 from mlm_recipe.models.detection import ReplacedTokenDetector, discriminator_class
 from mlm_recipe.models.general import GeneralLanguageModel
+from mlm_recipe.models.init.counts import MOST_TOKENS, start_from_counts
+from mlm_recipe.models.init.neighbours import look_at_neighbours
 from mlm_recipe.models.language import LanguageModel, language_class
 from mlm_recipe.models.pretraining import PretrainingModel
 
@@ -28,37 +34,63 @@ def build_model(
     generator_config: Mapping[str, Any] | None = None,
     rtd_loss_weight: float = 50.0,
     bidirectional_clm: bool = False,
+    attention_init: str = "stock",
+    embedding_init: str = "stock",
+    corpus: Iterable[Any] | None = None,
 ) -> PretrainingModel:
-    """A new model with stock initial weights, sized for the tokenizer.
+    """A new model, sized for the tokenizer.
 
     Args:
         model_type: "bert", "roberta", "albert", "electra", "modernbert" or, for "clm", "gpt2".
         tokenizer: Gives the vocabulary size and the special ids.
         model_config: Fields of the stock config. The rest keep their stock defaults.
         objective: "mlm", "rtd" or "clm". Give the collator the same one.
-        pair_task: "nsp" or "sop" adds a pair head.
+        pair_task: "nsp" or "sop" adds a pair head. Give the collator the same one.
         max_seq_length: The longest sequence, if the position table should be checked or sized for it.
         generator_size: For "rtd", the generator's width as a share of the model's.
         generator_config: For "rtd", fields of the generator's ELECTRA config.
         rtd_loss_weight: For "rtd", the weight of the discriminator's loss.
         bidirectional_clm: For "clm", allows an encoder, which learns only to copy the answer.
+        attention_init: "neighbours" starts the heads looking at nearby tokens, as recipes do.
+        embedding_init: "counts" starts the embeddings from the counts in `corpus`, as recipes do.
+        corpus: For "counts", the training examples.
     """
-    keys = {"objective": objective, "pair_task": pair_task, "bidirectional_clm": bidirectional_clm}
-    checked = {
-        key: checked_value(key, value)
-        for key, value in (
-            keys | {"generator_size": generator_size, "rtd_loss_weight": rtd_loss_weight}
-        ).items()
+    keys: dict[str, Any] = {
+        "objective": objective,
+        "pair_task": pair_task,
+        "bidirectional_clm": bidirectional_clm,
     }
+    keys |= {"generator_size": generator_size, "rtd_loss_weight": rtd_loss_weight}
+    keys |= {"attention_init": attention_init, "embedding_init": embedding_init}
+    keys = {key: checked_value(key, value) for key, value in keys.items()}
+    if (keys["embedding_init"] == "counts") != (corpus is not None):
+        raise RecipeError("embedding_init 'counts' counts the tokens of `corpus`. Give both, or neither.")
+    needs_bias = keys["attention_init"] == "neighbours" and known_backbone(model_type).rotary
+    fields = ({"attention_bias": True} if needs_bias else {}) | dict(model_config or {})
     recipe = Recipe(
-        model_type=model_type,
-        model_config=dict(model_config or {}),
-        generator_config=dict(generator_config or {}),
-        **checked,
+        model_type=model_type, model_config=fields, generator_config=dict(generator_config or {}), **keys
     )
     check_mix(recipe.objective, recipe.pair_task)
     check_tokenizer(tokenizer, recipe.objective)
-    return new_model(recipe, tokenizer, max_seq_length)
+    model = new_model(recipe, tokenizer, max_seq_length)
+    if corpus is not None:
+        ids = _real_tokens(corpus, tokenizer)
+        start_from_counts(model, [(ids, 1.0)], np.bincount(ids))
+    if recipe.attention_init == "neighbours":
+        look_at_neighbours(model)
+    return model
+
+
+def _real_tokens(corpus: Iterable[Any], tokenizer: Any) -> np.ndarray:
+    is_ordinary, documents, tokens = ordinary_table(tokenizer), [], 0
+    for example in as_examples(corpus, tokenizer):
+        ids = np.asarray(example["input_ids"], dtype=np.uint32)
+        documents.append(ids[is_ordinary[ids]])
+        if (tokens := tokens + len(documents[-1])) >= MOST_TOKENS:
+            break
+    if not tokens:
+        raise RecipeError("`corpus` holds no tokens to count. Pass the training examples.")
+    return np.concatenate(documents)
 
 
 def new_model(recipe: Recipe, tokenizer: Any, max_seq_length: int | None) -> PretrainingModel:
@@ -74,11 +106,11 @@ def new_model(recipe: Recipe, tokenizer: Any, max_seq_length: int | None) -> Pre
 
 def with_objective(recipe: Recipe, tokenizer: Any, stock: Any, generator: Any = None) -> PretrainingModel:
     """Wraps stock models, new or trained."""
-    has_pair_task, mask_id = recipe.pair_task != "none", tokenizer.mask_token_id
+    mask_id = tokenizer.mask_token_id
     if recipe.objective == "rtd":
-        filler = LanguageModel(generator, "mlm", False, mask_id)
+        filler = LanguageModel(generator, "mlm", "none", mask_id)
         return ReplacedTokenDetector(
-            stock, filler, recipe.rtd_loss_weight, has_pair_task, ordinary_table(tokenizer)
+            stock, filler, recipe.rtd_loss_weight, recipe.pair_task, ordinary_table(tokenizer)
         )
     kind = GeneralLanguageModel if backbone_of(stock.config.model_type).is_general else LanguageModel
-    return kind(stock, recipe.objective, has_pair_task, mask_id)
+    return kind(stock, recipe.objective, recipe.pair_task, mask_id)

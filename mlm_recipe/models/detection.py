@@ -12,8 +12,7 @@ from transformers import AutoModel, ElectraForPreTraining
 from mlm_recipe.models.cross_entropy import Sampling
 from mlm_recipe.models.language import LanguageModel
 from mlm_recipe.models.pretraining import Inputs, PretrainingModel, SideHead, Sums
-
-GENERATOR_FOLDER = "generator"
+from mlm_recipe.run_folder import GENERATOR_FOLDER
 
 
 def discriminator_class(config: Any) -> Any:
@@ -28,11 +27,10 @@ class ReplacedTokenDetector(PretrainingModel):
         stock: Any,
         generator: LanguageModel,
         weight: float,
-        has_pair_task: bool,
+        pair_task: str,
         is_ordinary: np.ndarray,
     ) -> None:
-        weights = {"mlm": 1.0, "rtd": weight} | ({"pair": 1.0} if has_pair_task else {})
-        super().__init__(stock, "rtd", weights, side_pair_head=has_pair_task)
+        super().__init__(stock, "rtd", {"mlm": 1.0, "rtd": weight}, pair_task, lacks_pair_head=True)
         is_electra = isinstance(stock, ElectraForPreTraining)
         self.rtd_head = None if is_electra else SideHead(self.config, 1, nn.GELU())
         self.generator = generator

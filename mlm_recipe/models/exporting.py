@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from mlm_recipe.models.backbones import longest_sequence
-from mlm_recipe.models.detection import GENERATOR_FOLDER
 from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.run_folder import GENERATOR_FOLDER
 
 
 def export(model: PretrainingModel, tokenizer: Any, folder: Path) -> None:

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForPreTraining
 
+from mlm_recipe.config.recipe import TARGET_KINDS
 from mlm_recipe.models.backbones import backbone_of, is_causal
 from mlm_recipe.models.cross_entropy import Sampling, Scores, linear_cross_entropy
 from mlm_recipe.models.last_layer import LastLayer
 from mlm_recipe.models.pretraining import Inputs, PretrainingModel, Sums
 
 CHECKED_ONE_IN = 32
-KINDS = ("masked", "random", "kept")
 
 
 def language_class(config: Any, has_pair_task: bool = False) -> Any:
@@ -23,10 +23,9 @@ def language_class(config: Any, has_pair_task: bool = False) -> Any:
 
 
 class LanguageModel(PretrainingModel):
-    def __init__(self, stock: Any, objective: str, has_pair_task: bool, mask_id: int) -> None:
-        weights = {objective: 1.0} | ({"pair": 1.0} if has_pair_task else {})
+    def __init__(self, stock: Any, objective: str, pair_task: str, mask_id: int) -> None:
         lacks_head = backbone_of(stock.config.model_type).pair_head is None
-        super().__init__(stock, objective, weights, side_pair_head=has_pair_task and lacks_head)
+        super().__init__(stock, objective, {objective: 1.0}, pair_task, lacks_head)
         self.mask_id = mask_id
         if self._narrows and self.backbone.narrowed_layer is not None:
             last = self.stock.base_model.get_submodule(self.backbone.layers)[-1]
@@ -49,16 +48,20 @@ class LanguageModel(PretrainingModel):
             sums |= self._pair_sums(self._pair_logits(hidden[targets:]), inputs.pair_labels)
         return sums, scores
 
+    def best_guesses(self, inputs: Inputs) -> Tensor:
+        """The likeliest token at each target."""
+        scored = inputs.targets - 1 if self.objective == "clm" else inputs.targets
+        ids = inputs.input_ids
+        hidden = self.encode(ids, inputs.document_ids, inputs.position_ids, inputs.token_type_ids, scored)[0]
+        return self.stock.get_output_embeddings()(self.backbone.transform(self.stock, hidden)).argmax(1)
+
     def target_losses(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> Tensor:
         return self.predict(Inputs(input_ids, labels, self.find_targets(labels), attention_mask))[1].losses
 
     def _token_sums(self, hidden: Tensor, inputs: Inputs, sampling: Sampling | None) -> tuple[Sums, Scores]:
         task, decoder = self.objective, self.stock.get_output_embeddings()
-        labels, candidates, correction = (
-            inputs.labels.take(inputs.targets),
-            inputs.candidates,
-            inputs.log_q_correction,
-        )
+        labels = inputs.labels.take(inputs.targets)
+        candidates, correction = inputs.candidates, inputs.log_q_correction
         if candidates is None or correction is None:
             scores = linear_cross_entropy(hidden, decoder.weight, decoder.bias, labels, sampling)
             return self._exact_sums(inputs, labels, scores), scores
@@ -92,7 +95,7 @@ class LanguageModel(PretrainingModel):
         """A random token that happens to be the original counts as kept, which is what the model sees."""
         is_masked, is_kept = seen == self.mask_id, seen == labels
         parts = {"loss_sum": scores.losses, "correct": scores.is_correct, "count": torch.ones_like(labels)}
-        kinds = dict(zip(KINDS, (is_masked, ~is_masked & ~is_kept, is_kept), strict=True))
+        kinds = dict(zip(TARGET_KINDS, (is_masked, ~is_masked & ~is_kept, is_kept), strict=True))
         return {
             f"mlm_{kind}_{part}": (values * is_kind).sum()
             for kind, is_kind in kinds.items()

@@ -1,6 +1,5 @@
 """Starts from a trained model, and keeps every part of it, trained or not."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,24 +16,14 @@ from mlm_recipe.messages import RecipeError, log, suggestion, summary
 from mlm_recipe.models.backbones import BACKBONES, backbone_of
 from mlm_recipe.models.building import with_objective
 from mlm_recipe.models.configuring import SIZE_FIELDS, check_use, generator_config
-from mlm_recipe.models.detection import GENERATOR_FOLDER, discriminator_class
+from mlm_recipe.models.detection import discriminator_class
 from mlm_recipe.models.language import language_class
 from mlm_recipe.models.pretraining import PretrainingModel, SideHead
 from mlm_recipe.models.vocabulary import fit_vocabulary
+from mlm_recipe.run_folder import GENERATOR_FOLDER
 
 PAIR_HEADS = ("seq_relationship", "sop_classifier")
 SIDE_HEADS = ("pair_head", "rtd_head")
-
-
-def model_identity(name: str) -> str:
-    """A folder by its weights, wherever it has moved; a Hub model by its name."""
-    if not (folder := Path(name).expanduser()).is_dir():
-        return name
-    digest = hashlib.sha256()
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        with path.open("rb") as stream:
-            digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()[:24]
 
 
 @contextmanager

@@ -65,14 +65,22 @@ class PretrainingModel(nn.Module):
     main_input_name = "input_ids"
 
     def __init__(
-        self, stock: Any, objective: str, loss_weights: dict[str, float], side_pair_head: bool
+        self,
+        stock: Any,
+        objective: str,
+        loss_weights: dict[str, float],
+        pair_task: str,
+        lacks_pair_head: bool,
     ) -> None:
         super().__init__()
         self.stock, self.config = stock, stock.config
-        self.objective, self.loss_weights = objective, loss_weights
+        self.objective, self.pair_task = objective, pair_task
+        self.loss_weights = loss_weights | ({} if pair_task == "none" else {"pair": 1.0})
         self._compiled: Any = None
         self.untrained_heads: list[str] = []  # of a trained model, those that its files lacked
-        self.pair_head = SideHead(self.config, 2, nn.Tanh()) if side_pair_head else None
+        self.pair_head = (
+            SideHead(self.config, 2, nn.Tanh()) if lacks_pair_head and pair_task != "none" else None
+        )
         # These change how the stock model computes, not what it computes or saves.
         if not self.backbone.is_general:
             self.stock.set_attn_implementation(TUNED)
@@ -135,6 +143,11 @@ class PretrainingModel(nn.Module):
         if inputs.pair_labels is not None and "pair" not in self.loss_weights:
             raise RecipeError(
                 "The batch has pair labels but the model has no pair head. Build it with pair_task."
+            )
+        if inputs.pair_labels is None and self.pair_task != "none" and self.training:
+            raise RecipeError(
+                f"The model's pair_task is {self.pair_task}, but the batch has no pair labels, so its pair "
+                "head would never train. Give the collator the same pair_task, or the model none."
             )
         sums, terms = self._sums(inputs), []
         for number, (task, weight) in enumerate(self.loss_weights.items()):

@@ -2,45 +2,26 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from transformers import get_scheduler
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import RecipeError, summary
-from mlm_recipe.planning.budget import Budget
 
 CLOCK_TICKS = 100_000  # a time budget is this many imaginary steps
 DEFAULT_DECAY_SHARE = 0.5
 
 
-class Rates:
-    """Stands in for a scheduler. It has no state, so a skipped step or a larger budget cannot put it out."""
-
-    def __init__(self, optimizer: Any, factor: Callable[[int], float]) -> None:
-        self.optimizer, self.factor = optimizer, factor
-        self.peaks = [group["lr"] for group in optimizer.param_groups]
-
-    def set_step(self, step: int) -> None:
-        factor = self.factor(step)
-        for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
-            group["lr"] = peak * factor
-
-    def get_last_lr(self) -> list[float]:
-        return [group["lr"] for group in self.optimizer.param_groups]
-
-    def step(self) -> None:
-        """The Trainer calls this."""
-
-
-def rate_factor(recipe: Recipe, budget: Budget) -> Callable[[int], float]:
-    """From a step to the share of the peak rate."""
-    if budget.max_seconds is None:
-        return stock_shape(recipe, budget.max_steps)
+def learning_rate_factor(
+    recipe: Recipe, max_steps: int, progress: Callable[[int], float]
+) -> Callable[[int], float]:
+    """From a step to the share of the peak learning rate. `progress` is the share of the budget spent."""
+    if recipe.max_seconds is None:
+        return stock_shape(recipe, max_steps)
     ramp = recipe.warmup_steps if recipe.warmup_steps >= 1 else 0  # real steps, so not part of the shape
     shape = stock_shape(recipe.replace(warmup_steps=0) if ramp else recipe, CLOCK_TICKS)
-    return lambda step: shape(int(budget.progress(step) * CLOCK_TICKS)) * (min(1, step / ramp) if ramp else 1)
+    return lambda step: shape(int(progress(step) * CLOCK_TICKS)) * (min(1, step / ramp) if ramp else 1)
 
 
 def stock_shape(recipe: Recipe, steps: int) -> Callable[[int], float]:

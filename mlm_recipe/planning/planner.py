@@ -1,4 +1,4 @@
-"""Chooses what a recipe leaves open: the model's shape, the batch and the rates.
+"""Chooses what a recipe leaves open: the model's shape, the batch and the learning rates.
 
 Only a time budget consults the hardware. With any other, the same recipe is the same experiment
 everywhere. docs/performance.md gives the rule and the range over which it was measured.
@@ -13,19 +13,19 @@ from transformers import AutoConfig
 from mlm_recipe.collation.sampler import Stream
 from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
 from mlm_recipe.corpus.tokenization.tokenizer import id_count
+from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import backbone_of, shape_of
 from mlm_recipe.models.configuring import generator_fields
 from mlm_recipe.models.flops import flops_per_token, layer_weights
+from mlm_recipe.optim.building import BASE_ADAM_ONLY_LEARNING_RATE, learning_rates, width_scale
 from mlm_recipe.planning.shapes import SHAPES, with_shape
-from mlm_recipe.training.arguments import stated_batch_size
 
 DEFAULT_SECONDS, MOST_DEFAULT_EPOCHS = 600.0, 40.0
-MOST_ADAPTING_EPOCHS, ADAPTING_RATE, ADAPTING_WIDTH = 5.0, 1e-4, 768
+MOST_ADAPTING_EPOCHS, ADAPTING_LEARNING_RATE, ADAPTING_WIDTH = 5.0, 1e-4, 768
 TOKENS_PER_WEIGHT = 24  # a shape is affordable if the budget trains it on this many
 CORPUS_TOKENS_PER_WEIGHT = 2
 # Measured at this scale, and moved from it by power laws.
-BASE_TOKENS, BASE_BATCH_TOKENS, BASE_STEPS, BASE_WIDTH = 2e6, 2048, 2500, 128
-BASE_RATE, BASE_MUON_RATE, BASE_ADAM_ONLY_RATE = 0.004, 0.01, 0.002
+BASE_TOKENS, BASE_BATCH_TOKENS, BASE_STEPS = 2e6, 2048, 2500
 MOST_BATCH_TOKENS = 2**21
 GROWTH_STEPS_NEEDED, GROWTH_SHARE = 1000, 0.4
 CANDIDATES_PER_WIDTH = 4
@@ -39,14 +39,20 @@ EVALUATION_SHARE, MOST_EVALUATIONS = 0.015, 20
 
 
 @dataclass(frozen=True)
-class Workload:
-    tokenizer: Any
-    layout: Stream  # at the full sequence length
-    held_out_rows: int
+class Hardware:
     device: str
     precision: str
     processes: int
     flops_per_second: float  # of one process's matrix products
+    activation_bytes: float = 4e9  # that a micro-batch may take, unless the device says how much it has
+
+
+@dataclass(frozen=True)
+class Workload:
+    tokenizer: Any
+    stream: Stream  # at the full sequence length
+    held_out_sequences: int
+    hardware: Hardware
     trained_configs: list[Any] | None = None  # of a model that is continued, whose shape is settled
 
 
@@ -57,15 +63,15 @@ class Draft:
     recipe: Recipe
     tokens: float
     weights: int
-    width: int
+    config: Any
     flops_per_token: float
 
 
-def plan(recipe: Recipe, workload: Workload) -> Recipe:
+def choose_open_keys(recipe: Recipe, workload: Workload) -> Recipe:
     if all(getattr(recipe, key) is None for key in BUDGET_KEYS):
         timed = recipe.replace(max_seconds=DEFAULT_SECONDS)
         epochs = MOST_ADAPTING_EPOCHS if workload.trained_configs else MOST_DEFAULT_EPOCHS
-        is_small = _largest_affordable(timed, workload).tokens > epochs * workload.layout.tokens
+        is_small = _largest_affordable(timed, workload).tokens > epochs * workload.stream.tokens
         recipe = recipe.replace(num_train_epochs=epochs) if is_small and not recipe.streaming else timed
     draft = _largest_affordable(recipe, workload)
     chosen = draft.recipe
@@ -74,21 +80,18 @@ def plan(recipe: Recipe, workload: Workload) -> Recipe:
     assert chosen.global_batch_size is not None
     steps = draft.tokens / (chosen.global_batch_size * _mean_length(chosen))
 
-    scale = min(1, BASE_WIDTH / draft.width) ** 0.5 * min(1, BASE_STEPS / steps) ** 0.25
+    width = shape_of(draft.config).width
+    scale = width_scale(width) * min(1, BASE_STEPS / steps) ** 0.25
     if workload.trained_configs:
-        scale = ADAPTING_RATE / BASE_ADAM_ONLY_RATE * ADAPTING_WIDTH / draft.width
-    is_muon = recipe.optim == "muon"
+        scale = ADAPTING_LEARNING_RATE / BASE_ADAM_ONLY_LEARNING_RATE * ADAPTING_WIDTH / width
     # Scoring a token costs about a third of training on it, and more if training samples the softmax.
     evaluation_tokens = (
-        workload.held_out_rows * recipe.max_seq_length / (2 if chosen.softmax_candidates else 3)
+        workload.held_out_sequences * recipe.max_seq_length / (2 if chosen.softmax_candidates else 3)
     )
     evaluations = min(MOST_EVALUATIONS, int(EVALUATION_SHARE * draft.tokens / max(1, evaluation_tokens)))
-    choices: dict[str, Any] = {
-        "learning_rate": _rounded((BASE_RATE if is_muon else BASE_ADAM_ONLY_RATE) * scale),
-        "muon_learning_rate": _rounded(BASE_MUON_RATE * scale) if is_muon else None,
-        "eval_steps": 1 / evaluations if evaluations > 1 else None,
-    }
-    if stated_batch_size(recipe) is None and steps >= GROWTH_STEPS_NEEDED:
+    choices: dict[str, Any] = learning_rates(recipe.optim, scale)
+    choices["eval_steps"] = 1 / evaluations if evaluations > 1 else None
+    if stated_batch_size(recipe, workload.hardware.processes) is None and steps >= GROWTH_STEPS_NEEDED:
         smallest = math.ceil(BASE_BATCH_TOKENS / recipe.max_seq_length)
         if (initial := max(smallest, chosen.global_batch_size // 4)) < chosen.global_batch_size:
             choices["initial_batch_size"] = initial
@@ -108,7 +111,7 @@ def _largest_affordable(recipe: Recipe, workload: Workload) -> Draft:
             break  # a pinned width should not get the depth of a far wider model
         draft = _draft(recipe, workload, layers, width)
         if draft.weights > min(
-            draft.tokens / TOKENS_PER_WEIGHT, workload.layout.tokens / CORPUS_TOKENS_PER_WEIGHT
+            draft.tokens / TOKENS_PER_WEIGHT, workload.stream.tokens / CORPUS_TOKENS_PER_WEIGHT
         ):
             break
         best = draft
@@ -125,58 +128,60 @@ def _configs(recipe: Recipe, workload: Workload) -> list[Any]:
 
 
 def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft:
-    recipe, length = (
-        recipe if workload.trained_configs else with_shape(recipe, layers, width),
-        _mean_length(recipe),
-    )
+    recipe = recipe if workload.trained_configs else with_shape(recipe, layers, width)
+    length, hardware = _mean_length(recipe), workload.hardware
     configs = workload.trained_configs or _configs(recipe, workload)
     config, (layers, width, _) = configs[0], shape_of(configs[0])
     if recipe.softmax_candidates is None:
         drawn = CANDIDATES_PER_WIDTH * width
         # It learns a little less from each token, so it pays only where time is the limit.
-        pays = recipe.max_seconds and workload.device == "cpu" and 4 * drawn <= config.vocab_size
+        pays = recipe.max_seconds and hardware.device == "cpu" and 4 * drawn <= config.vocab_size
         recipe = recipe.replace(softmax_candidates=drawn if pays else 0)
     # A step's targets add about as many candidates as are drawn.
     candidates = min(2 * (recipe.softmax_candidates or config.vocab_size), config.vocab_size)
     density = 1.0 if recipe.objective == "clm" else recipe.masking_probability(0.5)
     flops = flops_per_token(configs, length, density, candidates)
 
-    sequences = stated_batch_size(recipe)
+    sequences = stated_batch_size(recipe, workload.hardware.processes)
     if recipe.max_steps:
         # The batch sets the tokens here, so it is the one that the rule would give for them.
-        sequences = sequences or _batch_rows(
+        sequences = sequences or _batch_size(
             BASE_BATCH_TOKENS**2 * recipe.max_steps**2 / BASE_TOKENS, recipe, workload
         )
         tokens = float(recipe.max_steps * sequences * length)
     elif recipe.max_seconds:
-        efficiency = EFFICIENCY["cpu" if workload.device == "cpu" else "accelerator"][workload.precision]
-        speed = workload.flops_per_second * efficiency * workload.processes / flops
-        sequences = sequences or _batch_rows(speed * recipe.max_seconds, recipe, workload)
-        if workload.device != "cpu":
+        efficiency = EFFICIENCY["cpu" if hardware.device == "cpu" else "accelerator"][hardware.precision]
+        speed = hardware.flops_per_second * efficiency * hardware.processes / flops
+        sequences = sequences or _batch_size(speed * recipe.max_seconds, recipe, workload)
+        if hardware.device != "cpu":
             speed = min(speed, sequences * length / (ACCELERATOR_SECONDS_PER_LAYER * (layers + 2)))
         tokens = speed * recipe.max_seconds
     else:
-        tokens = recipe.max_tokens or (recipe.num_train_epochs or 0) * workload.layout.tokens
+        tokens = recipe.max_tokens or (recipe.num_train_epochs or 0) * workload.stream.tokens
         tokens = tokens or (recipe.max_flops or 0) / flops
-        sequences = sequences or _batch_rows(tokens, recipe, workload)
+        sequences = sequences or _batch_size(tokens, recipe, workload)
     return Draft(
-        recipe.replace(global_batch_size=sequences), tokens, layers * sum(layer_weights(config)), width, flops
+        recipe.replace(global_batch_size=sequences),
+        tokens,
+        layers * sum(layer_weights(config)),
+        config,
+        flops,
     )
 
 
-def _batch_rows(tokens: float, recipe: Recipe, workload: Workload) -> int:
+def _batch_size(tokens: float, recipe: Recipe, workload: Workload) -> int:
     """Batch and step count both grow with the square root of the tokens."""
-    least = BASE_BATCH_TOKENS
+    least, hardware = BASE_BATCH_TOKENS, workload.hardware
     if recipe.max_seconds:
-        least = workload.processes * (
-            BASE_BATCH_TOKENS if workload.device == "cpu" else ACCELERATOR_BATCH_TOKENS
+        least = hardware.processes * (
+            BASE_BATCH_TOKENS if hardware.device == "cpu" else ACCELERATOR_BATCH_TOKENS
         )
     wanted = min(
-        BASE_BATCH_TOKENS * (tokens / BASE_TOKENS) ** 0.5, MOST_BATCH_TOKENS, workload.layout.tokens / 100
+        BASE_BATCH_TOKENS * (tokens / BASE_TOKENS) ** 0.5, MOST_BATCH_TOKENS, workload.stream.tokens / 100
     )
     sequences = math.ceil(max(least, wanted) / _mean_length(recipe))
     sequences = 8 * round(sequences / 8) if sequences > 8 else sequences
-    return max(min(sequences, len(workload.layout)), recipe.initial_batch_size or 1)
+    return max(min(sequences, len(workload.stream)), recipe.initial_batch_size or 1)
 
 
 def _mean_length(recipe: Recipe) -> int:
@@ -184,5 +189,14 @@ def _mean_length(recipe: Recipe) -> int:
     return round(recipe.max_seq_length - shorter)
 
 
-def _rounded(rate: float) -> float:
-    return float(f"{rate:.2g}")
+def stated_batch_size(recipe: Recipe, processes: int) -> int | None:
+    """The global batch, if the recipe gives or implies it."""
+    per_device, micro_batches = recipe.per_device_train_batch_size, recipe.gradient_accumulation_steps
+    implied = per_device and per_device * (micro_batches or 1) * processes
+    if recipe.global_batch_size and implied and micro_batches and implied != recipe.global_batch_size:
+        raise RecipeError(
+            f"global_batch_size is {recipe.global_batch_size}, but per_device_train_batch_size × "
+            f"gradient_accumulation_steps × processes is {per_device} × {micro_batches} × {processes} = "
+            f"{implied}. Leave one of the keys out."
+        )
+    return recipe.global_batch_size or implied

@@ -77,11 +77,15 @@ def checked_configs(recipe: Recipe, tokenizer: Any) -> list[Any]:
     return network_configs(with_shape(recipe, *SHAPES[0]), tokenizer, recipe.max_seq_length)
 
 
-def with_supported_packing(recipe: Recipe) -> Recipe:
+def can_pack(recipe: Recipe) -> bool:
     name = recipe.model_name_or_path
-    if not (name and recipe.packing and backbone_of(kind := stored_config(name).model_type).is_general):
+    return not (name and backbone_of(stored_config(name).model_type).is_general)
+
+
+def with_supported_packing(recipe: Recipe) -> Recipe:
+    if not recipe.packing or can_pack(recipe):
         return recipe
     log.info(
-        f"A {kind} takes the slower general path: one document a sequence, and logits at every position."
+        "This model takes the slower general path: one document a sequence, and logits at every position."
     )
     return recipe.replace(packing=False)

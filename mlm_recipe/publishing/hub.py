@@ -1,17 +1,15 @@
 """Talks to the Hugging Face Hub, with the user's usual login."""
 
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.utils import validate_repo_id
+from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
 from mlm_recipe.messages import RecipeError, log, summary
 from mlm_recipe.publishing.upload import files_to_upload
 
-Result = TypeVar("Result")
 WAITS, LONGEST_WAIT = (1, 3, 8), 120  # seconds before each new try
 LOG_IN = "Log in with 'hf auth login', using a token that may write"
 
@@ -20,24 +18,35 @@ def _status(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _with_retries(request: Callable[[], Result]) -> Result:
-    """Again after a rate limit, a server's error or a lost connection."""
-    for wait in WAITS:
-        try:
-            return request()
-        except Exception as error:
-            status = _status(error)
-            is_lost = status is None and not isinstance(error, ValueError | OSError)
-            if not (is_lost or status == 429 or (status or 0) >= 500):
-                raise
-            asked = getattr(getattr(error, "response", None), "headers", {}).get("Retry-After", "")
-            seconds = min(int(asked), LONGEST_WAIT) if asked.isdecimal() else wait
-            log.warning(
-                f"The Hub {f'answered {status}' if status else 'did not answer'}. Trying again in {seconds} "
-                "s."
-            )
-            time.sleep(seconds)
-    return request()
+def _may_pass(error: Any) -> bool:
+    """A rate limit, a server's error or a lost connection."""
+    if (status := _status(error)) is None:
+        return isinstance(error, Exception) and not isinstance(error, ValueError | OSError)
+    return status == 429 or status >= 500
+
+
+def _wait(attempt: Any) -> int:
+    error = attempt.outcome.exception()
+    asked = getattr(getattr(error, "response", None), "headers", {}).get("Retry-After", "")
+    return (
+        min(int(asked), LONGEST_WAIT)
+        if asked.isdecimal()
+        else WAITS[(attempt.attempt_number - 1) % len(WAITS)]
+    )
+
+
+def _tell(attempt: Any) -> None:
+    answer = f"answered {status}" if (status := _status(attempt.outcome.exception())) else "did not answer"
+    log.warning(f"The Hub {answer}. Trying again in {attempt.upcoming_sleep:g} s.")
+
+
+_with_retries = Retrying(
+    retry=retry_if_exception(_may_pass),
+    stop=stop_after_attempt(len(WAITS) + 1),
+    wait=_wait,
+    before_sleep=_tell,
+    reraise=True,
+)
 
 
 def _reason(error: Exception) -> str:
@@ -102,11 +111,11 @@ def push_model(folder: Path, repo_id: str, is_public: bool) -> str:
 
 def _create(api: Any, repo_id: str, is_public: bool) -> None:
     try:
-        _with_retries(lambda: api.create_repo(repo_id, private=not is_public))
+        _with_retries(api.create_repo, repo_id, private=not is_public)
     except Exception as error:
         if _status(error) not in (403, 409):  # it exists, or a token may write to it but create nothing
             raise
-        is_private = _with_retries(lambda: api.model_info(repo_id)).private
+        is_private = _with_retries(api.model_info, repo_id).private
         if is_private is False and not is_public:
             raise RecipeError(
                 f"{repo_id} exists and anyone can see it. To upload there, add --public, or set "

@@ -7,10 +7,11 @@ from typing import Any, Self
 
 import yaml
 
+from mlm_recipe.evaluation.guesses import FilledMask
 from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError, summary
 from mlm_recipe.run_folder import METRICS_FILE, RECIPE_FILE, RESULTS_FILE
-from mlm_recipe.training.health import LEARNED_MARGIN, ignores_word_order, loss_to_judge
+from mlm_recipe.training.scores import LEARNED_MARGIN, ignores_word_order, loss_to_judge
 
 FINDINGS_FILE, FINDINGS_VERSION = "findings.json", 1
 
@@ -60,6 +61,11 @@ class RunRecord:
     def baseline(self) -> float | None:
         return self.latest.get("word_frequency_loss", self.latest.get("eval_word_frequency_loss"))
 
+    @property
+    def held_out_examples(self) -> list[FilledMask]:
+        is_held_out = self.findings.get("examples_from") == "held-out"
+        return [FilledMask(**example) for example in self.findings["examples"]] if is_held_out else []
+
     def verdict(self) -> tuple[str, str]:
         """A grade (good, poor or unknown) and a sentence."""
         latest = self.latest
@@ -81,13 +87,13 @@ class RunRecord:
             "clm": "on next tokens",
         }
         figures = f"a held-out loss of {loss:.2f} {what[self.objective]}, "
-        figures += f"against {baseline:.2f} for word frequencies"
+        figures += f"against {baseline:.2f} for the unigram baseline"
         if loss > baseline - LEARNED_MARGIN:
-            return "poor", f"{state}The model is no better than word frequencies: {figures}."
+            return "poor", f"{state}The model is no better than the unigram baseline: {figures}."
         if evidence := ignores_word_order(latest):
             return (
                 "poor",
-                f"{state}The model is no better than word frequencies: {evidence}. It has {figures}.",
+                f"{state}The model is no better than the unigram baseline: {evidence}. It has {figures}.",
             )
         if self.objective == "rtd":
             detection, trivial = latest["eval_rtd_loss"], latest["eval_rtd_baseline_loss"]

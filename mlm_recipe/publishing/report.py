@@ -26,7 +26,7 @@ SCORES = {
     "eval_mlm_kept_loss": "Loss where it was kept",
     "eval_clm_loss": "Held-out next-token loss",
     "eval_clm_accuracy": "Held-out next-token accuracy",
-    "word_frequency_loss": "Loss of word frequencies alone",
+    "word_frequency_loss": "Loss of the unigram baseline",
     "eval_word_order_gain": "Rise in loss with the words shuffled",
     "eval_rtd_loss": "Held-out detection loss",
     "eval_rtd_baseline_loss": "Trivial detection loss",
@@ -93,7 +93,7 @@ def _charts(runs: Sequence[RunRecord], axis: str) -> Iterator[dict[str, Any] | N
         levels = {
             round(run.baseline, 2) for run in runs if run.baseline and _points(run, f"{task}_loss", axis)
         }
-        baselines = [Line("word frequencies", [(0, level), (end, level)], -1, "dashed") for level in levels]
+        baselines = [Line("unigram baseline", [(0, level), (end, level)], -1, "dashed") for level in levels]
         yield chart(f"{title}, in nats", axis, losses(task) + baselines)
     trivial = [line._replace(label="trivial", colour=-1) for line in lines("rtd_baseline_loss", "", "dashed")]
     yield chart("Detection loss, in nats", axis, losses("rtd") + trivial)

@@ -3,15 +3,15 @@
 import importlib.util
 import math
 import os
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from transformers import TrainerCallback
 
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.evaluation.examples import FilledMask
+from mlm_recipe.evaluation.guesses import FilledMask
 from mlm_recipe.messages import RecipeError, log, summary
+from mlm_recipe.training.scores import is_closing_summary
 
 STEP = "train/global_step"
 
@@ -27,7 +27,7 @@ class WeightsAndBiases:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        folder = Path(str(recipe.output_dir)).expanduser()
+        folder = recipe.folder
         settings: dict[str, Any] = {
             "project": recipe.project or os.environ.get("WANDB_PROJECT", "mlm-recipe"),
             "name": recipe.trainer_options.get("run_name") or folder.resolve().name,
@@ -73,7 +73,7 @@ class TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         # Steps past the checkpoint are about to be done again.
-        folder = Path(str(recipe.output_dir), "tensorboard").expanduser()
+        folder = recipe.folder / "tensorboard"
         self.writer = SummaryWriter(str(folder), purge_step=first_step + 1 if first_step else None)
         self.writer.add_text("recipe", _as_code(f"{key}: {value}" for key, value in recipe.to_dict().items()))
 
@@ -96,21 +96,24 @@ def _as_code(lines: Any) -> str:
 TRACKERS = {"wandb": WeightsAndBiases, "tensorboard": TensorBoard}
 
 
-class Tracking(TrainerCallback):
-    """`describe` gives the resolved recipe and the run's lasting id. A failing tracker never ends a run."""
+def check_trackers(recipe: Recipe) -> None:
+    for name in TRACKERS.keys() & (recipe.report_to or ()):
+        if importlib.util.find_spec(name) is None:
+            raise RecipeError(f"report_to {name} needs its package. Run 'pip install {name}'.")
 
-    def __init__(self, names: Sequence[str], describe: Callable[[], tuple[Recipe, str]]) -> None:
-        self.waiting, self.describe = [name for name in names if name in TRACKERS], describe
-        self.open: list[Any] = []
-        for name in self.waiting:
-            if importlib.util.find_spec(name) is None:
-                raise RecipeError(f"report_to {name} needs its package. Run 'pip install {name}'.")
+
+class Tracking(TrainerCallback):
+    """A tracker that fails never ends a run."""
+
+    def __init__(self, recipe: Recipe, run_id: str, is_main: bool) -> None:
+        self.recipe, self.run_id, self.open = recipe, run_id, list[Any]()
+        self.waiting = [name for name in recipe.report_to or () if name in TRACKERS and is_main]
 
     def _start(self, step: int) -> None:
         while self.waiting:
             name = self.waiting.pop()
             try:
-                self.open.append(TRACKERS[name](*self.describe(), step))
+                self.open.append(TRACKERS[name](self.recipe, self.run_id, step))
             except Exception as error:
                 log.warning(
                     f"{name} did not start ({summary(error)}). The metrics are still in metrics.jsonl."
@@ -128,7 +131,7 @@ class Tracking(TrainerCallback):
         self._start(state.global_step)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if "train_runtime" not in logs:
+        if not is_closing_summary(logs):
             self._tell("log", state.global_step, logs)
 
     def finish(self, results: dict[str, Any], examples: Sequence[FilledMask]) -> None:

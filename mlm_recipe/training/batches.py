@@ -1,66 +1,58 @@
-"""Feeds one process its share of each step's rows."""
+"""Feeds one process its share of each step's sequences."""
 
+import itertools
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from mlm_recipe.collation.masking import UNSCORED, Batch, Masker
+from mlm_recipe.collation.collator import PretrainingCollator
+from mlm_recipe.collation.masking import UNSCORED, Batch
 from mlm_recipe.collation.sampler import Stream
-from mlm_recipe.machine import follow_parent
+from mlm_recipe.machine import STOP_SIGNALS, follow_parent
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.planning.budget import Budget, Lesson
-from mlm_recipe.training.stopping import SIGNALS
-
-Portion = tuple[Lesson, int]  # and which of the step's forward passes, counted over all processes
+from mlm_recipe.planning.budget import Budget, StepSettings
+from mlm_recipe.training.candidates import CandidateSampler
 
 
+@dataclass(frozen=True)
 class MicroBatches(Dataset[Batch]):
-    """A step's rows are dealt to its forward passes as evenly as can be."""
+    """A step's sequences are dealt to its micro-batches, over all processes, as evenly as can be."""
 
-    def __init__(self, streams: Mapping[int, Stream], masker: Masker, pad_id: int, shares: int) -> None:
-        self.streams, self.masker, self.pad_id, self.shares = streams, masker, pad_id, shares
+    streams: Mapping[int, Stream]
+    collator: PretrainingCollator
+    in_a_step: int
 
-    def __getitem__(self, portion: Portion) -> Batch:
-        (length, rows, rate), share = portion
-        mine = rows[len(rows) * share // self.shares : len(rows) * (share + 1) // self.shares]
-        batch = self.masker.batch(self.streams[length].read(mine or rows[:1]), rate)
-        if not mine:  # one row of padding, since a process with no rows must still join the gradient exchange
-            batch["input_ids"].fill_(self.pad_id)
+    def __getitem__(self, address: tuple[StepSettings, int]) -> Batch:
+        (length, positions, probability), number = address
+        mine = positions[
+            len(positions) * number // self.in_a_step : len(positions) * (number + 1) // self.in_a_step
+        ]
+        batch = self.collator(self.streams[length].read(mine or positions[:1]), probability)
+        if not mine:  # only padding, since a process with no sequences must still join the gradient exchange
+            batch["input_ids"].fill_(self.collator.tokenizer.pad_token_id)
             for name in batch.keys() & {"labels", "next_sentence_label"}:
                 batch[name].fill_(UNSCORED)
         return batch
 
 
 def _start_worker(_number: int) -> None:
-    follow_parent(*SIGNALS)  # a launcher signals the workers too, while the run still needs them
+    follow_parent(*STOP_SIGNALS)  # a launcher signals the workers too, while the run still needs them
 
 
-class RunLoader:
-    """Starts at whatever step the run has reached, so a resume skips nothing.
+class PlannedBatches:
+    """A run's `train_dataset`. It starts at whatever step the run has reached, so a resume skips nothing."""
 
-    It has no length, which makes the Trainer treat the whole run as one pass.
-    """
-
-    def __init__(
-        self, batches: MicroBatches, budget: Budget, args: Any, current_step: Callable[[], int]
-    ) -> None:
-        self.batches, self.budget, self.args, self.current_step = batches, budget, args, current_step
+    def __init__(self, budget: Budget, first_step: int, candidates: CandidateSampler | None) -> None:
+        self.budget, self.first_step, self.candidates = budget, first_step, candidates
         self.waited = 0.0  # seconds
         self._reading: Generator[Batch, None, None] | None = None
 
-    def _portions(self) -> Iterator[Portion]:
-        """Made in this process, since under a time budget a lesson depends on the clock."""
-        args = self.args
-        for step in range(self.current_step(), args.max_steps):
-            lesson = self.budget.lesson(step)
-            self.batches.streams[lesson.length].advance(lesson.sequences)
-            for share in range(args.process_index, self.batches.shares, args.world_size):
-                yield lesson, share
-
-    def __iter__(self) -> Iterator[Batch]:
-        self._reading = self._read()
+    def loader(self, collator: PretrainingCollator, args: Any, accelerator: Any) -> Iterator[Batch]:
+        """It has no length, which makes the Trainer treat the whole run as one epoch."""
+        self._reading = self._read(collator, args, accelerator)
         return self._reading
 
     def close(self) -> None:
@@ -68,12 +60,22 @@ class RunLoader:
         if self._reading is not None:
             self._reading.close()
 
-    def _read(self) -> Generator[Batch, None, None]:
-        args, workers = self.args, self.args.dataloader_num_workers
+    def _addresses(self, args: Any, in_a_step: int) -> Iterator[tuple[StepSettings, int]]:
+        """Made in this process, since under a time budget a step's settings depend on the clock."""
+        for step in range(self.first_step, args.max_steps):
+            settings = self.budget.step_settings(step)
+            self.budget.streams[settings.length].advance(settings.sequences)
+            for number in range(args.process_index, in_a_step, args.world_size):
+                yield settings, number
+
+    def _read(
+        self, collator: PretrainingCollator, args: Any, accelerator: Any
+    ) -> Generator[Batch, None, None]:
+        workers, in_a_step = args.dataloader_num_workers, args.gradient_accumulation_steps * args.world_size
         loader = DataLoader(
-            self.batches,
+            MicroBatches(self.budget.streams, collator, in_a_step),
             batch_size=None,
-            sampler=self._portions(),
+            sampler=self._addresses(args, in_a_step),
             num_workers=workers,
             pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
             prefetch_factor=args.dataloader_prefetch_factor,
@@ -82,12 +84,13 @@ class RunLoader:
             worker_init_fn=_start_worker,
         )
         try:
-            batches = iter(loader)
-            while True:
-                asked, batch = time.monotonic(), next(batches, None)
+            remaining = iter(loader)
+            for step in range(self.first_step, args.max_steps):
+                asked = time.monotonic()
+                batches = list(itertools.islice(remaining, args.gradient_accumulation_steps))
                 self.waited += time.monotonic() - asked
-                if batch is None:
-                    return
-                yield batch
+                if self.candidates is not None:
+                    self.candidates.add_to(batches, step, accelerator)
+                yield from batches
         except RecipeError as error:  # from a worker, it comes wrapped in that worker's traceback
             raise RecipeError(str(error).rpartition("RecipeError: ")[2].strip()) from None

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlm_recipe.collation.masking import Batch
+from mlm_recipe.collation.masking import UNSCORED, Batch
 from mlm_recipe.collation.randomness import Purpose, uniform
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.models.init.counts import smoothed_counts
 
 FLATTENING = 0.75  # the power of the counts that the probabilities follow
@@ -25,12 +27,14 @@ class CandidateSampler:
         scales = (drawn - np.arange(vocab_size)) / np.cumsum(descending[::-1])[::-1]
         self.probabilities = np.minimum(1.0, weights * scales.max())
         self.correction, self.seed = -np.log(self.probabilities).astype(np.float32), seed
+        self.latest_count = vocab_size
 
-    def add_to(self, batches: list[Batch], step: int, accelerator: Any) -> int:
-        """Gives the forward passes of one step their candidates, and returns how many there are."""
+    def add_to(self, batches: list[Batch], step: int, accelerator: Any) -> None:
+        """Gives the micro-batches of one step their candidates."""
         is_target = np.zeros(len(self.probabilities), dtype=bool)
         for batch in batches:
-            is_target[batch["labels"].numpy().reshape(-1)[batch["targets"].numpy()]] = True
+            labels = batch["labels"].numpy()
+            is_target[labels[labels != UNSCORED]] = True
         if accelerator.num_processes > 1:
             local = torch.from_numpy(is_target).to(accelerator.device, torch.int32)
             is_target = accelerator.reduce(local, "sum").bool().cpu().numpy()
@@ -40,8 +44,10 @@ class CandidateSampler:
         ids = np.flatnonzero(is_target | is_drawn)
         correction = np.where(is_target[ids], np.float32(0), self.correction[ids])
         for batch in batches:
-            batch["candidates"], batch["log_q_correction"] = (
-                torch.from_numpy(ids),
-                torch.from_numpy(correction),
-            )
-        return len(ids)
+            batch.update(candidates=torch.from_numpy(ids), log_q_correction=torch.from_numpy(correction))
+        self.latest_count = len(ids)
+
+
+def candidate_sampler(recipe: Recipe, corpus: Corpus, vocab_size: int) -> CandidateSampler | None:
+    drawn = recipe.softmax_candidates
+    return CandidateSampler(corpus.token_counts, vocab_size, drawn, recipe.order_seed) if drawn else None

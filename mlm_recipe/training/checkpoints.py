@@ -1,6 +1,5 @@
-"""Checkpoint folders: sealed when whole, and verified before use."""
+"""Checkpoint folders: a manifest is written when one is whole, and verified before use."""
 
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +9,11 @@ from typing import Any, NamedTuple
 
 from mlm_recipe.files import atomic_folder, discard, read_json, write_json, writing
 from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.run_folder import checkpoint_step, checkpoints_in, wait_until_visible
+from mlm_recipe.training.distributed import ProcessGroup
 
 CHECKPOINT_VERSION = 1
-SEAL_FILE = "checkpoint.json"
+MANIFEST_FILE = "checkpoint.json"
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Progress:
     """What a run must remember beside the Trainer's own state."""
 
     step: int
-    rows: int
+    rows: int  # the sequences read so far
     seconds: float
     setup_seconds: float
     tokens: int  # up to the last log
@@ -42,27 +43,28 @@ def new_checkpoint(run: Path, progress: Progress, keep: int | None) -> Iterator[
     with writing(folder), atomic_folder(folder) as draft:
         yield draft
         files = {
-            path.relative_to(draft).as_posix(): _mark(path)
+            path.relative_to(draft).as_posix(): _checksum(path)
             for path in sorted(draft.rglob("*"))
             if path.is_file()
         }
         write_json(
-            draft / SEAL_FILE,
+            draft / MANIFEST_FILE,
             {"format_version": CHECKPOINT_VERSION, "progress": asdict(progress), "files": files},
         )
     # Any with a later step are damaged ones that a resume passed over, and must not count as kept.
-    older = [each for each in checkpoints_in(run) if _step(each) <= progress.step]
+    older = [each for each in checkpoints_in(run) if checkpoint_step(each) <= progress.step]
     for each in older[:-keep] if keep else []:
         discard(each)
 
 
-def checkpoints_in(run: Path) -> list[Path]:
-    """Oldest first."""
-    found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(found, key=_step)
+def agreed_checkpoint(run: Path, group: ProcessGroup) -> Checkpoint | None:
+    """The one to resume from, once every process can see it."""
+    if (checkpoint := group.first(lambda: _newest_whole(run))) is not None:
+        group.each(lambda: wait_until_visible(checkpoint.folder))
+    return checkpoint
 
 
-def newest_whole(run: Path) -> Checkpoint | None:
+def _newest_whole(run: Path) -> Checkpoint | None:
     found = checkpoints_in(run)
     for folder in reversed(found):
         if progress := _verified(folder):
@@ -73,11 +75,7 @@ def newest_whole(run: Path) -> Checkpoint | None:
     return None
 
 
-def _step(folder: Path) -> int:
-    return int(folder.name.removeprefix("checkpoint-"))
-
-
-def _mark(path: Path) -> dict[str, int]:
+def _checksum(path: Path) -> dict[str, int]:
     checksum = 0
     with path.open("rb") as stream:
         while block := stream.read(2**22):
@@ -87,10 +85,10 @@ def _mark(path: Path) -> dict[str, int]:
 
 def _verified(folder: Path) -> Progress | None:
     try:
-        record = read_json(folder / SEAL_FILE)
+        record = read_json(folder / MANIFEST_FILE)
         version = int(record["format_version"])
         if version <= CHECKPOINT_VERSION:
-            is_whole = all(_mark(folder / name) == mark for name, mark in record["files"].items())
+            is_whole = all(_checksum(folder / name) == stated for name, stated in record["files"].items())
             return Progress(**record["progress"]) if is_whole else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None

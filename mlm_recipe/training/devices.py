@@ -1,24 +1,16 @@
 """What is fast on this machine. Nothing here changes the experiment."""
 
-import ctypes
 import os
-import platform
 import time
-from typing import Any
 
 import torch
 
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.machine import core_quota
 from mlm_recipe.messages import RecipeError, log
-from mlm_recipe.models.backbones import backbone_of, shape_of
+from mlm_recipe.planning.planner import Hardware
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-CPU_TOKENS_PER_PASS = 4096
 PROBE_SECONDS = 0.004  # a product that takes this long is large enough to show the top speed
-# A generous estimate of the bytes that the backward pass keeps, per token and layer.
-BYTES_PER_HIDDEN_UNIT, BYTES_PER_ATTENTION_SCORE = 80, 10
-ACTIVATION_BYTES = 4e9  # where the device does not say how much memory it has
 
 
 def device_type(recipe: Recipe) -> str:
@@ -54,28 +46,11 @@ def choose_precision(asked: str, device: str) -> str:
     return precision
 
 
-def rows_per_pass(config: Any, length: int, device: str) -> int:
-    """How many sequences should fit in one forward pass."""
-    layers, width, heads = shape_of(config)
-    per_token = layers * (BYTES_PER_HIDDEN_UNIT * width + BYTES_PER_ATTENTION_SCORE * heads * length)
-    if backbone_of(config.model_type).is_general:
-        per_token += 8 * config.vocab_size  # the logits and their gradient
-    memory = torch.cuda.get_device_properties().total_memory / 2 if device == "cuda" else ACTIVATION_BYTES
-    tokens = int(memory / per_token)
-    return max(1, (min(tokens, CPU_TOKENS_PER_PASS) if device == "cpu" else tokens) // length)
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from returning each large tensor to the kernel, only to fault it in again next step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, most_mappings = -1, -4
-        for setting, value in ((trim_threshold, 2**31 - 1), (most_mappings, 0)):
-            ctypes.CDLL("libc.so.6").mallopt(setting, value)
-
-
-def fit_threads_to_quota() -> None:
-    if (quota := core_quota()) and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), quota))
+def measure_hardware(device: str, precision: str, processes: int) -> Hardware:
+    memory = (
+        {"activation_bytes": torch.cuda.get_device_properties().total_memory / 2} if device == "cuda" else {}
+    )
+    return Hardware(device, precision, processes, matrix_speed(torch.device(device), precision), **memory)
 
 
 def matrix_speed(device: torch.device, precision: str) -> float:

@@ -1,42 +1,85 @@
-"""How the processes of a run wait for each other and agree."""
+"""How the processes of a run wait for each other and agree. A lone process needs no torch for that."""
 
+import atexit
 import datetime
+import os
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-import torch
-from torch import distributed
-
-from mlm_recipe.messages import RecipeError, describe_error
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.messages import RecipeError, Stopped, describe_error
 
 Result = TypeVar("Result")
-PATIENCE = datetime.timedelta(
-    days=20
-)  # preparing has no time limit, and a process that dies is noticed at once
+# Preparing has no time limit, and a process that dies is noticed at once.
+PATIENCE = datetime.timedelta(days=20)
+SIZE_VARIABLES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
-class Team:
+def world_size() -> int:
+    """Known before the processes meet."""
+    return max(int(os.environ.get(name, "1")) for name in SIZE_VARIABLES)
+
+
+def _joined() -> Any:
+    """`torch.distributed`, if the processes have met."""
+    module = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
+
+
+def is_main_process() -> bool:
+    return not _joined() or _joined().get_rank() == 0
+
+
+def _part() -> None:
+    if distributed := _joined():  # a group's thread that outlives the interpreter aborts the process
+        distributed.destroy_process_group()
+
+
+class ProcessGroup:
     """Talks over the CPU, so that no message makes a host wait for its accelerator."""
 
-    def __init__(self) -> None:
+    def __init__(self, recipe: Recipe) -> None:
+        if world_size() > 1 and not _joined():
+            from accelerate import PartialState
+
+            from mlm_recipe.training.devices import device_type
+
+            options = recipe.trainer_options
+            timeout = datetime.timedelta(seconds=options.get("ddp_timeout", 1800))
+            PartialState(device_type(recipe) == "cpu", backend=options.get("ddp_backend"), timeout=timeout)
         self.group: Any = None
         self.rank, self.size = 0, 1
-        if distributed.is_initialized():
+        if distributed := _joined():
+            atexit.unregister(_part)  # after a crash, it could wait for ever for the others
             self.group = distributed.new_group(backend="gloo", timeout=PATIENCE)
             self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self.is_main = self.rank == 0
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: Any, _: Any) -> None:
+        """The processes stay joined until they end, since a script may start another run."""
+        if self.group is not None and (error is None or isinstance(error, Stopped)):
+            _joined().barrier(self.group)
+            _joined().destroy_process_group(self.group)
+            self.group = None
+            atexit.register(_part)
+
     def gather(self, value: Result) -> list[Result]:
         values = [value] * self.size
         if self.group is not None:
-            distributed.all_gather_object(values, value, self.group)
+            _joined().all_gather_object(values, value, self.group)
         return values
 
     def largest(self, *values: float) -> list[float]:
         if self.group is None:
             return list(values)
+        import torch
+
         shared = torch.tensor(values, dtype=torch.float64)
-        distributed.all_reduce(shared, distributed.ReduceOp.MAX, self.group)
+        torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX, self.group)
         return shared.tolist()
 
     def each(self, work: Callable[[], Result]) -> Result:
@@ -57,13 +100,13 @@ class Team:
         result: Any = self.each(work if self.is_main else lambda: None)
         return self.gather(result)[0]
 
+    def first_then_each(self, work: Callable[[], Result]) -> Result:
+        """The main process goes first, so that with a shared disk the others find the work done."""
+        found: list[Result] = []
+        self.first(lambda: found.append(work()))
+        return self.each(lambda: found[0] if found else work())
+
     def shared_error(self, message: str) -> RecipeError:
         error = RecipeError(message)
         error.is_told_elsewhere = not self.is_main
         return error
-
-    def leave(self) -> None:
-        if self.group is not None:
-            distributed.barrier(self.group)
-            distributed.destroy_process_group()
-            self.group = None  # which ends its threads; one that outlives the interpreter aborts the process

@@ -1,54 +1,109 @@
 """Runs a model over held-out batches, during training or after it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import DistributedType
+from accelerate.utils import gather_object
+from torch.nn.utils.rnn import pad_sequence
 
-from mlm_recipe.collation.held_out import FixedBatches, MaskedSequences
-from mlm_recipe.collation.masking import Masker
+from mlm_recipe.collation.collator import PretrainingCollator
+from mlm_recipe.collation.held_out import FixedBatches, MaskedSequences, ShuffledWords
+from mlm_recipe.collation.masking import UNSCORED, Batch
+from mlm_recipe.collation.run_data import RunData
 from mlm_recipe.collation.sampler import ShuffledStream
-from mlm_recipe.models.pretraining import PretrainingModel
-from mlm_recipe.training.metrics import Tally, count_tokens
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.unigram import unigram_loss
+from mlm_recipe.models.pretraining import Inputs, PretrainingModel
+from mlm_recipe.training.metrics import MetricSums, TokenCounter, mixed_metrics
+
+MOST_PIECES_PER_WORD = 4
 
 
-class HeldOutPass:
+@dataclass(frozen=True)
+class HeldOutScorer:
     """Each sequence counts once."""
 
-    def __init__(
-        self,
-        model: PretrainingModel,
-        is_ordinary: torch.Tensor,
-        pad_id: int,
-        batch_size: int,
-        device: torch.device | str,
-        autocast: Callable[[], Any],
-        accelerator: Any = None,
-    ) -> None:
-        self.model, self.batch_size, self.device = model, batch_size, device
-        self.autocast, self.accelerator = autocast, accelerator
-        self.is_ordinary, self.pad_id = is_ordinary, pad_id
+    model: PretrainingModel
+    count_tokens: TokenCounter
+    batch_size: int
+    device: torch.device | str
+    autocast: Callable[[], Any]
+    accelerator: Any = None
 
-    @torch.no_grad()
-    def totals(self, data: FixedBatches) -> dict[str, float]:
-        tally, size, accelerator = Tally(), self.batch_size, self.accelerator
+    def _batches(self, data: FixedBatches) -> Iterator[tuple[range, Batch]]:
+        """This process's, for which the model is in evaluation mode."""
+        size, accelerator, was_training = self.batch_size, self.accelerator, self.model.training
         rank, processes = (accelerator.process_index, accelerator.num_processes) if accelerator else (0, 1)
         is_sharded = accelerator is not None and accelerator.distributed_type == DistributedType.FSDP
-        was_training = self.model.training
         self.model.eval()
         for first in range(0, len(data), size * processes):
             mine = range(len(data))[first + size * rank :][:size]
             if mine or is_sharded:  # every process must help to gather a sharded layer
-                batch = data.batch(mine or range(1))
-                inputs = {name: value.to(self.device) for name, value in batch.items()}
-                with self.autocast():
-                    sums = self.model(**inputs)["sums"]
-                tally.add(sums | count_tokens(batch, self.is_ordinary, self.pad_id) if mine else {})
+                yield (
+                    mine,
+                    {name: value.to(self.device) for name, value in data.batch(mine or range(1)).items()},
+                )
         self.model.train(was_training)
-        return tally.totals(accelerator)
 
-    def text_totals(self, streams: Sequence[ShuffledStream], masker: Masker) -> dict[str, float]:
+    @torch.no_grad()
+    def totals(self, data: FixedBatches) -> dict[str, float]:
+        sums = MetricSums()
+        for positions, batch in self._batches(data):
+            with self.autocast():
+                found = self.model(**batch)["sums"]
+            sums.add(found | self.count_tokens(batch) if positions else {})
+        return sums.totals(self.accelerator)
+
+    def text_totals(
+        self, streams: Sequence[ShuffledStream], collator: PretrainingCollator
+    ) -> dict[str, float]:
         """For a text's `held_out_streams`. Its pairs score only the pair head."""
-        totals, *pairs = (self.totals(MaskedSequences(stream, masker)) for stream in streams)
+        totals, *pairs = (self.totals(MaskedSequences(stream, collator)) for stream in streams)
         return totals | {name: each[name] for each in pairs for name in each if name.startswith("pair_")}
+
+    @torch.no_grad()
+    def guesses(self, data: FixedBatches) -> tuple[np.ndarray, np.ndarray]:
+        """The likeliest tokens and the labels, of all processes and in the data's order."""
+        found, filler = [], self.model.networks[-1]
+        for positions, batch in self._batches(data):
+            labels, documents = batch["labels"], batch.get("document_ids", batch.get("attention_mask"))
+            optional = batch.get("position_ids"), batch.get("token_type_ids")
+            inputs = Inputs(batch["input_ids"], labels, filler.find_targets(labels), documents, *optional)
+            with self.autocast():
+                best = labels.flatten().index_copy(0, inputs.targets, filler.best_guesses(inputs))
+            found.append((positions.start, torch.stack([best.view_as(labels), labels], 2).cpu()))
+        sequences = [
+            each for _, part in sorted(gather_object(found), key=lambda pair: pair[0]) for each in part
+        ]
+        both = pad_sequence(sequences, batch_first=True, padding_value=UNSCORED).numpy()
+        return both[..., 0], both[..., 1]
+
+
+class HeldOutTexts:
+    """A run's `eval_dataset`: each corpus's held-out sequences, and the controls that they are judged by."""
+
+    def __init__(self, data: RunData, recipe: Recipe, is_at_end: Callable[[], bool]) -> None:
+        self.texts, self.is_at_end = data.held_out, is_at_end
+        self.task = "clm" if recipe.objective == "clm" else "mlm"
+        self.unigram_loss = unigram_loss(data.corpus, None if self.task == "clm" else recipe.never_mask)
+        # Not where a "word" is a phrase or a gene, whose inside is much of what there is to learn.
+        has_words = data.corpus.texts[0].stats["pieces_per_word"] < MOST_PIECES_PER_WORD
+        self.checks_word_order = has_words and not recipe.model_name_or_path
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def metrics(self, scorer: HeldOutScorer, collator: PretrainingCollator) -> dict[str, float]:
+        parts = [(text.name, text.weight, scorer.text_totals(text.streams, collator)) for text in self.texts]
+        metrics = mixed_metrics(parts, scorer.model.loss_weights)
+        if self.checks_word_order and self.is_at_end():
+            shuffled = scorer.totals(ShuffledWords(self.texts[0].streams[0], collator))
+            metrics["word_order_gain"] = self._loss(shuffled) - self._loss(parts[0][2])
+        return metrics | ({"word_frequency_loss": self.unigram_loss} if "loss" in metrics else {})
+
+    def _loss(self, totals: dict[str, float]) -> float:
+        return totals[f"{self.task}_loss_sum"] / max(1, totals[f"{self.task}_count"])

@@ -1,6 +1,7 @@
 """Sums and counts that become metrics. Dividing only at the end makes every mean one over targets."""
 
 import math
+import time
 from typing import Any
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from mlm_recipe.collation.examples import PAIR_LABEL_NAMES
 from mlm_recipe.collation.masking import UNSCORED, Batch
-from mlm_recipe.models.language import KINDS
+from mlm_recipe.config.recipe import TARGET_KINDS
+from mlm_recipe.corpus.tokenization.tokenizer import ordinary_table
 
-MEANS = ("mlm", "clm", "rtd", "pair", *(f"mlm_{kind}" for kind in KINDS))
+MEANS = ("mlm", "clm", "rtd", "pair", *(f"mlm_{kind}" for kind in TARGET_KINDS))
 FIELDS = (
     *(f"{name}_{part}" for name in (*MEANS, "checked") for part in ("loss_sum", "correct", "count")),
     *("rtd_replaced", "rtd_flagged", "rtd_caught"),
@@ -18,16 +20,20 @@ FIELDS = (
 )
 
 
-def count_tokens(batch: Batch, is_ordinary: Tensor, pad_id: int) -> dict[str, Any]:
-    labels = batch["labels"]
-    original = torch.where(labels != UNSCORED, labels, batch["input_ids"])
-    is_padding = original == pad_id
-    blank = is_padding.all(1).count_nonzero() * labels.shape[1]  # sequences that only keep a process in step
-    return {
-        "real_tokens": is_ordinary.to(labels.device).take(original).count_nonzero(),
-        "padding": is_padding.count_nonzero() - blank,
-        "positions": labels.numel() - blank,
-    }
+class TokenCounter:
+    def __init__(self, tokenizer: Any) -> None:
+        self.is_ordinary, self.pad_id = torch.from_numpy(ordinary_table(tokenizer)), tokenizer.pad_token_id
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        labels = batch["labels"]
+        original = torch.where(labels != UNSCORED, labels, batch["input_ids"])
+        is_padding = original == self.pad_id
+        blank = is_padding.all(1).count_nonzero() * labels.shape[1]  # these only keep a process in step
+        return {
+            "real_tokens": self.is_ordinary.to(labels.device).take(original).count_nonzero(),
+            "padding": is_padding.count_nonzero() - blank,
+            "positions": labels.numel() - blank,
+        }
 
 
 def count_scored(batch: Batch, task: str, real_tokens: Tensor) -> int:
@@ -38,23 +44,47 @@ def count_scored(batch: Batch, task: str, real_tokens: Tensor) -> int:
     return int(real_tokens) if task == "rtd" else len(batch["targets"])
 
 
-class Tally:
+class MetricSums:
     """Values stay on their devices until `totals`, so adding never makes the host wait."""
 
     def __init__(self) -> None:
-        self.sums: dict[str, Any] = dict.fromkeys(FIELDS, 0)
+        self.values: dict[str, Any] = dict.fromkeys(FIELDS, 0)
 
     def add(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
-            self.sums[name] = self.sums[name] + (value.detach() if isinstance(value, Tensor) else value)
+            self.values[name] = self.values[name] + (value.detach() if isinstance(value, Tensor) else value)
 
     def totals(self, accelerator: Any) -> dict[str, float]:
         """Over all processes, each of which must call this."""
-        values = [float(value) for value in self.sums.values()]
+        values = [float(value) for value in self.values.values()]
         if accelerator is not None and accelerator.num_processes > 1:
             local = torch.tensor(values, dtype=torch.float64, device=accelerator.device)
             values = accelerator.reduce(local, "sum").tolist()
         return dict(zip(FIELDS, values, strict=True))
+
+
+class LogInterval:
+    """The training steps since the last log."""
+
+    def __init__(self) -> None:
+        self.tokens_before = 0
+        self.last: dict[str, float] = {}  # the totals of the interval before
+        self.restart()
+
+    def restart(self) -> None:
+        self.sums, self._started = MetricSums(), time.monotonic()
+
+    def leave_out(self, seconds: float) -> None:
+        self._started += seconds
+
+    def totals(self, accelerator: Any) -> dict[str, float]:
+        return self.sums.totals(accelerator) | {"seconds": time.monotonic() - self._started}
+
+    def close(self, accelerator: Any) -> dict[str, float]:
+        self.last = self.totals(accelerator)
+        self.tokens_before += int(self.last["real_tokens"])
+        self.restart()
+        return self.last
 
 
 def to_metrics(totals: dict[str, float], loss_weights: dict[str, float]) -> dict[str, float]:

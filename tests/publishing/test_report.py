@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from mlm_recipe.training.health import Health
 
 from mlm_recipe.config.loading import load_recipe
-from mlm_recipe.training.health import Health
 from tests.helpers import logged
 from tests.training.test_resume import interrupt
 

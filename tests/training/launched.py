@@ -13,8 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from mlm_recipe import cli
 from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.models.pretraining import PretrainingModel
-from mlm_recipe.training import checkpoints
-from mlm_recipe.training.distributed import Team
+from mlm_recipe.run_folder import checkpoints_in
 
 RANK = int(os.environ.get("RANK", 0))
 plain_build, plain_forward = CorpusRequest._build, PretrainingModel.forward
@@ -30,14 +29,14 @@ def slow_build(self, folder):
 def watched_forward(self, input_ids, **inputs):
     if name == "cramped" and RANK == 1 and len(input_ids) > 1:
         raise torch.OutOfMemoryError
-    if name == "stopped" and RANK == 1 and checkpoints.checkpoints_in(Path(name)):
+    if name == "stopped" and RANK == 1 and checkpoints_in(Path(name)):
         os.kill(os.getpid(), 15)
     if isinstance(self, FSDPModule):
         Path(f"{name}.sharded").touch()
     return plain_forward(self, input_ids, **inputs)
 
 
-CorpusRequest._build, PretrainingModel.forward, Team.leave = slow_build, watched_forward, lambda self: None
+CorpusRequest._build, PretrainingModel.forward = slow_build, watched_forward
 gc.freeze()  # as in conftest.py
 for name, flags in json.loads(Path(sys.argv[1]).read_text()).items():
     Path(f"{name}-{RANK}.yaml").write_text(json.dumps({"output_dir": name} | flags))
@@ -45,5 +44,3 @@ for name, flags in json.loads(Path(sys.argv[1]).read_text()).items():
         cli.main(["train", f"{name}-{RANK}.yaml", "--json"])
     except SystemExit as stop:
         Path(f"{name}-{RANK}.code").write_text(str(stop.code))
-torch.distributed.barrier()
-torch.distributed.destroy_process_group()

@@ -1,88 +1,57 @@
 """Reads a file's text, however it was compressed, encoded and ended."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
 import re
-import sys
 import unicodedata
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
+from w3lib.encoding import read_bom
+from xopen import xopen
+
 from mlm_recipe.messages import RecipeError
 
 LONGEST_RECORD = 2**28  # characters; the longest human chromosome fits
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bgz", ".bz2", ".xz", ".zst", ".zstd")
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# What xopen would misread: text that starts as bzip2 does, and the frame that pzstd puts first.
+NOT_BZIP2, PZSTD = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))"), re.compile(rb"[P-_]\*M\x18")
 # Bytes that do not decode become a lone surrogate, so that the line they are on can be named.
 codecs.register_error("mlm_recipe.mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def _opener(magic: bytes) -> tuple[Any, tuple[type[Exception], ...]]:
-    """By content, since names mislead; and the errors that mean damage."""
-    if magic.startswith(b"\x1f\x8b"):
-        return gzip.open, (zlib.error, gzip.BadGzipFile)
-    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", magic):
-        return bz2.open, (OSError,)
-    if magic.startswith(b"\xfd7zXZ\0"):
-        return lzma.open, (lzma.LZMAError,)
-    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):
-        if sys.version_info >= (3, 14):
-            from compression import zstd
-        else:
-            from backports import zstd
-        long_windows: Any = {zstd.DecompressionParameter.window_log_max: 31}  # as large dumps have
-        return lambda path, mode: zstd.open(path, mode, options=long_windows), (zstd.ZstdError,)
-    return open, ()
-
-
 @contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    with path.open("rb") as stream:
-        opener, damage = _opener(stream.read(10))
-    damage = (EOFError, *damage)
-    try:
-        with opener(path, "rb") as stream:
-            yield stream
-    except damage:
-        raise RecipeError(f"{path} is incomplete or damaged. Download or compress it again.") from None
-
-
-def _codec(stream: Any, encoding: str | None) -> str:
-    head = stream.read(4)
-    stream.seek(0)
-    return next(
-        (name for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark)), encoding or "utf-8"
-    )
+    # Reopened without its name, since names mislead and xopen would believe one.
+    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+        kind: Any = "zst" if PZSTD.match(head := file.peek()) else None
+        with file if NOT_BZIP2.match(head) else xopen(file, "rb", threads=0, format=kind) as stream:
+            try:
+                yield stream
+            except Exception as error:  # each decompressor has errors of its own
+                if stream is file or isinstance(error, RecipeError | UnicodeError | MemoryError):
+                    raise
+                raise RecipeError(
+                    f"{path} is incomplete or damaged. Download or compress it again."
+                ) from None
 
 
 def encoding_of(path: Path, encoding: str | None) -> str:
     with open_bytes(path) as stream:
-        return _codec(stream, encoding)
+        return read_bom(stream.read(4))[0] or encoding or "utf-8"
 
 
 @contextmanager
 def _open_text(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
-    with open_bytes(path) as stream:
-        codec = _codec(stream, encoding)
-        try:
-            with io.TextIOWrapper(stream, codec, errors="mlm_recipe.mark") as text:
-                yield text
-        except UnicodeError as error:
-            raise RecipeError(f"{path} is not {encoding} text ({error}). Correct --encoding.") from None
+    codec = encoding_of(path, encoding)
+    try:
+        with open_bytes(path) as stream, io.TextIOWrapper(stream, codec, errors="mlm_recipe.mark") as text:
+            yield text
+    except UnicodeError as error:
+        raise RecipeError(f"{path} is not {codec} text ({error}). Correct --encoding.") from None
 
 
 def read_head(path: Path, encoding: str | None, size: int = 2**16) -> str:

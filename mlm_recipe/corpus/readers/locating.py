@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from mlm_recipe.config.recipe import PACKAGE_PREFIX
 from mlm_recipe.corpus.readers.formats import FORMAT_OF, format_suffix
 from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError, count, log
 
-PACKAGE_PREFIX = "package:"
 LITTER = re.compile(
     r"\..*|~\$.*|.*~|icon\r|__macosx|__pycache__|_success|(eh)?thumbs\.db|desktop\.ini|.*:zone\.identifier"
     r"|\$recycle\.bin|system volume information|@eadir|lost\+found",
@@ -50,13 +50,6 @@ def saved_held_out(patterns: list[str]) -> list[str]:
         folder / name for folder in folders if (folder / SAVED_SPLITS).exists() for name in HELD_OUT_SPLITS
     ]
     return [str(split) for split in splits if split.is_dir()]
-
-
-def absolute_patterns(patterns: list[str] | None) -> list[str] | None:
-    """The same patterns, usable from any working directory."""
-    if patterns is None:
-        return None
-    return [p if p.startswith(PACKAGE_PREFIX) else str(Path(p).expanduser().absolute()) for p in patterns]
 
 
 def _glob(pattern: Path) -> list[Path]:

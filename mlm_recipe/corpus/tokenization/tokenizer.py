@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoTokenizer
 
 from mlm_recipe.messages import RecipeError, summary
 
 
 def load_tokenizer(name: str | Path, objective: str = "mlm") -> Any:
+    from transformers import AutoTokenizer  # it takes seconds, which a finished run need not wait
+
     path = Path(name).expanduser()
     if path.is_file():
         raise RecipeError(f"'{name}' is a file, where a folder or a Hub name is needed. Try '{path.parent}'.")

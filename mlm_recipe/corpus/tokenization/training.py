@@ -16,7 +16,6 @@ from tokenizers import (
     processors,
     trainers,
 )
-from transformers import PreTrainedTokenizerFast
 
 from mlm_recipe.messages import RecipeError, log
 
@@ -158,4 +157,6 @@ def _wrap(backend: Any) -> Any:
         pair="[CLS] $A [SEP] $B:1 [SEP]:1",
         special_tokens=[(token, backend.token_to_id(token)) for token in ("[CLS]", "[SEP]")],
     )
+    from transformers import PreTrainedTokenizerFast  # slow to import, as in load_tokenizer
+
     return PreTrainedTokenizerFast(tokenizer_object=backend, **roles)

@@ -3,10 +3,13 @@
 import multiprocessing
 import os
 import signal
+import sys
+import types
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from typing import TypeVar
 
 from mlm_recipe.corpus.store import TokenStore
@@ -30,7 +33,8 @@ def encode_batches(
     waiting: deque[tuple[Label, Future[TokenStore]]] = deque()
     try:
         for label, texts, language in batches:
-            waiting.append((label, pool.submit(_encode, texts, language)))
+            with _without_main():  # a worker starts when it is first needed
+                waiting.append((label, pool.submit(_encode, texts, language)))
             if len(waiting) > 2 * workers:
                 label, result = waiting.popleft()
                 yield label, result.result()
@@ -42,6 +46,16 @@ def encode_batches(
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _without_main() -> Iterator[None]:
+    """A new process would run the user's script again, and with it the call to `train`."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _start_worker(encoder: DocumentEncoder) -> None:

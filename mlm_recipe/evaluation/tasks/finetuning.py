@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
-from transformers import AutoModel, get_linear_schedule_with_warmup, set_seed
+from transformers import AutoModel, set_seed
 
 from mlm_recipe.config.command_options import FinetuneOptions
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
 from mlm_recipe.evaluation.summaries import summarised
 from mlm_recipe.evaluation.tasks.encoding import Encoded, batches, text_sequences, vectors, word_sequences
+from mlm_recipe.evaluation.tasks.fitting import fit
 from mlm_recipe.evaluation.tasks.loading import Example, Task
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.backbones import is_causal, longest_sequence, shape_of
@@ -25,8 +26,8 @@ from mlm_recipe.models.dropout import use_quick_dropout
 from mlm_recipe.models.pretrained import load_stock, missing_heads, stored_config
 from mlm_recipe.training import devices
 
-BASE_RATE, BASE_WIDTH, HEAD_RATE = 4e-5, 768, 1e-3
-PROBE_STEPS, PROBE_BATCH, PROBE_RATE, PROBE_DECAY = 1000, 256, 3e-3, 0.1
+BASE_LEARNING_RATE, BASE_WIDTH, HEAD_LEARNING_RATE = 4e-5, 768, 1e-3
+PROBE_STEPS, PROBE_BATCH, PROBE_LEARNING_RATE, PROBE_DECAY = 1000, 256, 3e-3, 0.1
 
 
 class TaskFitter:
@@ -49,7 +50,6 @@ class TaskFitter:
             self.mean, self.scale = statistics.fmean(labels), statistics.pstdev(labels) or 1.0
             self.targets = (torch.tensor(labels, device=self.device) - self.mean) / self.scale
         self._frozen: tuple[Any, list[Tensor]] = (None, [])
-        devices.keep_freed_memory()
 
     def score(self, seed: int, is_trained: bool = True) -> dict[str, float]:
         set_seed(seed)
@@ -96,7 +96,11 @@ class TaskFitter:
         encoder.to(self.device).eval()
         parts = batches(sequences, 2 * self.options.per_device_train_batch_size)
         found, labels = zip(
-            *(self._vectors(encoder, part) for part in _shown(parts, "Encoding")), strict=True
+            *(
+                self._vectors(encoder, part)
+                for part in tqdm(parts, "Encoding", leave=False, disable=None, delay=1)
+            ),
+            strict=True,
         )
         return torch.cat(found)[torch.cat(labels).argsort()]
 
@@ -113,26 +117,23 @@ class TaskFitter:
         encoder = copy.deepcopy(encoder).to(self.device)
         use_quick_dropout(encoder)
         head = self._head(self._all_vectors(encoder, sequences[:1]).shape[1])
-        rate = options.learning_rate or BASE_RATE * (BASE_WIDTH / max(96, shape_of(self.config).width)) ** 1.5
+        width_scale = (BASE_WIDTH / max(96, shape_of(self.config).width)) ** 1.5
         groups = [
-            {"params": encoder.parameters(), "lr": rate},
-            {"params": head.parameters(), "lr": HEAD_RATE},
+            {"params": encoder.parameters(), "lr": options.learning_rate or BASE_LEARNING_RATE * width_scale},
+            {"params": head.parameters(), "lr": HEAD_LEARNING_RATE},
         ]
         epochs = [
             batches(sequences, options.per_device_train_batch_size, generator)
             for _ in range(math.ceil(options.num_train_epochs))
         ]
         steps = list(itertools.chain(*epochs))[: math.ceil(options.num_train_epochs * len(epochs[0]))]
+
+        def loss(step: int) -> Tensor:
+            found, labels = self._vectors(encoder, steps[step])
+            return self._loss(head(found), labels)
+
         optimizer = torch.optim.AdamW(groups, weight_decay=0.01, fused=True)
-        schedule = get_linear_schedule_with_warmup(optimizer, len(steps) // 10, len(steps))
-        encoder.train()
-        for batch in _shown(steps, "Fine-tuning"):
-            found, labels = self._vectors(encoder, batch)
-            self._loss(head(found), labels).backward()
-            nn.utils.clip_grad_norm_([*encoder.parameters(), *head.parameters()], 1.0)
-            optimizer.step()
-            schedule.step()
-            optimizer.zero_grad()
+        fit([encoder, head], loss, len(steps), optimizer, self.device, warmup_steps=len(steps) // 10)
         return head(self._all_vectors(encoder, self._sequences(self.task.held_out))).detach()
 
     def _features(self, encoder: Any, examples: Sequence[Example]) -> Tensor:
@@ -152,24 +153,20 @@ class TaskFitter:
     def _probe(self, encoder: Any, generator: torch.Generator) -> Tensor:
         if self._frozen[0] is not encoder:
             sides = [self._features(encoder, examples) for examples in (self.task.train, self.task.held_out)]
-            spread, mean = torch.std_mean(sides[0], dim=0, correction=0)
-            self._frozen = encoder, [(side - mean) / (spread + 1e-6) for side in sides]
+            deviation, mean = torch.std_mean(sides[0], dim=0, correction=0)
+            self._frozen = encoder, [(side - mean) / (deviation + 1e-6) for side in sides]
         train, held_out = self._frozen[1]
         head = self._head(train.shape[1])
         nn.init.zeros_(head.weight)
-        rate = PROBE_RATE * min(1.0, (128 / train.shape[1]) ** 0.5)
-        optimizer = torch.optim.AdamW(head.parameters(), rate, weight_decay=PROBE_DECAY, fused=True)
-        schedule = get_linear_schedule_with_warmup(optimizer, 0, PROBE_STEPS)
-        for labels in torch.randint(len(train), (PROBE_STEPS, PROBE_BATCH), generator=generator):
-            self._loss(head(train[labels]), labels).backward()
-            optimizer.step()
-            schedule.step()
-            optimizer.zero_grad()
+        learning_rate = PROBE_LEARNING_RATE * min(1.0, (128 / train.shape[1]) ** 0.5)
+        optimizer = torch.optim.AdamW(head.parameters(), learning_rate, weight_decay=PROBE_DECAY, fused=True)
+        steps = torch.randint(len(train), (PROBE_STEPS, PROBE_BATCH), generator=generator)
+
+        def loss(step: int) -> Tensor:
+            return self._loss(head(train[steps[step]]), steps[step])
+
+        fit([head], loss, PROBE_STEPS, optimizer, self.device, max_grad_norm=0)
         return head(held_out).detach()
-
-
-def _shown(items: Sequence[Any], label: str) -> Any:
-    return tqdm(items, label, leave=False, disable=None, delay=1)
 
 
 def finetune_scores(name: str, task: Task, options: FinetuneOptions) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Starts each attention head looking at a nearby token.
 
 With stock weights attention is uniform, so a masked position sees a bag of words, and the loss
-sits at the word-frequency level until the heads find their neighbours. Only initial values change
+sits at the unigram baseline until the heads find their neighbours. Only initial values change
 here; the model stays stock.
 """
 

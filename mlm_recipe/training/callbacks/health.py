@@ -10,25 +10,11 @@ from transformers import TrainerCallback
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import log
 from mlm_recipe.planning.budget import Budget
+from mlm_recipe.training.scores import LEARNED_MARGIN, ignores_word_order, loss_to_judge
 
-LEARNED_MARGIN = 0.1  # nats below word frequencies
 SMOOTHED_LOGS, LOGS_KEPT = 5, 2000
 DIVERGED_RISE, OVERFIT_RISE, OVERFIT_GAP = 1.0, 0.05, 0.75
 MOST_PADDING, MOST_WAITING, SETTLED_SECONDS = 0.25, 0.25, 10
-
-
-def loss_to_judge(metrics: dict[str, Any], objective: str) -> float | None:
-    """The held-out loss that compares with word frequencies. Kept targets would flatter it."""
-    return metrics.get(
-        "eval_clm_loss" if objective == "clm" else "eval_mlm_masked_loss", metrics.get("eval_mlm_loss")
-    )
-
-
-def ignores_word_order(metrics: dict[str, Any]) -> str | None:
-    """The evidence, if the model's lead over frequencies comes from little more than finishing words."""
-    if (gain := metrics.get("eval_word_order_gain", math.inf)) >= LEARNED_MARGIN:
-        return None
-    return f"beyond finishing words, it gains only {max(0, gain):.2f} from their order"
 
 
 class Health(TrainerCallback):
@@ -41,9 +27,8 @@ class Health(TrainerCallback):
         self.evaluates, self.told = evaluates, set[str]()
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        for name, message in self.diagnose(
-            state.log_history, self.budget.progress(state.global_step)
-        ).items():
+        troubles = self.diagnose(state.log_history, self.budget.progress(state.global_step))
+        for name, message in troubles.items():
             if name not in self.told:
                 self.told.add(name)
                 log.warning(message)
@@ -86,18 +71,16 @@ class Health(TrainerCallback):
         if not (is_due and evidence):
             return None
         return (
-            f"The model is no better than word frequencies: {evidence}. Give it a larger budget or a smaller "
-            "model, or try another learning rate. If that fails, check with 'mlm-recipe preview' that the "
-            "words are in their natural order."
+            f"The model is no better than the unigram baseline: {evidence}. Give it a larger budget or a "
+            "smaller model, or try another learning rate. If that fails, check with 'mlm-recipe preview' "
+            "that the words are in their natural order."
         )
 
     def _padding(self, logs: list[Any]) -> str | None:
         if (padding := statistics.fmean(entry["padding_share"] for entry in logs)) <= MOST_PADDING:
             return None
         fix = "Lower max_seq_length" + ("" if self.recipe.packing else ", or turn packing on")
-        if (
-            self.recipe.pair_task != "none"
-        ):  # short documents leave a sequence empty, and so do long sentences
+        if self.recipe.pair_task != "none":  # short documents leave room unused, and so do long sentences
             fix = "Pairs are whole sentences of one document, so choose a max_seq_length of several "
             fix += "sentences that most documents fill"
         return f"{padding:.0%} of each batch is padding, which costs time and teaches nothing. {fix}."

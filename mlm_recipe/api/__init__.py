@@ -1,0 +1,1 @@
+"""The public functions. Each loads torch only once it has work for it."""

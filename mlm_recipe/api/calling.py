@@ -1,0 +1,40 @@
+"""Gives a call its log, and leaves the caller's process as it found it."""
+
+import csv
+import logging
+import os
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from mlm_recipe.messages import log
+
+
+class LogFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+@contextmanager
+def borrowed_process(shows_log: bool = False) -> Iterator[None]:
+    """Unless told, it shows the log only where the caller has not set up logging."""
+    with ExitStack() as undo:
+        undo.callback(_restore_environment, dict(os.environ))
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(csv.field_size_limit, csv.field_size_limit())
+        if shows_log or not log.hasHandlers():
+            handler = logging.StreamHandler()
+            handler.setFormatter(LogFormatter())
+            undo.callback(log.setLevel, log.level)
+            undo.callback(setattr, log, "propagate", log.propagate)
+            undo.callback(log.removeHandler, handler)
+            log.addHandler(handler)
+            log.setLevel(log.level or (logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR))
+            log.propagate = False
+        yield
+
+
+def _restore_environment(earlier: dict[str, str]) -> None:
+    for name in os.environ.keys() - earlier.keys():
+        del os.environ[name]
+    os.environ.update(earlier)

@@ -1,0 +1,112 @@
+"""`mlm_recipe.train`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from mlm_recipe.api.calling import borrowed_process
+from mlm_recipe.api.texts import FILE_KEYS, given_texts, saved_texts
+from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.config.values import coerce
+from mlm_recipe.corpus.preparing import CorpusRequest
+from mlm_recipe.files import read_json
+from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.run_folder import RunFolder
+from mlm_recipe.training.distributed import ProcessGroup
+
+
+@dataclass(frozen=True, repr=False)
+class TrainResult:
+    """`metrics` is what `all_results.json` holds. The stock `model` and `tokenizer` load on first use."""
+
+    metrics: dict[str, Any]
+    output_dir: Path
+    _saved_in: Path | None  # absolute; a dry run has none
+
+    def __repr__(self) -> str:
+        losses = {key: self.metrics[key] for key in ("loss", "eval_loss") if key in self.metrics}
+        return f"TrainResult(output_dir='{self.output_dir}', metrics={losses or self.metrics}, ...)"
+
+    @cached_property
+    def model(self) -> Any:
+        import transformers
+
+        from mlm_recipe.training.process_settings import no_loading_bars
+
+        [architecture] = read_json(self._folder / "config.json")["architectures"]
+        with no_loading_bars():
+            return getattr(transformers, architecture).from_pretrained(self._folder)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self._folder)
+
+    @property
+    def _folder(self) -> Path:
+        if self._saved_in is None:
+            raise RecipeError("A dry run saves no model. Train without dry_run.")
+        return self._saved_in
+
+
+def train(
+    recipe: str | Path | None = "fast",
+    *,
+    data: Any = None,
+    eval_data: Any = None,
+    callbacks: Sequence[Any] = (),
+    **keys: Any,
+) -> TrainResult:
+    """Pretrains, evaluates and saves, as `mlm-recipe train` does. Call it again to resume.
+
+    Args:
+        recipe: A bundled recipe's name, or a YAML file.
+        data: The training documents, in place of `train_files`: strings, a `datasets` data set, or a
+            pandas column or frame.
+        eval_data: Held-out documents, likewise. Without them, some of `data` is held out.
+        callbacks: `TrainerCallback`s. One that stops training ends the run as its budget would.
+        **keys: Any recipe keys, which beat the recipe's own. `dry_run=True` only estimates.
+    """
+    with borrowed_process():
+        is_dry_run = coerce("dry_run", keys.pop("dry_run", False), bool)
+        texts = given_texts(data, eval_data, keys)
+        # Checked first, so that a mistyped key does not wait for the text to be saved.
+        loaded = load_recipe(recipe, **keys | {FILE_KEYS[name]: [name] for name in texts})
+        return train_recipe(loaded.replace(**saved_texts(texts, loaded)), callbacks, is_dry_run)
+
+
+def train_recipe(recipe: Recipe, callbacks: Sequence[Any] = (), is_dry_run: bool = False) -> TrainResult:
+    with ProcessGroup(recipe) as group:
+        if is_dry_run:
+            from mlm_recipe.dry_run import estimate
+
+            return TrainResult(estimate(recipe, group), recipe.folder, None)
+        request = group.each(lambda: CorpusRequest(recipe))
+        with group.each(lambda: RunFolder(recipe, request, partial(_can_pack, recipe))) as folder:
+            results = group.first(folder.read)
+            repo_id = recipe.hub_model_id or recipe.folder.resolve().name
+            if recipe.push_to_hub:
+                from mlm_recipe.publishing.hub import check_login, push_model
+
+                group.first(lambda: check_login(repo_id))
+            if results is None:
+                from mlm_recipe.pretrain import pretrain
+
+                results = pretrain(request, folder, group, callbacks)
+            else:
+                log.info("This run is already finished. To go on, give it a larger budget.")
+    if recipe.push_to_hub and group.is_main:
+        log.info(f"Uploaded to {push_model(recipe.folder, repo_id, not recipe.hub_private_repo)}")
+    return TrainResult(results, recipe.folder, recipe.folder.absolute())
+
+
+def _can_pack(recipe: Recipe) -> bool:
+    if not recipe.model_name_or_path:
+        return True
+    from mlm_recipe.planning.shapes import can_pack
+
+    return can_pack(recipe)

@@ -1,0 +1,78 @@
+"""Reads one key's value, the same way in a file, a flag, a call or one of the `corpora`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from mlm_recipe.config.own_scheme import checked_scheme
+from mlm_recipe.config.recipe import OPTIONS, READING_KEYS
+from mlm_recipe.config.trainer_keys import AT_LEAST_ONE, PASSED_ON, REFUSED
+from mlm_recipe.config.values import coerce, guess_types, without_none
+from mlm_recipe.messages import RecipeError, suggestion
+
+KEY_TYPES: dict[str, Any] = {key: spec.type for key, spec in OPTIONS.items()} | PASSED_ON
+SOURCE_KEYS = ("train_files", "eval_files", "dataset_name", "dataset_config_name")
+CORPUS_KEYS = (
+    "weight",
+    *SOURCE_KEYS,
+    *READING_KEYS,
+    "validation_split_percentage",
+    "deduplicate",
+    "language",
+)
+GENERAL = "general"
+TAKEN_NAMES = ("mlm", "clm", "rtd", "pair", GENERAL)  # a corpus's name goes into its metrics' names
+TRACKERS = ("none", "wandb", "tensorboard")
+
+
+def check_key(key: str, where: str = "") -> None:
+    if key in REFUSED:
+        raise RecipeError(f"{key}{where} is not supported. {REFUSED[key]}")
+    if key not in KEY_TYPES:
+        hint = suggestion(key, KEY_TYPES) or " 'mlm-recipe train --help' lists the keys."
+        raise RecipeError(f"Unknown key '{key}'{where}.{hint}")
+
+
+def checked_value(key: str, value: Any) -> Any:
+    """A value of the key's type and in its range."""
+    if key in PASSED_ON:
+        bounds = {"ge": int(key in AT_LEAST_ONE)} if without_none(PASSED_ON[key]) in (int, float) else {}
+        value = coerce(key, value, PASSED_ON[key], **bounds)
+    elif key == "masking":
+        return checked_scheme(value if callable(value) else checked_field(OPTIONS[key], value))
+    else:
+        value = checked_field(OPTIONS[key], value)
+    if key == "report_to" and value and (unknown := set(value) - set(TRACKERS)):
+        raise RecipeError(f"report_to cannot be '{min(unknown)}'. Choose from: {', '.join(TRACKERS)}.")
+    if key == "corpora":
+        return {name: _checked_corpus(name, keys) for name, keys in value.items()}
+    return guess_types(value) if isinstance(value, dict) else value
+
+
+def checked_field(field: Any, value: Any, prefix: str = "") -> Any:
+    key = prefix + field.name
+    value = coerce(key, value, field.type, **field.metadata["bounds"])
+    if key.endswith("_steps") and value is not None and value > 1 and value != int(value):
+        raise RecipeError(f"{key} must be a whole number of steps or a share below 1, not {value:g}.")
+    return value
+
+
+def _checked_corpus(name: str, keys: Any) -> dict[str, Any]:
+    if not re.fullmatch(r"[^\W_][\w-]*", name) or name in TAKEN_NAMES:
+        raise RecipeError(
+            f"'{name}' cannot name one of the corpora. Use letters and digits, and none of: "
+            f"{', '.join(TAKEN_NAMES)}."
+        )
+    if not isinstance(keys, Mapping):
+        raise RecipeError(f"corpora.{name} must be a mapping, such as '{{train_files: texts/, weight: 2}}'.")
+    for key in keys.keys() - set(CORPUS_KEYS):
+        raise RecipeError(
+            f"corpora.{name} cannot set '{key}'.{suggestion(str(key), CORPUS_KEYS)} It takes "
+            f"{', '.join(CORPUS_KEYS)}."
+        )
+    return {
+        key: coerce(f"corpora.{name}.weight", value, float | None, ge=0)
+        if key == "weight"
+        else checked_field(OPTIONS[key], value, f"corpora.{name}.")
+        for key, value in keys.items()
+    }

@@ -1,0 +1,45 @@
+"""The model that a run starts or resumes with."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import set_seed
+
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.prepared import Corpus
+from mlm_recipe.messages import log
+from mlm_recipe.models.building import new_model
+from mlm_recipe.models.init.counts import start_from_counts
+from mlm_recipe.models.init.neighbours import look_at_neighbours
+from mlm_recipe.models.pretrained import pretrained_model
+from mlm_recipe.models.pretraining import PretrainingModel
+
+
+def starting_model(
+    recipe: Recipe, corpus: Corpus, own_tokenizer: Any, checkpoint: Path | None
+) -> PretrainingModel:
+    set_seed(recipe.seed)
+    tokenizer = corpus.tokenizer
+    if recipe.model_name_or_path and checkpoint is not None:
+        model = pretrained_model(recipe, str(checkpoint), tokenizer, tokenizer)
+    elif recipe.model_name_or_path:
+        model = pretrained_model(recipe, recipe.model_name_or_path, tokenizer, own_tokenizer)
+        if heads := model.untrained_heads:
+            advice = " For an ELECTRA discriminator, try objective rtd." * ("generator_predictions" in heads)
+            log.warning(
+                f"The model's files lack weights of {', '.join(heads)}, which start untrained.{advice}"
+            )
+    else:
+        model = new_model(recipe, tokenizer, recipe.max_seq_length)
+        if checkpoint is not None:
+            model.load_weights(checkpoint)
+    if recipe.attn_implementation != "auto":
+        for network in model.networks:
+            network.stock.set_attn_implementation(recipe.attn_implementation)
+    if recipe.embedding_init == "counts" and checkpoint is None:
+        start_from_counts(
+            model, [(text.train.ids, text.weight) for text in corpus.trained], corpus.token_counts
+        )
+    if recipe.attention_init == "neighbours" and checkpoint is None:
+        look_at_neighbours(model)
+    return model

@@ -1,0 +1,85 @@
+"""How many sequences each step reads, and how many steps a budget lasts. No hardware detail enters here."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from mlm_recipe.collation.sampler import Stream
+from mlm_recipe.config.recipe import Recipe
+
+ENDLESS = 10**9  # the step count of a run that the clock ends
+ROUNDING = 1e-12  # shares such as 0.1 + 0.2 must not end a step late
+
+
+@dataclass(frozen=True)
+class BatchSchedule:
+    """Steps read consecutive positions of the sequence stream.
+
+    A growing batch doubles at even intervals, so that a compiled model meets only a few shapes.
+    """
+
+    size: int
+    initial_size: int
+    growth_steps: int
+    resumed_at: tuple[int, int] = (
+        0,
+        0,
+    )  # a step and its first sequence; a smaller budget may have ended there
+    steps: int = ENDLESS
+    total_sequences: int | None = None  # the last step stops there
+
+    @cached_property
+    def stages(self) -> list[tuple[range, int]]:
+        """The steps of each stage of growth, and the sequences that its batch lacks."""
+        doublings = math.ceil(math.log2(self.size / self.initial_size)) if self.growth_steps else 0
+        edges = [self.growth_steps * n // max(1, doublings) for n in range(doublings + 1)]
+        return [
+            (range(edges[n], edges[n + 1]), self.size - self.initial_size * 2**n) for n in range(doublings)
+        ]
+
+    def _sequences_in(self, steps: int) -> int:
+        lacking = sum(len(range(stage.start, min(stage.stop, steps))) * lack for stage, lack in self.stages)
+        return steps * self.size - lacking
+
+    def first_sequence(self, step: int) -> int:
+        position, (resumed, sequence) = self._sequences_in(step), self.resumed_at
+        position -= (self._sequences_in(resumed) - sequence) * (step >= resumed)
+        return position if self.total_sequences is None else min(position, self.total_sequences)
+
+    def sequences(self, step: int) -> range:
+        return range(self.first_sequence(step), self.first_sequence(step + 1))
+
+    def by_length(self, recipe: Recipe, steps: int) -> dict[int, int]:
+        """The sequences that a run of that many steps reads."""
+        ends = [self.first_sequence(math.ceil(min(1, end - ROUNDING) * steps)) for _, end in recipe.phases]
+        spans = itertools.pairwise([0, *ends])
+        return {length: end - start for (length, _), (start, end) in zip(recipe.phases, spans, strict=True)}
+
+
+def schedule_batches(
+    recipe: Recipe, streams: Mapping[int, Stream], resumed_at: tuple[int, int] = (0, 0)
+) -> BatchSchedule:
+    size = recipe.global_batch_size
+    assert size is not None
+    initial_size = min(size, recipe.initial_batch_size or size)
+    batches = BatchSchedule(size, initial_size, recipe.batch_growth_steps or 0, resumed_at)
+    if not (recipe.num_train_epochs or recipe.max_tokens):
+        return replace(batches, steps=recipe.max_steps or ENDLESS)
+    needed = {
+        length: len(stream) * (recipe.num_train_epochs or (recipe.max_tokens or 0) / stream.tokens)
+        for length, stream in streams.items()
+    }
+
+    def is_enough(steps: int) -> bool:
+        return (
+            sum(read / needed[length] for length, read in batches.by_length(recipe, steps).items())
+            >= 1 - 1e-15
+        )
+
+    total = math.ceil(needed[recipe.max_seq_length] * (1 - 1e-15)) if len(needed) == 1 else None
+    return replace(
+        batches, steps=bisect.bisect_left(range(2**50), True, key=is_enough), total_sequences=total
+    )

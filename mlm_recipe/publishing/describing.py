@@ -1,0 +1,40 @@
+"""Writes a finished run's findings, model card and report."""
+
+from typing import Any
+
+from mlm_recipe.corpus.statistics import troubles
+from mlm_recipe.evaluation.examples import filled_masks
+from mlm_recipe.evaluation.guesses import FilledMask
+from mlm_recipe.files import read_json, write_json, write_text
+from mlm_recipe.publishing.card import render_card, replace_card
+from mlm_recipe.publishing.record import FINDINGS_FILE, FINDINGS_VERSION, RunRecord
+from mlm_recipe.publishing.report import REPORT_FILE, render_report
+from mlm_recipe.training.run import Run
+
+RECORDED_EXAMPLES = 10
+
+
+def describe_run(run: Run, results: dict[str, Any]) -> list[FilledMask]:
+    """Returns the examples, if they are of held-out text."""
+    corpus, recipe, trainer = run.corpus, run.plan.recipe, run.trainer
+    text, folder = corpus.trained[0], recipe.folder
+    store = text.held_out if text.held_out.documents else text.train
+    examples = filled_masks(run.checkpointing.whole_model, trainer.processing_class, store, RECORDED_EXAMPLES)
+    is_given = bool(recipe.tokenizer_name or recipe.model_name_or_path)
+    findings = {
+        "format_version": FINDINGS_VERSION,
+        "warnings": [
+            *run.health.diagnose(trainer.state.log_history, 1).values(),
+            *(trouble for each in corpus.trained for trouble in troubles(each.stats, is_given)),
+        ],
+        "corpora": {each.name: each.stats for each in corpus.texts},
+        "examples_from": "held-out" if store is text.held_out else "training",
+        "examples": [example._asdict() for example in examples],
+    }
+    earlier = RunRecord.read(folder)
+    record = earlier.finished(results, findings)
+    card = render_card(read_json(folder / "config.json"), record)
+    mark = replace_card(folder, card, earlier.findings.get("card"))
+    write_json(folder / FINDINGS_FILE, findings | {"card": mark})
+    write_text(folder / REPORT_FILE, render_report([record]))
+    return record.held_out_examples

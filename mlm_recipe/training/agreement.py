@@ -1,0 +1,68 @@
+"""Refuses a model, collator and arguments that disagree, since one of them would be silently ignored."""
+
+from typing import Any
+
+from torch.utils.data import IterableDataset
+from transformers import TrainingArguments
+
+from mlm_recipe.collation.collator import PretrainingCollator
+from mlm_recipe.collation.examples import PAIR_LABEL_NAMES
+from mlm_recipe.corpus.tokenization.tokenizer import id_count
+from mlm_recipe.messages import RecipeError
+from mlm_recipe.models.pretraining import PretrainingModel
+
+
+def check_arguments(model: Any, args: TrainingArguments, tokenizer: Any, others: dict[str, Any]) -> None:
+    if not isinstance(model, PretrainingModel):
+        raise RecipeError("PretrainingTrainer needs a model from mlm_recipe.build_model.")
+    if tokenizer is None:
+        raise RecipeError(
+            "PretrainingTrainer needs a PretrainingCollator, or a tokenizer as processing_class."
+        )
+    unused = [
+        name
+        for name in ("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics")
+        if others.get(name)
+    ]
+    if args.label_smoothing_factor:
+        unused.append("label_smoothing_factor")
+    if unused:
+        raise RecipeError(f"PretrainingTrainer computes its own losses and metrics. Remove {unused[0]}.")
+
+
+def default_collator(
+    model: PretrainingModel, tokenizer: Any, seed: int, given: Any, *datasets: Any
+) -> PretrainingCollator:
+    """With the model's tasks. It forms no pairs where the examples or the `given` collator may."""
+    forms_pairs = given is None and not any(map(_has_pair_labels, datasets))
+    pair_task = model.pair_task if forms_pairs else "none"
+    return PretrainingCollator(tokenizer, objective=model.objective, pair_task=pair_task, seed=seed)
+
+
+def check_agreement(model: PretrainingModel, collator: PretrainingCollator, examples: Any) -> None:
+    """`examples` are those that the collator will be given to train on."""
+    tokenizer = collator.tokenizer
+    values = {"objective": (model.objective, collator.objective)}
+    # Examples may bring their own pair labels. If they cannot be looked at now, the model checks each batch.
+    if collator.pair_task != "none" or _has_pair_labels(examples) is False:
+        values["pair_task"] = model.pair_task, collator.pair_task
+    if model.objective != "clm":
+        values["mask token's id"] = model.networks[-1].mask_id, tokenizer.mask_token_id
+    for name, (ours, theirs) in values.items():
+        if ours != theirs:
+            raise RecipeError(
+                f"The model's {name} is {ours} and the collator's is {theirs}. Give both the same one."
+            )
+    if id_count(tokenizer) > model.config.vocab_size or model.config.pad_token_id not in (
+        None,
+        tokenizer.pad_token_id,
+    ):
+        raise RecipeError(
+            "The model was built for another tokenizer than the collator's. Give both the same one."
+        )
+
+
+def _has_pair_labels(examples: Any) -> bool | None:
+    if isinstance(examples, IterableDataset) or not hasattr(examples, "__len__") or not len(examples):
+        return None
+    return hasattr(first := examples[0], "keys") and any(name in first for name in PAIR_LABEL_NAMES)

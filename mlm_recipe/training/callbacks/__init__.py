@@ -1,0 +1,1 @@
+"""What a recipe's run adds to the Trainer."""

@@ -1,0 +1,95 @@
+"""What a run saves, and how it takes that up again."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback, TrainerState
+
+from mlm_recipe.collation.run_data import RunData
+from mlm_recipe.models.exporting import export
+from mlm_recipe.planning.budget import Budget
+from mlm_recipe.training import sharding
+from mlm_recipe.training.callbacks.skipping import SkipNonFinite
+from mlm_recipe.training.checkpoints import Checkpoint, Progress, new_checkpoint
+
+STATE_FILE, OPTIMIZER_FILE, SCALER_FILE = "trainer_state.json", "optimizer.pt", "scaler.pt"
+RESUMED_FIELDS = ("global_step", "epoch", "log_history", "num_input_tokens_seen")
+
+
+class Checkpointing(TrainerCallback):
+    """The model already has the weights of `resumed`, since they must be loaded before they are sharded."""
+
+    def __init__(
+        self, trainer: Any, data: RunData, budget: Budget, skipping: SkipNonFinite, resumed: Checkpoint | None
+    ) -> None:
+        self.trainer, self.data, self.budget, self.resumed = trainer, data, budget, resumed
+        self.skipping, self.group, self.model = skipping, skipping.group, trainer.model
+        # What is exported. Under FSDP it is a whole copy, in the main process's ordinary memory.
+        self.whole_model = (
+            copy.deepcopy(self.model) if trainer.is_fsdp_enabled and self.group.is_main else self.model
+        )
+        self._gathered_step = resumed and resumed.progress.step
+        data.restore(resumed.progress.streams if resumed else data.first_state)
+        if resumed is not None:
+            progress = resumed.progress
+            budget.resume(progress.seconds, progress.setup_seconds, progress.length_changes)
+            trainer.interval.tokens_before, skipping.steps = progress.tokens, progress.skipped_steps
+
+    def restore_state(self, state: TrainerState) -> None:
+        if self.resumed is not None:
+            saved = TrainerState.load_from_json(self.resumed.folder / STATE_FILE)
+            vars(state).update({name: getattr(saved, name) for name in RESUMED_FIELDS})
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
+        if self.resumed is None:
+            return
+        self.restore_state(state)
+        folder, scaler = self.resumed.folder, self.trainer.accelerator.scaler
+        sharding.load_optimizer_state(optimizer, _load(folder / OPTIMIZER_FILE))
+        if scaler is not None and (folder / SCALER_FILE).exists():  # the precision may have changed since
+            scaler.load_state_dict(_load(folder / SCALER_FILE))
+        unlogged = dict(self.resumed.progress.unlogged)
+        self.trainer.interval.leave_out(-unlogged.pop("seconds"))
+        self.trainer.interval.sums.add(unlogged if self.group.is_main else {})
+
+    def gather_weights(self) -> None:
+        """Brings `whole_model` up to date."""
+        if self._gathered_step == (step := self.trainer.state.global_step):
+            return
+        self._gathered_step = step
+        if self.trainer.is_fsdp_enabled:
+            sharding.copy_weights(self.model, self.whole_model if self.group.is_main else None)
+        size = self.group.first(lambda: float(torch.nn.utils.get_total_norm(self.whole_model.parameters())))
+        self.skipping.require_finite(size, "size of the weights", step)
+
+    def save(self) -> None:
+        trainer, budget, step = self.trainer, self.budget, self.trainer.state.global_step
+        self.gather_weights()
+        optimizer_state = sharding.whole_optimizer_state(trainer.optimizer, is_kept=self.group.is_main)
+        progress = Progress(
+            step,
+            budget.batches.first_sequence(step),
+            budget.seconds,
+            budget.setup_seconds or 0,
+            trainer.interval.tokens_before,
+            trainer.interval.totals(trainer.accelerator),
+            self.skipping.steps,
+            [change for change in budget.length_changes if change[0] < step],
+            self.data.state(),
+        )
+
+        def write() -> None:
+            with new_checkpoint(budget.recipe.folder, progress, budget.recipe.save_total_limit) as draft:
+                export(self.whole_model, trainer.processing_class, draft)
+                torch.save(optimizer_state, draft / OPTIMIZER_FILE)
+                if trainer.accelerator.scaler is not None:
+                    torch.save(trainer.accelerator.scaler.state_dict(), draft / SCALER_FILE)
+                trainer.state.save_to_json(draft / STATE_FILE)
+
+        self.group.first(write)
+
+
+def _load(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=True)

@@ -1,0 +1,72 @@
+"""What a run adds to each log, and the file that keeps them."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from mlm_recipe.files import write_text
+from mlm_recipe.models.flops import flops_per_token
+from mlm_recipe.planning.plan import Plan
+from mlm_recipe.training.callbacks.skipping import SkipNonFinite
+from mlm_recipe.training.scores import is_closing_summary
+
+
+class RunMetrics(TrainerCallback):
+    """The clock, and how well the hardware is used."""
+
+    def __init__(self, trainer: Any, plan: Plan, skipping: SkipNonFinite) -> None:
+        self.interval, self.batches, self.skipping = trainer.interval, trainer.train_dataset, skipping
+        self.configs = [network.config for network in trainer.model.networks]
+        self.top_speed = plan.hardware.flops_per_second * plan.hardware.processes
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        added = {"seconds": self.batches.budget.seconds}
+        if "loss" in logs:
+            added |= self._training_metrics(self.interval.last, state.global_step)
+        for entry in (logs, state.log_history[-1]):
+            entry.update(added)
+            if not is_closing_summary(entry):  # the Trainer's own clock starts anew at a resume
+                entry.pop("train_runtime", None)
+                entry.pop("train_tokens_per_second", None)
+
+    def _training_metrics(self, totals: dict[str, float], step: int) -> dict[str, float]:
+        batches, skipped, seconds = self.batches, self.skipping.steps, totals["seconds"]
+        density = (totals["mlm_count"] + totals["clm_count"]) / totals["positions"]
+        candidates = batches.candidates.latest_count if batches.candidates else self.configs[0].vocab_size
+        flops = flops_per_token(self.configs, batches.budget.length_changes[-1][1], density, candidates)
+        speed = flops * (totals["positions"] - totals["padding"]) / seconds
+        metrics = {
+            "data_wait_share": min(1.0, batches.waited / seconds),
+            "model_flop_utilisation": speed / self.top_speed,
+            "skipped_steps": len(skipped),
+        }
+        batches.waited = 0.0
+        are_all_skipped = not density and skipped[-1:] == [step]
+        return metrics | ({"loss": math.nan} if are_all_skipped else {})
+
+
+class MetricsFile(TrainerCallback):
+    """One JSON object for each log and evaluation."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero:  # drops the steps after the checkpoint, which are about to be redone
+            write_text(self.path, "".join(map(self._line, state.log_history)))
+
+    def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(self._line(state.log_history[-1]))
+
+    @staticmethod
+    def _line(entry: dict[str, Any]) -> str:
+        if is_closing_summary(entry):
+            return ""
+        # JSON has no spelling for NaN or infinity.
+        values = {key: value if math.isfinite(value) else None for key, value in entry.items()}
+        return json.dumps({"step": entry["step"]} | values) + "\n"

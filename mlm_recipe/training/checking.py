@@ -1,0 +1,72 @@
+"""Checks all that can be checked before the long work, and writes nothing."""
+
+from typing import Any, NamedTuple
+
+import torch
+from transformers import MODEL_MAPPING
+
+from mlm_recipe.collation.template import Template
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.preparing import CorpusRequest
+from mlm_recipe.corpus.tokenization.tokenizer import maskable_table
+from mlm_recipe.messages import RecipeError
+from mlm_recipe.models.backbones import backbone_of
+from mlm_recipe.models.vocabulary import own_tokenizer
+from mlm_recipe.optim.schedules import stock_shape
+from mlm_recipe.planning.planner import stated_batch_size
+from mlm_recipe.planning.shapes import checked_configs, with_supported_packing
+from mlm_recipe.training import devices, sharding
+from mlm_recipe.training.arguments import check_trainer_options
+from mlm_recipe.training.hooks import check_hooks
+
+
+class Checked(NamedTuple):
+    """What checking has found out."""
+
+    recipe: Recipe  # with any earlier choices, and without packing where the model has none
+    device: str
+    precision: str
+    can_pack: bool
+    trained_configs: list[Any] | None
+    trained_tokenizer: Any  # the one that a continued model's weights know
+
+
+def check_run(asked: Recipe, request: CorpusRequest, processes: int) -> Checked:
+    check_hooks()
+    recipe, device = with_supported_packing(asked), devices.device_type(asked)
+    precision = devices.choose_precision(recipe.precision, device)
+    sharding.check_launcher(recipe, processes)
+    check_trainer_options(recipe, device, precision)
+    stated_batch_size(recipe, processes)
+    stock_shape(recipe, steps=1000)
+    tokenizer, name = request.given_tokenizer, recipe.model_name_or_path
+    configs = checked_configs(recipe, tokenizer)
+    _check_computation(recipe, configs[0], device)
+    trained = own_tokenizer(name, tokenizer, recipe.objective, configs[0].vocab_size) if name else None
+    if tokenizer is not None:
+        Template.of(tokenizer, recipe.pair_task != "none").room(recipe.phases[0][0])
+        maskable_table(tokenizer, None if request.adds_words else recipe.never_mask)
+    can_pack = not backbone_of(configs[0].model_type).is_general
+    return Checked(recipe, device, precision, can_pack, configs if name else None, trained)
+
+
+def _check_computation(recipe: Recipe, config: Any, device: str) -> None:
+    """Refuses ways of computing that this model or device does not have."""
+    options = recipe.trainer_options
+    recomputes = options.get("gradient_checkpointing") or options.get("activation_checkpointing")
+    if recomputes and not MODEL_MAPPING[type(config)].supports_gradient_checkpointing:
+        raise RecipeError(
+            f"{config.model_type} cannot checkpoint activations. Lower per_device_train_batch_size instead."
+        )
+    if (backend := options.get("torch_compile_backend")) and backend not in torch.compiler.list_backends(
+        exclude_tags=()
+    ):
+        raise RecipeError(f"torch_compile_backend '{backend}' is unknown. Leave it out to use inductor.")
+    has_dropout = any(
+        getattr(config, key, 0) for key in ("attention_probs_dropout_prob", "attention_dropout", "attn_pdrop")
+    )
+    if recipe.attn_implementation == "flex_attention" and (device != "cuda" or has_dropout):
+        raise RecipeError(
+            "flex_attention trains only on an NVIDIA GPU and without attention dropout. "
+            "Leave attn_implementation out."
+        )
