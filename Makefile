@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+LOWEST := $(VENV)/lowest
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 .DEFAULT_GOAL := help
 LAUNCHERS := cpu multi_cpu single_gpu multi_gpu fsdp multi_node
@@ -11,7 +13,7 @@ SHARED ?= ../shared
 STUDY_DATA ?= --train_files $(SHARED)/data/wikipedia/train --tokenizer_name $(SHARED)/bench/wordpiece-8k \
 	--tasks $(addprefix $(SHARED)/data/tasks/,ud_ewt trec sst2)
 STUDIES := study-causal-mask study-masking-rate study-corruption study-pair-task study-signal-density
-.PHONY: help install quickstart train $(LAUNCHERS) evaluate finetune compare report push $(STUDIES) test lint format docs bench
+.PHONY: help install quickstart train $(LAUNCHERS) evaluate finetune compare report push $(STUDIES) test test-quick test-lowest lint format docs bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -52,8 +54,15 @@ report: $(INSTALLED) ## Write MODEL's report.html again
 push: $(INSTALLED) ## Upload MODEL to the private Hub repository REPO
 	$(BIN)/mlm-recipe push $(MODEL) $(REPO) $(ARGS)
 
-test: $(INSTALLED) ## Run the tests
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+test: $(INSTALLED) ## Run all tests, or those in ARGS
+	$(PYTEST) $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-lowest)
+
+test-quick: $(INSTALLED) ## Run the tests that are not slow
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-lowest: $(LOWEST) ## Run the Trainer's tests on the lowest transformers and accelerate that are allowed
+	PYTHONPATH=$(abspath $(LOWEST)) $(PYTEST) -m trainer $(ARGS)
 
 bench: $(INSTALLED) ## Race the stock script, for about 40 minutes (see docs/performance.md)
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -76,3 +85,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+$(LOWEST): lowest-versions.txt $(INSTALLED)
+	rm -rf $@ $@.partial
+	$(BIN)/pip install --quiet --no-deps --target $@.partial --requirement $<
+	mv $@.partial $@

@@ -14,7 +14,7 @@ PARTS = {
     "race": quality.race,
     "long": quality.long,
     "objectives": quality.objectives,
-    "levers": quality.levers,
+    "ablations": quality.ablations,
     "speeches": quality.speeches,
     "same_model": speed.same_model,
     "collating": speed.collating,

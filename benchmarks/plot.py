@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-WORD_FREQUENCY_LOSS = 7.01  # of the race's held-out text, which no run changes
+UNIGRAM_LOSS = 7.01  # of the race's held-out text, which no run changes
 
 
 def plot_race(rows: list[dict[str, Any]], hardware: dict[str, Any], path: Path) -> None:
@@ -17,7 +17,7 @@ def plot_race(rows: list[dict[str, Any]], hardware: dict[str, Any], path: Path) 
         axes.plot(*zip(*points, strict=True), marker="o", label=label)
         for seconds, loss in points:
             axes.annotate(f"{loss:.2f}", (seconds, loss), xytext=(6, 4), textcoords="offset points")
-    axes.axhline(WORD_FREQUENCY_LOSS, color="grey", linestyle=":", label="word frequencies")
+    axes.axhline(UNIGRAM_LOSS, color="grey", linestyle=":", label="unigram baseline")
     ticks = sorted({round(row["Seconds"], -1) for row in rows})
     title = f"{hardware['device']}, {hardware['threads']} threads, {hardware['precision']}"
     axes.set(xscale="log", xlabel="Seconds of training", ylabel="Held-out loss (nats)", title=title)

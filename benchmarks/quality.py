@@ -10,9 +10,9 @@ from typing import Any
 from benchmarks.harness import Bench
 
 Row = dict[str, Any]
-LEVER_SECONDS = 30
-LEVERS: dict[str, dict[str, Any]] = {
-    "All levers": {},
+ABLATION_SECONDS = 30
+ABLATIONS: dict[str, dict[str, Any]] = {
+    "Nothing taken away": {},
     "AdamW, not Muon": {"optim": "adamw_torch_fused"},
     "Stock attention weights": {"attention_init": "stock"},
     "Stock embeddings and output bias": {"embedding_init": "stock"},
@@ -65,11 +65,15 @@ def objectives(bench: Bench) -> Iterator[Row]:
         }
 
 
-def levers(bench: Bench) -> Iterator[Row]:
-    """Each lever taken away in turn. Scored on articles that the runs hold out, not on the race's."""
-    for number, (label, keys) in enumerate(LEVERS.items()):
+def ablations(bench: Bench) -> Iterator[Row]:
+    """Each method taken away in turn. Scored on articles that the runs hold out, not on the race's."""
+    for number, (label, keys) in enumerate(ABLATIONS.items()):
         results = bench.product(
-            f"lever-{number}", **bench.wikipedia, max_seconds=LEVER_SECONDS, eval_mask_replace_prob=1, **keys
+            f"ablation-{number}",
+            **bench.wikipedia,
+            max_seconds=ABLATION_SECONDS,
+            eval_mask_replace_prob=1,
+            **keys,
         )
         yield {"Run": label, "Tokens/s": results["tokens_per_second"], "Loss": results["eval_mlm_loss"]}
 
@@ -108,7 +112,7 @@ def speeches(bench: Bench) -> Iterator[Row]:
             f"speeches-{number}", **text, max_seconds=seconds, eval_mask_replace_prob=1, **keys
         )
         yield {"Run": label, "Seconds": seconds, "Loss": results["eval_mlm_loss"]}
-    yield {"Run": "word frequencies", "Loss": results["word_frequency_loss"]}
+    yield {"Run": "unigram baseline", "Loss": results["word_frequency_loss"]}
 
 
 def uses(bench: Bench) -> Iterator[Row]:

@@ -30,9 +30,14 @@ OURS = TIMED.format(
     work="CorpusRequest(load_recipe(**json.loads(sys.argv[1]))).prepare()",
 )
 FIRST_STEP = TIMED.format(
-    imports="from mlm_recipe.config.loading import load_recipe\nfrom mlm_recipe.pretrain import Run",
-    work="run = Run(load_recipe(**json.loads(sys.argv[1])))\n"
-    "trainer = run.set_up(run.request.prepare())\nnext(iter(trainer.get_train_dataloader()))",
+    imports="""import mlm_recipe.pretrain, transformers
+class Stop(transformers.TrainerCallback):
+    def on_step_begin(self, *_, **__):
+        raise SystemExit""",
+    work="""try:
+    mlm_recipe.train(None, callbacks=[Stop], **json.loads(sys.argv[1]))
+except SystemExit:
+    pass""",
 )
 
 

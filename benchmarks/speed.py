@@ -9,14 +9,17 @@ import torch
 from transformers import BertTokenizer, DataCollatorForLanguageModeling, TrainerCallback
 
 from benchmarks.harness import Bench, compared
-from mlm_recipe.collation.masking import Masker
-from mlm_recipe.collation.run_data import Feed
+from mlm_recipe.collation.collator import recipe_collator
+from mlm_recipe.collation.run_data import RunData
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.config.recipe import SCHEMES
 from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
-from mlm_recipe.pretrain import Run
-from mlm_recipe.training.devices import keep_freed_memory
+from mlm_recipe.pretrain import Pretraining
+from mlm_recipe.run_folder import RunFolder
+from mlm_recipe.training.batches import MicroBatches
+from mlm_recipe.training.distributed import ProcessGroup
+from mlm_recipe.training.process_settings import borrowed_torch
 
 Row = dict[str, Any]
 BERT_VOCABULARY = 30_522
@@ -32,10 +35,15 @@ def same_model(bench: Bench) -> Iterator[Row]:
     # Both caches are filled first, so that tokenising is in neither side's peak memory.
     CorpusRequest(load_recipe(**corpus)).prepare()
     bench.stock("warm-up", seconds=0.1, tokenizer=tokenizer, batch=1)
-    for layers, width, rows, seconds in ((4, 256, 64, 30), (12, 768, 16, 45)):
+    for layers, width, sequences, seconds in ((4, 256, 64, 30), (12, 768, 16, 45)):
         name = f"bert-{layers}x{width}"
         stock = bench.stock(
-            f"stock-{name}", seconds=seconds, tokenizer=tokenizer, layers=layers, hidden=width, batch=rows
+            f"stock-{name}",
+            seconds=seconds,
+            tokenizer=tokenizer,
+            layers=layers,
+            hidden=width,
+            batch=sequences,
         )
         shape: dict[str, float] = {
             "num_hidden_layers": layers,
@@ -55,13 +63,13 @@ def same_model(bench: Bench) -> Iterator[Row]:
             mlm_probability=0.15,
             mask_replace_prob=0.8,
             softmax_candidates=0,
-            global_batch_size=rows,
+            global_batch_size=sequences,
             max_seconds=seconds,
             max_eval_samples=8,
             eval_strategy="no",
             save_strategy="no",
         )
-        model = f"BERT {layers} × {width}, {rows} rows"
+        model = f"BERT {layers} × {width}, {sequences} sequences"
         for measure, key in (("tokens/s", "tokens_per_second"), ("peak host MB", "peak_megabytes")):
             yield compared(f"{model}: {measure}", stock[key], ours[key])
 
@@ -76,19 +84,18 @@ def _median_seconds(action: Callable[[int], Any], repeats: int) -> float:
 
 
 def collating(bench: Bench) -> Iterator[Row]:
-    keep_freed_memory()  # as in a run; here both sides gain from it
-    for scheme in SCHEMES:
-        yield _collating(bench, scheme, rows=64, length=512)
+    with borrowed_torch():  # the allocator's settings of a run, from which both sides gain
+        yield from [_collating(bench, scheme, sequences=64, length=512) for scheme in SCHEMES]
 
 
-def _collating(bench: Bench, scheme: str, rows: int, length: int) -> Row:
-    """Ours also reads and packs its rows. The stock one is handed lists, as a data set hands them."""
+def _collating(bench: Bench, scheme: str, sequences: int, length: int) -> Row:
+    """`PretrainingCollator` as a run calls it, with reading and packing. The stock one is handed lists."""
     recipe = load_recipe(**bench.wikipedia, max_seq_length=length, mlm_probability=0.15, masking=scheme)
     corpus = CorpusRequest(recipe).prepare()
     tokenizer, by_word = corpus.tokenizer, scheme != "token"
-    stream = Feed(corpus, recipe).streams[length]
-    masker = Masker.from_recipe(tokenizer, recipe)
-    examples = [{"input_ids": ids} for ids in stream.read(range(rows)).input_ids.tolist()]
+    stream = RunData(corpus, recipe).streams[length]
+    collator = recipe_collator(tokenizer, recipe)
+    examples = [{"input_ids": ids} for ids in stream.read(range(sequences)).input_ids.tolist()]
     if by_word:  # the nearest stock mode, which finds words by their offsets
         texts = tokenizer.batch_decode([example["input_ids"][1:-1] for example in examples])
         settings = {"padding": "max_length", "truncation": True, "max_length": length}
@@ -99,10 +106,10 @@ def _collating(bench: Bench, scheme: str, rows: int, length: int) -> Row:
     stock = DataCollatorForLanguageModeling(tokenizer, whole_word_mask=by_word, **shares)
     stock_seconds = _median_seconds(lambda _: stock(examples), 30)
     our_seconds = _median_seconds(
-        lambda turn: masker.batch(stream.read(range(turn * rows, (turn + 1) * rows))), 300
+        lambda turn: collator(stream.read(range(turn * sequences, (turn + 1) * sequences))), 300
     )
-    measure = f"Collating {rows} × {length}, {scheme}: tokens/s"
-    return compared(measure, rows * length / stock_seconds, rows * length / our_seconds)
+    measure = f"Collating {sequences} × {length}, {scheme}: tokens/s"
+    return compared(measure, sequences * length / stock_seconds, sequences * length / our_seconds)
 
 
 class BareLoop(TrainerCallback):
@@ -118,16 +125,20 @@ class BareLoop(TrainerCallback):
         self.real: list[float] = []
         self.bare: list[float] = []
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **__: Any) -> None:
         if state.global_step % self.STRETCH:
             return
         real = self._now() - self.started
         trainer, model, optimizer = self.trainer, self.trainer.model, self.trainer.optimizer.optimizer
-        lessons = [trainer.budget.lesson(state.global_step + turn) for turn in range(self.STRETCH)]
-        batches = [trainer.train_dataset[lesson, 0] for lesson in lessons]
-        for batch in batches:
-            trainer._get_num_items_in_batch([batch], args.device)
-        batches = [trainer._prepare_inputs(batch) for batch in batches]
+        budget, steps = (
+            trainer.train_dataset.budget,
+            range(state.global_step, state.global_step + self.STRETCH),
+        )
+        micro_batches = MicroBatches(budget.streams, trainer.data_collator, in_a_step=1)
+        batches = [micro_batches[budget.step_settings(step), 0] for step in steps]
+        for step, batch in zip(steps, batches, strict=True):
+            trainer.train_dataset.candidates.add_to([batch], step, trainer.accelerator)
+        batches, _ = trainer.get_batch_samples(iter(batches), len(batches), args.device)
         parameters, started = list(model.parameters()), self._now()
         for batch in batches:
             model(**batch)["loss"].backward()
@@ -158,9 +169,10 @@ def overhead(bench: Bench) -> Iterator[Row]:
         max_eval_samples=8,
         output_dir=bench.work / "overhead",
     )
-    with Run(recipe) as run:
-        trainer = run.set_up(run.request.prepare())
-        trainer.add_callback(loop := BareLoop(trainer))
-        trainer.train()
+    with borrowed_torch(), RunFolder(recipe, request := CorpusRequest(recipe), lambda: True) as folder:
+        pretraining = Pretraining(request, folder, ProcessGroup(recipe))
+        run = pretraining.build(pretraining.plan())
+        run.add_callbacks([loop := BareLoop(run.trainer)])
+        run.train()
     bare, real = (1000 * statistics.median(times) / loop.STRETCH for times in (loop.bare, loop.real))
     yield compared("A step of fast 2 × 128, against a bare loop: ms", bare, real)

@@ -104,7 +104,7 @@ class Pretraining:
         candidates = candidate_sampler(recipe, corpus, model.config.vocab_size)
         trainer = PretrainingTrainer(
             model,
-            training_arguments(plan, can_evaluate_first=bool(self.data.held_out) and resumed is None),
+            training_arguments(plan, self.data.held_out, is_resumed=resumed is not None),
             recipe_collator(tokenizer, recipe),
             train_dataset=PlannedBatches(budget, resumed.progress.step if resumed else 0, candidates),
             eval_dataset=HeldOutTexts(
@@ -121,6 +121,6 @@ class Pretraining:
                 run.train()
                 return run
             except torch.OutOfMemoryError as error:
-                plan, run = smaller_plan(plan, error), None  # type: ignore[assignment]
+                plan, run = smaller_plan(plan, error), None
             release_memory()
             self.started, self.checkpoint = time.monotonic(), agreed_checkpoint(self.folder.path, self.group)

@@ -7,7 +7,7 @@
 # Departures from the paper:
 # - It gives no optimizer settings or step count. These are GPT-3's for the same size (Brown et al. 2020).
 # - The tokenizer is trained on your text. For the original one, add --tokenizer_name openai-community/gpt2.
-# - Documents that share a row cannot attend to one another, and special tokens are not predicted.
+# - Documents that share a sequence cannot attend to one another, and special tokens are not predicted.
 
 tokenizer_type: bpe
 vocab_size: 50257

@@ -6,7 +6,7 @@
 #
 # Departures from the paper:
 # - The tokenizer is trained on your text, and keeps accents.
-# - Rows are packed with documents that cannot attend to one another, and have one segment.
+# - Sequences are packed with documents that cannot attend to one another, and have one segment.
 # - Special tokens are neither sampled nor judged.
 # - Adam corrects its bias, as PyTorch's does.
 

@@ -6,7 +6,7 @@
 # - One phase at length 1,024, which ends in the 1 - sqrt decay. The paper went on at 8,192, with a
 #   larger rotary base for global attention, and decayed there.
 # - The batch has its full size from the start.
-# - Documents are cut to fill rows exactly, rather than sorted into them.
+# - Documents are cut to fill sequences exactly, rather than sorted into them.
 # - There is no dropout. The paper's is on the attention output alone, which the stock config cannot say.
 # - The tokenizer is trained on your text.
 
@@ -43,5 +43,5 @@ decay_steps: 0.03  # 50 billion tokens
 lr_scheduler_kwargs: {decay_type: 1-sqrt}
 adam_beta2: 0.98
 adam_epsilon: 1e-6
-weight_decay: 0.0125  # 1e-5 a step at the peak rate
+weight_decay: 0.0125  # 1e-5 a step at the peak learning rate
 max_grad_norm: 0  # StableAdamW clips its updates instead

@@ -3,7 +3,7 @@
 #   accelerate launch --config_file accelerate_configs/multi_gpu.yaml -m mlm_recipe train roberta --train_files TEXT
 #
 # Departures from the paper:
-# - Documents that share a row cannot attend to one another, and rows are cut at any token rather
+# - Documents that share a sequence cannot attend to one another, and sequences are cut at any token rather
 #   than between sentences.
 # - The tokenizer is trained on your text, and spells its special tokens as BERT does. For the
 #   original one, add --tokenizer_name FacebookAI/roberta-base.

@@ -1,7 +1,6 @@
 import functools
 import gc
 import json
-import logging
 import os
 import random
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may depend on a hub
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
+gc.disable()  # until the tests are collected, which makes the imports a quarter quicker
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -32,6 +32,7 @@ devices.matrix_speed = functools.cache(devices.matrix_speed)  # one probe serves
 
 def pytest_collection_finish():
     gc.freeze()  # each Trainer collects garbage, which would walk all that the libraries hold
+    gc.enable()
 
 
 class Outcome(NamedTuple):
@@ -76,8 +77,6 @@ def command(capsys):
             code = 0
         except SystemExit as stop:
             code = stop.code
-        finally:
-            logging.getLogger("mlm_recipe").handlers.clear()
         return Outcome(code, *capsys.readouterr())
 
     return run

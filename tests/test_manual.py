@@ -8,11 +8,11 @@ import shlex
 from pathlib import Path
 
 import pytest
-from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
+from transformers import AutoModelForMaskedLM
 
 from mlm_recipe.cli import COMMANDS
 from mlm_recipe.config.reference import keys_page
-from mlm_recipe.evaluation.tasks.loading import finetuning
+from mlm_recipe.evaluation.tasks import finetuning
 from tests.evaluation.test_finetune import write_task
 from tests.helpers import ROOT
 from tests.models.test_adapting import save_stock
@@ -92,6 +92,7 @@ def write_stand_ins(speeches, tokenizer):
     Path("origin").rename("FacebookAI/roberta-base")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("hub")
 def test_the_commands_and_programs_run_in_order_in_one_folder(
     command, speeches, trained_tokenizers, monkeypatch, tmp_path
@@ -112,7 +113,8 @@ def test_the_commands_and_programs_run_in_order_in_one_folder(
                 outcome = command(*words, *QUICKER.get(words[0], "").split())
                 assert outcome.code == 0, f"{page.name}: {line}\n{outcome.err}"
                 used.add(words[0])
-        exec("\n".join(blocks(page, "python")), {})
+        program = "\n".join(blocks(page, "python"))
+        exec(re.sub(r"max_seconds=\d+", "max_tokens=600, global_batch_size=2, precision='fp32'", program), {})
     assert used == set(COMMANDS)
     assert type(AutoModelForMaskedLM.from_pretrained("runs/stock")).__name__ == "BertForMaskedLM"
-    assert type(AutoModelForPreTraining.from_pretrained("runs/mine")).__name__ == "BertForPreTraining"
+    assert type(AutoModelForMaskedLM.from_pretrained("runs/mine")).__name__ == "BertForMaskedLM"

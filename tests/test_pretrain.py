@@ -11,6 +11,8 @@ from mlm_recipe.models import pretraining
 from mlm_recipe.training import devices
 from tests.helpers import MODEL_TYPES, TINY, logged, snapshot, tiny_config, weights, word_tokenizer
 
+pytestmark = pytest.mark.slow
+
 
 def without(flags, *keys):
     return {key: value for key, value in flags.items() if key not in keys}
@@ -76,6 +78,7 @@ def test_the_papers_recipes_run_with_their_own_tokenizers(command, speeches, nam
         ("none", {"gradient_checkpointing": True}),
     ],
 )
+@pytest.mark.trainer
 def test_how_a_step_is_computed_does_not_change_the_run(command, small_run, task, other):
     flags = small_run | {
         "model_type": "bert",
@@ -94,6 +97,7 @@ def test_how_a_step_is_computed_does_not_change_the_run(command, small_run, task
     torch.testing.assert_close(weights("other"), weights("run"), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.trainer
 def test_the_first_loss_is_the_stock_loss_on_the_previewed_sequences(command, small_run):
     flags = small_run | {"model_type": "bert", "model_config": tiny_config("bert"), "pair_task": "nsp"}
     command("train", **flags, learning_rate=0, muon_learning_rate=0)
@@ -109,7 +113,7 @@ def test_the_first_loss_is_the_stock_loss_on_the_previewed_sequences(command, sm
     assert logged("run", "loss")[1] == pytest.approx(stock.loss.item(), rel=1e-5)
 
 
-def test_a_small_model_learns_far_more_than_word_frequencies(command, speeches):
+def test_a_small_model_learns_far_more_than_the_unigram_baseline(command, speeches):
     Path("speeches.txt").write_text(
         "\n".join(path.read_text(encoding="utf-8") for path in speeches[-60:]), encoding="utf-8"
     )

@@ -1,23 +1,12 @@
 import ast
 import graphlib
+import re
 
 from tests.helpers import ROOT
 
-STAGES = [
-    "messages",
-    "files",
-    "machine",
-    "config",
-    "corpus",
-    "collation",
-    "models",
-    "training",
-    "evaluation",
-    "publishing",
-    "commands",
-    "cli",
-    "__main__",
-]
+STAGES = ["messages", "files", "machine", "config", "run_folder", "corpus", "collation", "models", "optim"]
+STAGES += ["planning", "training", "evaluation", "publishing", "pretrain", "dry_run", "api", "commands"]
+STAGES += ["cli", "__main__"]
 
 
 def imports():
@@ -44,3 +33,9 @@ def test_imports_run_one_way():
     graphlib.TopologicalSorter(ours).prepare()  # raises on a circle
     early = (names for module, names in found.items() if stage(module) <= STAGES.index("config"))
     assert not {"torch", "transformers"} & {name.split(".")[0] for names in early for name in names}
+
+
+def test_the_lowest_tested_versions_are_the_lowest_declared_ones():
+    declared, tested = ((ROOT / name).read_text() for name in ("pyproject.toml", "lowest-versions.txt"))
+    for name in ("transformers", "accelerate"):
+        assert f"{name}=={re.search(rf'{name}>=([0-9.]+)', declared)[1]}.0\n" in tested

@@ -11,6 +11,8 @@ from transformers import AutoModelForPreTraining
 from tests.helpers import ROOT, logged, snapshot, weights
 from tests.training.test_resume import interrupt
 
+pytestmark = pytest.mark.trainer
+
 
 @pytest.fixture(autouse=True)
 def stored(private_folders):

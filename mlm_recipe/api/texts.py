@@ -63,11 +63,8 @@ def _saved(name: str, data: Any, recipe: Recipe) -> Path:
 
 def _documents(name: str, data: Any, asked_column: str | None) -> Iterator[str]:
     if hasattr(data, "itertuples"):  # a data frame would iterate over its columns' names
-        data = (
-            dict(zip(map(str, names), row, strict=True))
-            for names in [data.columns]
-            for row in data.itertuples(index=False)
-        )
+        names = list(map(str, data.columns))
+        data = (dict(zip(names, row, strict=True)) for row in data.itertuples(index=False))
     items = iter(data)
     first = list(itertools.islice(items, SAMPLED_RECORDS))
     column = choose_column([item for item in first if isinstance(item, Mapping)], asked_column, name)

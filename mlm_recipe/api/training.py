@@ -73,6 +73,8 @@ def train(
     """
     with borrowed_process():
         is_dry_run = coerce("dry_run", keys.pop("dry_run", False), bool)
+        if not isinstance(callbacks, Sequence) or not all(hasattr(each, "on_log") for each in callbacks):
+            raise RecipeError("callbacks takes a list of TrainerCallback objects or classes. Correct it.")
         texts = given_texts(data, eval_data, keys)
         # Checked first, so that a mistyped key does not wait for the text to be saved.
         loaded = load_recipe(recipe, **keys | {FILE_KEYS[name]: [name] for name in texts})

@@ -1,11 +1,13 @@
 """Translates a plan into `TrainingArguments`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from accelerate.utils import patch_environment
 from transformers import Trainer, TrainingArguments
 from transformers.training_args import OptimizerNames
 
+from mlm_recipe.collation.run_data import HeldOut
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import RecipeError, suggestion, summary
 from mlm_recipe.optim.building import OWN_OPTIMIZERS
@@ -17,8 +19,10 @@ SAME_NAME = ("seed", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon",
 UNSUPPORTED_OPTIMIZERS = ("galore", "apollo", "lomo", "schedule_free")
 
 
-def training_arguments(plan: Plan, can_evaluate_first: bool) -> TrainingArguments:
+def training_arguments(plan: Plan, held_out: Sequence[HeldOut], is_resumed: bool) -> TrainingArguments:
     recipe, options = plan.recipe, plan.recipe.trainer_options
+    # What the stock `EarlyStoppingCallback` asks for. Evaluations still come only when `Pacing` says so.
+    judging = {"metric_for_best_model": "eval_loss", "eval_strategy": "steps", "eval_steps": 2**62}
     return _arguments(
         recipe,
         plan.hardware.device,
@@ -30,7 +34,8 @@ def training_arguments(plan: Plan, can_evaluate_first: bool) -> TrainingArgument
         per_device_eval_batch_size=plan.eval_batch_size,
         ddp_find_unused_parameters=plan.has_unused_weights
         or options.get("ddp_find_unused_parameters", False),
-        eval_on_start=can_evaluate_first and options.get("eval_on_start", False),
+        eval_on_start=bool(held_out) and not is_resumed and options.get("eval_on_start", False),
+        **judging if any(text.weight for text in held_out) else {},
     )
 
 
@@ -64,7 +69,7 @@ def _arguments(recipe: Recipe, device: str, precision: str, **planned: Any) -> T
 
 def quiet_arguments(folder: str, device: str, precision: str, **options: Any) -> TrainingArguments:
     """With these the Trainer logs, evaluates and saves only when a callback says so."""
-    options |= dict.fromkeys(("logging_strategy", "eval_strategy", "save_strategy"), "no")
+    options = dict.fromkeys(("logging_strategy", "eval_strategy", "save_strategy"), "no") | options
     options |= {"report_to": "none", "logging_nan_inf_filter": False, "remove_unused_columns": False}
     options |= {"use_cpu": device == "cpu"}  # without it, CPU processes each train alone
     with patch_environment(accelerate_mixed_precision="no"):  # or the launcher's would beat fp32

@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -31,7 +32,7 @@ def borrowed_torch() -> Iterator[None]:
         )
         for name in ("deterministic", "benchmark"):
             undo.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
-        undo.callback(setattr, torch.backends, "fp32_precision", torch.backends.fp32_precision)  # TF32
+        undo.callback(setattr, torch.backends, "fp32_precision", cast(Any, torch.backends).fp32_precision)
         undo.callback(logging.set_verbosity, logging.get_verbosity())
         for kind in (AcceleratorState, GradientState, PartialState):  # a Trainer of the user's may hold them
             undo.callback(kind._shared_state.update, dict(kind._shared_state))

@@ -2,7 +2,7 @@
 #
 #   make study-pair-task
 #
-# A pair head learns from one label a row, so the rows are short and many.
+# A pair head learns from one label a sequence, so the sequences are short and many.
 
 model_type: bert
 model_config: {num_hidden_layers: 2, hidden_size: 96}

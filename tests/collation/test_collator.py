@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoConfig, AutoModelForPreTraining, Trainer, TrainingArguments
 
 from mlm_recipe import PretrainingCollator, RecipeError
-from mlm_recipe.collation.masking import Masker
+from mlm_recipe.collation.collator import held_out_collator, recipe_collator
 from mlm_recipe.collation.sampler import held_out_streams, training_stream
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.config.recipe import SCHEMES
@@ -23,8 +23,8 @@ def examples(sequences, length, words=95):
 
 def run_batches(tokenizer, *spans, **keys):
     recipe = load_recipe(max_seq_length=24, **keys)
-    stream, masker = training_stream(STORE, tokenizer, recipe), Masker.from_recipe(tokenizer, recipe)
-    return [masker.batch(stream.read(span(len(stream)) if callable(span) else span)) for span in spans]
+    stream, collator = training_stream(STORE, tokenizer, recipe), recipe_collator(tokenizer, recipe)
+    return [collator(stream.read(span(len(stream)) if callable(span) else span)) for span in spans]
 
 
 @pytest.mark.parametrize(
@@ -107,8 +107,8 @@ def test_held_out_masks_ignore_the_training_settings(tokenizer):
     def held_out(**keys):
         recipe = load_recipe(max_seq_length=24, **keys)
         stream = held_out_streams(STORE, tokenizer, recipe)[0]
-        masker = Masker.from_recipe(tokenizer, recipe).held_out()
-        return masker.batch(stream.read(range(len(stream))))["input_ids"]
+        collator = held_out_collator(recipe_collator(tokenizer, recipe))
+        return collator(stream.read(range(len(stream))))["input_ids"]
 
     assert torch.equal(
         held_out(), held_out(seed=1, mlm_probability=0.5, mask_replace_prob=1, pair_task="sop", packing=False)
@@ -170,3 +170,35 @@ def test_the_collator_trains_a_stock_model_under_a_stock_trainer(tokenizer, mode
 def test_bad_settings_are_refused(tokenizer, keys):
     with pytest.raises(RecipeError, match=next(iter(keys))):
         PretrainingCollator(tokenizer, **keys)
+
+
+@pytest.mark.parametrize("keys", [{}, {"masking": "whole_word"}, {"pair_task": "sop"}, {"packing": True}])
+def test_strings_give_the_batch_that_their_tokens_give(tokenizer, keys):
+    texts = ["w1 w2 w3 . w4 w5 .", "w6 w7 . w8 w9 w10 w11 ."]
+    forms = texts, [{"text": text} for text in texts], [tokenizer(text) for text in texts]
+    first, *others = (PretrainingCollator(tokenizer, **keys)(form) for form in forms)
+    for other in others:
+        torch.testing.assert_close(other, first)
+
+
+def test_a_special_token_in_a_string_stays_text(tokenizer):
+    batch = PretrainingCollator(tokenizer, objective="clm")(["w1 [SEP] [MASK] w2"])
+    assert batch["input_ids"][0].tolist().count(SEP) == 1 and MASK not in batch["input_ids"]
+
+
+@given(st.lists(st.integers(0, 60), min_size=1, max_size=6).filter(any), st.integers(5, 40))
+def test_packing_keeps_every_token_once_and_in_order(tokenizer, sizes, length):
+    documents = [examples(1, size)[0] for size in sizes]
+    batch = PretrainingCollator(tokenizer, packing=True, max_seq_length=length)(documents)
+    intact = torch.where(batch["labels"] != -100, batch["labels"], batch["input_ids"])
+    assert intact[intact > MASK].tolist() == [
+        token for each in documents for token in each["input_ids"][1:-1]
+    ]
+    assert intact.shape[1] == length
+
+
+def test_an_example_beyond_the_length_is_refused(tokenizer):
+    collator = PretrainingCollator(tokenizer, max_seq_length=8)
+    assert collator(["w1 " * 6])["input_ids"].shape == (1, 8)
+    with pytest.raises(RecipeError, match="9 tokens, and the model takes 8"):
+        collator(["w1 " * 7])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from mlm_recipe.collation.run_data import Feed
+from mlm_recipe.collation.run_data import RunData
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.corpus import streaming
 from mlm_recipe.corpus.preparing import CorpusRequest
@@ -40,7 +40,7 @@ def mixed(small_run):
 
 def test_corpora_are_mixed_by_weight_and_by_position_alone(mixed):
     recipe = load_recipe(**mixed)
-    stream = Feed(CorpusRequest(recipe).prepare(), recipe).streams[32]
+    stream = RunData(CorpusRequest(recipe).prepare(), recipe).streams[32]
     span = range(99_980, 100_020)
     ids = stream.read(span).input_ids
     assert (ids.max(1) < 16).reshape(-1, 4).sum(1).tolist() == [3] * 10
@@ -92,12 +92,12 @@ def test_a_stream_shows_each_token_once_an_epoch_and_none_that_is_held_out(strea
     recipe = load_recipe(**streamed)
     corpus = CorpusRequest(recipe).prepare()
     whole = CorpusRequest(recipe.replace(streaming=False, validation_split_percentage=0)).prepare()
-    [sample], feed, seen = corpus.texts, Feed(corpus, recipe), Counter()
+    [sample], data, seen = corpus.texts, RunData(corpus, recipe), Counter()
     for position in range(1000):
-        feed.streams[32].advance(sequence := range(position, position + 1))
-        if feed.streamed[0].blocks[-1].cursor.epoch:
+        data.streams[32].advance(sequence := range(position, position + 1))
+        if data.streamed[0].blocks[-1].cursor.epoch:
             break
-        seen.update(index for index in feed.streams[32].read(sequence).input_ids[0].tolist() if index > MASK)
+        seen.update(index for index in data.streams[32].read(sequence).input_ids[0].tolist() if index > MASK)
     assert sample.stats["is_sample"] and sample.held_out.documents and sample.train.documents < 50
     assert seen + Counter(sample.held_out.ids.tolist()) == Counter(whole.texts[0].train.ids.tolist())
 

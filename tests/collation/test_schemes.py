@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlm_recipe import PretrainingCollator, RecipeError
+from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.masking import Masker
 from mlm_recipe.collation.sampler import training_stream
 from mlm_recipe.config.loading import load_recipe
@@ -41,7 +42,7 @@ WORD_SCHEMES = SCHEMES[1:]
 def batch_of(store, tokenizer, sequences, **keys):
     recipe = load_recipe(**keys)
     stream = training_stream(store, tokenizer, recipe)
-    return Masker.from_recipe(tokenizer, recipe).batch(stream.read(range(sequences)))
+    return recipe_collator(tokenizer, recipe)(stream.read(range(sequences)))
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +154,7 @@ def test_no_span_crosses_a_document(large_tokenizer, masking, sizes, rate):
     sequences = training_stream(numbered_store([[size] for size in sizes]), large_tokenizer, recipe).read(
         range(20)
     )
-    masker = Masker.from_recipe(large_tokenizer, recipe)
+    masker = recipe_collator(large_tokenizer, recipe)._masker
     at, first = masker.scheme(sequences, masker.is_maskable[sequences.input_ids], rate)
     assert (sequences.document_ids.take(at) == sequences.document_ids.take(first)).all() and (
         at // 90 == first // 90

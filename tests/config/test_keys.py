@@ -11,6 +11,8 @@ from tests.evaluation.test_finetune import write_task
 from tests.helpers import logged, weights
 from tests.models.test_adapting import save_stock
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_adam_betas_reach_each_optimizer(command, small_run):
     for optim in ("muon", "lamb", "adamw_torch"):

@@ -8,6 +8,7 @@ from transformers import TrainingArguments
 
 from mlm_recipe.config.keys import KEY_TYPES
 from mlm_recipe.config.loading import bundled_recipes, dump_recipe, load_recipe
+from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.recipe import OPTIONS, corruption_shares
 from mlm_recipe.config.run_mlm import TRANSLATED
 from mlm_recipe.config.trainer_keys import PASSED_ON, REFUSED
@@ -132,3 +133,46 @@ def test_help_names_every_key_without_importing_torch():
     imported = {line.split("|")[-1].strip() for line in run.stderr.splitlines()}
     assert "yaml" in imported and not imported & {"torch", "transformers", "numpy"}
     assert [key for key in KEY_TYPES if key not in run.stdout] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "key"),
+    [
+        ("muon_learning_rate: 0.5", {"optim": "muon"}, "muon_learning_rate"),
+        ("optim: lamb\nlearning_rate: 0.5", {"optim": "muon"}, "learning_rate"),
+        ("static_mask_copies: 3", {"streaming": "false"}, "static_mask_copies"),
+        ("decay_steps: 7", {"lr_scheduler_type": "warmup_stable_decay"}, "decay_steps"),
+        ("seq_length_phases: {16: 0.5}", {"max_seq_length": "128"}, "seq_length_phases"),
+    ],
+)
+def test_a_flag_keeps_the_keys_that_still_apply(text, flags, key):
+    assert getattr(recipe_from(text, **flags), key) == getattr(recipe_from(text), key)
+
+
+@pytest.mark.parametrize("name", bundled_recipes())
+def test_a_flag_that_changes_nothing_drops_nothing(name, caplog):
+    caplog.set_level("INFO")
+    recipe = load_recipe(name)
+    for key, value in recipe.to_dict().items():
+        assert load_recipe(name, **{key: value}) == recipe, key
+    assert not caplog.messages
+
+
+def test_a_dropped_key_is_logged(caplog):
+    caplog.set_level("INFO")
+    assert recipe_from("muon_learning_rate: 0.5", optim="lamb").muon_learning_rate is None
+    assert caplog.messages == ["The recipe's muon_learning_rate is dropped, since optim is given."]
+
+
+def test_the_keys_of_a_corpus_are_read_as_top_level_ones_are():
+    keys = "train_files: 2023_01, language: no, text_column: 007, deduplicate: no, encoding: 1252"
+    [entry], alone = corpus_recipes(recipe_from(f"corpora: {{a: {{{keys}}}}}")), recipe_from(f"{{{keys}}}")
+    assert entry.recipe == alone and (alone.train_files, alone.language) == (["2023_01"], "no")
+
+
+@pytest.mark.parametrize(
+    "bad", ["validation_split_percentage: 500", "weight: -1", "file_format: pdf", "deduplicate: maybe"]
+)
+def test_the_keys_of_a_corpus_are_bounded(command, bad):
+    corpora = f"{{a: {{train_files: a.txt, {bad}}}}}"
+    command("prepare", corpora=corpora).refuses(f"corpora.a.{bad.partition(':')[0]}")

@@ -8,12 +8,14 @@ import pytest
 
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.evaluation.comparison import compare_scores
-from mlm_recipe.evaluation.tasks.loading import finetuning
+from mlm_recipe.evaluation.tasks import finetuning
 from mlm_recipe.evaluation.variants import variants
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import render_report
 from tests.evaluation.test_finetune import write_task
 from tests.helpers import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -74,9 +76,13 @@ def test_objectives_get_equal_flops_and_their_losses_are_not_ranked(command, fla
 
 @pytest.mark.parametrize(
     ("other", "words"),
-    [([4.1, 4.3], "within the spread over seeds of b"), ([4.5, 4.6], "a is best"), ([5], "one seed")],
+    [
+        ([4.1, 4.3], "within the standard deviation over seeds of b"),
+        ([4.5, 4.6], "a is best"),
+        ([5], "one seed"),
+    ],
 )
-def test_a_difference_within_the_spread_is_called_so(other, words):
+def test_a_difference_within_the_standard_deviation_is_called_so(other, words):
     runs = {
         label: [{"eval_mlm_loss": loss} for loss in losses]
         for label, losses in (("a", [4.0, 4.2]), ("b", other))

@@ -5,11 +5,14 @@ from pathlib import Path
 import pytest
 
 from mlm_recipe.config.command_options import FinetuneOptions
+from mlm_recipe.evaluation.tasks import finetuning
 from mlm_recipe.evaluation.tasks.encoding import word_sequences
-from mlm_recipe.evaluation.tasks.loading import Example, finetuning, load_task
+from mlm_recipe.evaluation.tasks.loading import Example, load_task
 from mlm_recipe.evaluation.tasks.records import hub_task, task_files
 from tests.helpers import SHARED, needs_shared
 from tests.models.test_adapting import save_stock
+
+pytestmark = pytest.mark.slow
 
 pytest.importorskip("evaluate")
 

@@ -15,6 +15,8 @@ from tests.helpers import MODEL_TYPES, TINY, weights, word_tokenizer
 from tests.models.test_models import EXAMPLES
 from tests.training.test_resume import interrupt
 
+pytestmark = pytest.mark.slow
+
 ALL_TYPES = [*MODEL_TYPES, "xlm-roberta", "deberta-v2", "mpnet"]
 
 

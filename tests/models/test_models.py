@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
 
 from mlm_recipe import PretrainingCollator, RecipeError, build_model
-from mlm_recipe.collation.masking import Masker
+from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.sampler import training_stream
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.models import cross_entropy as fused
@@ -68,7 +68,7 @@ def test_a_packed_sequence_gives_the_hidden_states_of_its_documents_alone(model_
     model = tiny_model(model_type, tokenizer)
     model.stock.set_attn_implementation(attention)
     stream = training_stream(numbered_store([[5], [18], [3], [30], [2]]), tokenizer, recipe)
-    batch = Masker.from_recipe(tokenizer, recipe).batch(stream.read(range(len(stream))))
+    batch = recipe_collator(tokenizer, recipe)(stream.read(range(len(stream))))
     packed = model.encode(batch["input_ids"], batch["document_ids"], batch["position_ids"])
     assert batch["document_ids"].max() >= 3 and batch["document_ids"].min() == 0
     for ids, documents, hidden in zip(batch["input_ids"], batch["document_ids"], packed, strict=True):

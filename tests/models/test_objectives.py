@@ -16,8 +16,7 @@ from transformers import (
 )
 
 from mlm_recipe import PretrainingCollator, PretrainingTrainer, RecipeError, build_model
-from mlm_recipe.collation.collator import FixedExamples
-from mlm_recipe.collation.masking import Masker
+from mlm_recipe.collation.collator import FixedExamples, recipe_collator
 from mlm_recipe.collation.sampler import training_stream
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.config.recipe import SCHEMES
@@ -122,7 +121,7 @@ def test_a_decoders_packed_documents_stay_isolated(tokenizer, model_type, attent
         load_recipe(max_seq_length=40, objective="clm"),
     )
     stream = training_stream(numbered_store([[5], [18], [3], [30], [2]]), tokenizer, recipe)
-    batch = Masker.from_recipe(tokenizer, recipe).batch(stream.read(range(len(stream))))
+    batch = recipe_collator(tokenizer, recipe)(stream.read(range(len(stream))))
     pieces = [
         ids[documents == number]
         for ids, documents in zip(batch["input_ids"], batch["document_ids"], strict=True)
@@ -132,8 +131,9 @@ def test_a_decoders_packed_documents_stay_isolated(tokenizer, model_type, attent
     torch.testing.assert_close(model(**batch).loss, alone / 58)
 
 
+@pytest.mark.slow
 def test_a_bidirectional_model_copies_the_next_token(command, small_run):
-    """The text is random, so only a model that sees the answer can beat word frequencies."""
+    """The text is random, so only a model that sees the answer can beat the unigram baseline."""
     flags = small_run | {"objective": "clm", "max_steps": 150, "logging_steps": 150, "learning_rate": 0.01}
     command("train", **flags, model_type="bert").refuses("copies the answer", "bidirectional_clm")
     honest = command("train", "--json", **flags).json

@@ -12,8 +12,8 @@ from mlm_recipe import PretrainingCollator, build_model, machine
 from mlm_recipe.models import attention
 from mlm_recipe.models.dropout import dropout
 from mlm_recipe.models.flops import flops_per_token
-from mlm_recipe.training import devices
 from mlm_recipe.training.candidates import CandidateSampler
+from mlm_recipe.training.process_settings import borrowed_torch
 from tests.helpers import CLS, MODEL_TYPES, SEP, logged, tiny_config, within_chance
 
 
@@ -154,7 +154,8 @@ def test_the_sampled_softmax_has_the_right_sum_on_average():
     sampler, sums, sizes = CandidateSampler(counts, 500, 100, seed=0), [], []
     for step in range(3000):
         batch = {"labels": torch.tensor([[-100, 499, 7]]), "targets": torch.tensor([1, 2])}
-        sizes.append(sampler.add_to([batch], step, OneProcess))
+        sampler.add_to([batch], step, OneProcess)
+        sizes.append(len(batch["candidates"]))
         assert {7, 499} <= set(batch["candidates"].tolist())
         sums.append(np.exp(logits[batch["candidates"]] + batch["log_q_correction"].numpy()).sum())
     assert abs(np.mean(sums) - np.exp(logits).sum()) < 4 * np.std(sums) / len(sums) ** 0.5
@@ -224,5 +225,6 @@ def test_threads_fit_a_containers_quota(monkeypatch, tmp_path, limit, expected):
     monkeypatch.setattr(machine, "CPU_QUOTA_FILE", tmp_path / "cpu.max")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(torch, "set_num_threads", chosen.append)
-    devices.fit_threads_to_quota()
-    assert chosen == expected
+    with borrowed_torch():
+        assert chosen == expected
+    assert chosen[-1] == 64

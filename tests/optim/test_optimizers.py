@@ -1,14 +1,19 @@
+import re
+
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
+from mlm_recipe import RecipeError, build_model, create_optimizer
 from mlm_recipe.collation.packing import DocumentSequences
 from mlm_recipe.collation.template import Template
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.optim.lamb import Lamb
 from mlm_recipe.optim.muon import MuonWithAdamW, orthogonalise
-from mlm_recipe.optim.schedules import rate_factor
+from mlm_recipe.optim.schedules import learning_rate_factor
+from mlm_recipe.planning.batches import schedule_batches
 from mlm_recipe.planning.budget import Budget
-from tests.helpers import numbered_store
+from tests.helpers import TINY, numbered_store
 
 ADAM = {"lr": 0.01, "betas": (0.9, 0.98), "eps": 1e-8}
 
@@ -68,16 +73,15 @@ def test_orthogonalising_keeps_directions_and_evens_out_sizes():
 
 def schedule(**keys):
     recipe = load_recipe(global_batch_size=4, **keys)
-    budget = Budget(
-        recipe, {128: DocumentSequences(numbered_store([[1000]]), Template(0, [2], [], [3]), 12, True)}, 0.0
-    )
-    return budget, rate_factor(recipe, budget)
+    streams = {128: DocumentSequences(numbered_store([[1000]]), Template(0, [2], [], [3]), 12, True)}
+    budget = Budget(recipe, schedule_batches(recipe, streams), streams, 0.0)
+    return budget, learning_rate_factor(recipe, budget.batches.steps, budget.progress)
 
 
 @pytest.mark.parametrize("budget", [{"max_steps": 100}, {"max_tokens": 4000}, {"num_train_epochs": 4}])
 def test_warm_up_hold_and_decay_over_any_budget_of_steps(budget):
     spent, factor = schedule(**budget, warmup_steps=0.1, decay_steps=0.5)
-    assert spent.max_steps == 100
+    assert spent.batches.steps == 100
     assert [factor(step) for step in (0, 5, 10, 50, 75, 100)] == pytest.approx([0, 0.5, 1, 1, 0.5, 0])
 
 
@@ -85,8 +89,29 @@ def test_a_schedule_follows_the_clock_from_the_first_step():
     budget, factor = schedule(max_seconds=110, warmup_steps=0.1, decay_steps=0.5)
     found = []
     for seconds in (10, 15, 40, 85, 111):
-        budget.resume(seconds, setup_seconds=10)
+        budget.resume(seconds, setup_seconds=10, length_changes=[(0, 128)])
         found.append(factor(7))
     assert found == pytest.approx([0, 0.5, 1, 0.5, 0], abs=1e-3)
     budget, factor = schedule(max_seconds=110, warmup_steps=20)
     assert [factor(step) for step in (0, 5, 20, 30)] == [0, 0.25, 1, 1]
+
+
+@pytest.mark.parametrize("kind", [AutoModelForMaskedLM, AutoModelForSequenceClassification])
+def test_muon_gets_a_stock_models_hidden_matrices_and_adamw_the_rest(kind):
+    model = kind.from_config(AutoConfig.for_model("bert", vocab_size=100, num_labels=5, **TINY))
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    *adam, muon = create_optimizer(model, learning_rate=0.1, muon_learning_rate=0.2).param_groups
+    hidden = {
+        name for p, name in names.items() if p.ndim == 2 and not re.search("embeddings|classifier", name)
+    }
+    assert {names[parameter] for parameter in muon["params"]} == hidden
+    assert {names[parameter] for group in adam for parameter in group["params"]} == {*names.values()} - hidden
+    assert [group["lr"] for group in (*adam, muon)] == [0.1, 0.1, 0.2]
+
+
+@pytest.mark.parametrize(
+    "keys", [{"optim": "sgd"}, {"learning_rate": -1}, {"muon_learning_rate": 1, "optim": "lamb"}]
+)
+def test_create_optimizer_refuses_what_it_cannot_honour(tokenizer, keys):
+    with pytest.raises(RecipeError, match=next(iter(keys))):
+        create_optimizer(build_model("bert", tokenizer, model_config=TINY), **keys)

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from mlm_recipe.config.loading import dump_recipe, load_recipe
 from mlm_recipe.models.configuring import build_config
-from mlm_recipe.planning.budget import BatchPlan
-from mlm_recipe.planning.planner import Workload, plan
+from mlm_recipe.planning.batches import BatchSchedule
+from mlm_recipe.planning.planner import Hardware, Workload, choose_open_keys
 from tests.helpers import MODEL_TYPES, word_tokenizer
 
 TOKENIZER = word_tokenizer(8192)
@@ -23,7 +23,9 @@ class Text:
 
 
 def planned(machine=LAPTOP, corpus=1e10, name="fast", **keys):
-    return plan(load_recipe(name, **keys), Workload(TOKENIZER, Text(corpus), 1024, *machine))
+    return choose_open_keys(
+        load_recipe(name, **keys), Workload(TOKENIZER, Text(corpus), 1024, Hardware(*machine))
+    )
 
 
 def size(recipe):
@@ -34,7 +36,7 @@ def test_the_defaults_are_the_fast_recipe():
     assert load_recipe("fast").experiment() == load_recipe().experiment()
 
 
-def test_more_compute_buys_a_larger_model_and_batch_at_a_lower_rate():
+def test_more_compute_buys_a_larger_model_and_batch_at_a_lower_learning_rate():
     plans = [
         planned(max_seconds=60),
         planned(max_seconds=3600),
@@ -96,13 +98,12 @@ def test_a_plan_builds_and_is_final(model_type, machine, seconds, tmp_path):
 
 
 def test_a_growing_batch_doubles():
-    batches = BatchPlan(size=12, initial_size=2, growth_steps=6)
-    batches.total_sequences = 57
+    batches = BatchSchedule(size=12, initial_size=2, growth_steps=6, total_sequences=57)
     assert [len(batches.sequences(step)) for step in range(10)] == [2, 2, 4, 4, 8, 8, 12, 12, 5, 0]
 
 
 @given(st.integers(1, 40), st.integers(0, 300), st.integers(0, 30))
 def test_steps_read_consecutive_sequences_in_batches_that_never_shrink(initial, more, growth_steps):
-    steps = [BatchPlan(initial + more, initial, growth_steps).sequences(step) for step in range(32)]
+    steps = [BatchSchedule(initial + more, initial, growth_steps).sequences(step) for step in range(32)]
     assert steps[0].start == 0 and len(steps[0]) >= initial and len(steps[growth_steps]) == initial + more
     assert all(a.stop == b.start and len(a) <= len(b) for a, b in itertools.pairwise(steps))

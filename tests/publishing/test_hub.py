@@ -8,6 +8,8 @@ from mlm_recipe.publishing import hub as hub_module
 from tests.helpers import snapshot
 from tests.publishing.hub_server import TOKEN, Hub
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):

@@ -4,16 +4,18 @@ import json
 import os
 import random
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from mlm_recipe.training.health import Health
 
+from mlm_recipe import cli
 from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.training.callbacks.health import Health
 from tests.helpers import logged
+from tests.processes import Forked
 from tests.training.test_resume import interrupt
+
+pytestmark = pytest.mark.slow
 
 HOSTILE = "<script>document.title='x'</script><img src=x> {{ 7 * 7 }} [MASK]"
 
@@ -59,7 +61,7 @@ def test_the_report_leads_with_its_verdict_and_keeps_text_as_text(command, small
     for width in (1100, 500):
         find = page(browser, "<i>run/report.html", width)
         assert find("script, img, i") == [] and browser.title.startswith("<i>run")
-        assert f"{results['word_frequency_loss']:.2f} for word frequencies" in find(".verdict")[0].text
+        assert f"{results['word_frequency_loss']:.2f} for the unigram baseline" in find(".verdict")[0].text
         assert find(".verdict")[0].location["y"] < find("figure")[0].location["y"]
         assert [each.text.split()[0].strip(",") for each in find("figcaption")] == [
             "Masked",
@@ -134,10 +136,10 @@ def test_shuffled_words_are_flagged_and_real_ones_are_not(command, speeches, is_
         lowercase=True,
         softmax_candidates=200,
     )
-    assert "(word frequencies " in outcome.err and "signal density of 0.30" in outcome.err
-    assert ("no better than word frequencies" in outcome.err + outcome.out) == is_shuffled
+    assert "(unigram baseline " in outcome.err and "signal density of 0.30" in outcome.err
+    assert ("no better than the unigram baseline" in outcome.err + outcome.out) == is_shuffled
     assert (
-        "no better than word frequencies" in Path("runs/default/report.html").read_text("utf-8")
+        "no better than the unigram baseline" in Path("runs/default/report.html").read_text("utf-8")
     ) == is_shuffled
 
 
@@ -175,9 +177,8 @@ def test_wandb_goes_offline_without_a_login_and_a_resume_continues_its_run(small
         "WANDB_BASE_URL": "http://127.0.0.1:9",
     }
     for turn in range(2):
-        words = [sys.executable, "-m", "mlm_recipe", "train", "recipe.yaml", "--json"]
-        done = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=200)
-        assert json.loads(done.stdout)["step"] == 6 and "no Weights & Biases login" in done.stderr
+        printed, said = Forked(cli.main, "train", "recipe.yaml", "--json", environment=environment).finish()
+        assert json.loads(printed)["step"] == 6 and "no Weights & Biases login" in said
         if turn == 0:
             interrupt("run", 3)
     first, second = (

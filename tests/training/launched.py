@@ -1,8 +1,12 @@
 """Runs several commands in the processes of one launch, since starting those takes most of the time."""
 
 import gc
+
+gc.disable()  # which makes the imports a quarter quicker
+
 import json
 import os
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -22,7 +26,7 @@ plain_build, plain_forward = CorpusRequest._build, PretrainingModel.forward
 def slow_build(self, folder):
     with Path("builds.txt").open("a") as notes:
         notes.write(f"{RANK}\n")
-    time.sleep(float(os.environ.get("BUILD_SECONDS", 0)))
+    time.sleep(0 if RANK else float(os.environ.get("FIRST_BUILD_SECONDS", 0)))
     plain_build(self, folder)
 
 
@@ -38,7 +42,12 @@ def watched_forward(self, input_ids, **inputs):
 
 CorpusRequest._build, PretrainingModel.forward = slow_build, watched_forward
 gc.freeze()  # as in conftest.py
+gc.enable()
 for name, flags in json.loads(Path(sys.argv[1]).read_text()).items():
+    if name == "resumed" and RANK == 0:  # from the middle of the run before it
+        ended = shutil.ignore_patterns("checkpoint-6", "all_results.json")
+        shutil.copytree("noisy", name, ignore=ended)
+        Path(name, "model.safetensors").unlink()
     Path(f"{name}-{RANK}.yaml").write_text(json.dumps({"output_dir": name} | flags))
     try:
         cli.main(["train", f"{name}-{RANK}.yaml", "--json"])

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -10,10 +9,12 @@ import torch
 from transformers import AutoModelForPreTraining
 
 from tests.helpers import ROOT, TINY, logged, tiny_config, weights
-from tests.training.test_launching import free_port, launcher
+from tests.processes import free_port, launcher
 from tests.training.test_resume import interrupt
 
-# The sizes are uneven, so that some passes are empty and the held-out sequences do not divide by two.
+pytestmark = pytest.mark.slow
+
+# The sizes are uneven, so that some micro-batches are empty and the held-out sequences do not divide by two.
 BASE = {"global_batch_size": 7, "per_device_train_batch_size": 3, "per_device_eval_batch_size": 5}
 BASE |= {"initial_batch_size": 1, "batch_growth_steps": 2, "max_eval_samples": 11, "save_steps": 3}
 BASE |= {"optim": "sgd", "learning_rate": 0.02, "embedding_init": "stock"}  # counts round by thread
@@ -43,22 +44,20 @@ def launch_all(config, runs, nodes=1, **variables):
     port, started = free_port(), []
     for node in range(nodes):
         more = ["--machine_rank", node, "--main_process_ip", "127.0.0.1", "--num_processes", 2] * (nodes > 1)
-        words, environment = launcher(config, port, *more, ROOT / "tests/training/launched.py", "runs.json")
-        environment |= variables | {"XDG_CACHE_HOME": str(Path(f"node-{node}").absolute())}
-        started.append(subprocess.Popen(words, env=environment, text=True, stdout=-3, stderr=subprocess.PIPE))
+        variables["XDG_CACHE_HOME"] = str(Path(f"node-{node}").absolute())
+        script = ROOT / "tests/training/launched.py"
+        started.append(launcher(config, port, *more, script, "runs.json", **variables))
     try:
-        errors = [process.communicate(timeout=240)[1] for process in started]
+        return "".join(each.finish()[1] for each in started)
     finally:
-        for process in started:
-            process.terminate()
-    assert [process.returncode for process in started] == [0] * nodes, errors
-    return errors[0]
+        for each in started:
+            each.process.terminate()
 
 
 def assert_same_run(ours, alone, processes=2):
     results = [json.loads(Path(run, "all_results.json").read_text()) for run in (ours, alone)]
     assert (results[0]["world_size"], results[0]["train_tokens"]) == (processes, results[1]["train_tokens"])
-    # A sampled softmax checks a few targets of each pass, and those differ with the passes.
+    # A sampled softmax checks a few targets of each micro-batch, so they differ with those.
     for key in results[1].keys() - ({"mlm_loss"} if ours == "sampled" else set()):
         if key.endswith(("loss", "density", "share", "grad_norm")) and key != "data_wait_share":
             assert logged(ours, key) == pytest.approx(logged(alone, key), rel=2e-4), (ours, key)
@@ -96,15 +95,14 @@ def test_two_processes_train_as_one_does(command, small_run):
 def test_two_nodes_wait_for_a_slow_corpus_and_resume_exactly(command, small_run):
     flags = small_run | BASE | OBJECTIVES["nsp"]
     noisy = flags | {"model_config": TINY | {"hidden_dropout_prob": 0.2}, "optim": "muon"}
-    launch_all("multi_node", {"nodes": flags, "noisy": noisy}, nodes=2)
+    runs = {"nodes": flags | {"ddp_timeout": 10}, "noisy": noisy, "resumed": noisy}
+    assert "Resuming from resumed/checkpoint-3" in launch_all(
+        "multi_node", runs, nodes=2, FIRST_BUILD_SECONDS="12"
+    )
     command("train", **flags)
     assert Path("builds.txt").read_text().split() == ["0", "1"]  # each node has a cache of its own
     assert_same_run("nodes", "run")
-    expected = weights("noisy")
-    interrupt("noisy", 3)
-    shutil.rmtree("node-0")
-    launch_all("multi_cpu", {"noisy": noisy | {"ddp_timeout": 10}}, BUILD_SECONDS="12")
-    torch.testing.assert_close(weights("noisy"), expected, atol=0, rtol=0)
+    torch.testing.assert_close(weights("resumed"), weights("noisy"), atol=0, rtol=0)
 
 
 def test_fsdp_shards_and_trains_as_one_process_does(command, small_run):

@@ -7,6 +7,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM,
 
 from tests.helpers import logged, tiny_config
 
+pytestmark = pytest.mark.trainer
+
 # Six training steps, then the held-out loss.
 CURVES = {
     "mlm": [5.4546, 5.9373, 6.203, 5.6711, 5.678, 5.7488, 5.9061],

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import zipfile
@@ -12,6 +11,9 @@ import pytest
 import torch
 
 from tests.helpers import ROOT, logged, weights
+from tests.processes import free_port, launcher
+
+pytestmark = pytest.mark.slow
 
 
 def python(*words, **variables):
@@ -26,26 +28,12 @@ def python(*words, **variables):
     return done.stdout
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def launcher(config, port, *words):
-    """A command and its environment."""
-    settings = ["--config_file", ROOT / "accelerate_configs" / f"{config}.yaml", "--main_process_port", port]
-    return [sys.executable, "-m", "accelerate.commands.launch", *map(str, [*settings, *words])], dict(
-        os.environ
-    )
-
-
 @pytest.mark.parametrize(("config", "processes"), [("cpu", 1), ("single_gpu", 1), ("multi_gpu", 2)])
 def test_a_launcher_does_not_change_the_run(command, small_run, config, processes):
     flags = small_run | {"optim": "sgd", "embedding_init": "stock"}
     Path("recipe.yaml").write_text(json.dumps(flags | {"output_dir": "launched"}, default=str))
-    words, _ = launcher(config, free_port(), "-m", "mlm_recipe", "train", "recipe.yaml", "--json")
-    assert json.loads(python(*words[1:]))["world_size"] == processes
+    printed, _ = launcher(config, free_port(), "-m", "mlm_recipe", "train", "recipe.yaml", "--json").finish()
+    assert json.loads(printed)["world_size"] == processes
     command("train", **flags)
     assert logged("launched", "loss") == pytest.approx(logged("run", "loss"), rel=1e-4)
     torch.testing.assert_close(weights("launched"), weights("run"), atol=1e-5, rtol=1e-4)

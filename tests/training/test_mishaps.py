@@ -4,8 +4,6 @@ import errno
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -13,23 +11,27 @@ import pytest
 import torch
 
 from benchmarks.crashes import crash_test
+from mlm_recipe import PretrainingTrainer, cli
 from mlm_recipe.models.pretraining import PretrainingModel
-from mlm_recipe.training import devices, run_trainer
+from mlm_recipe.training import devices
 from tests.helpers import TINY, logged, snapshot, tiny_config, weights
+from tests.processes import Forked
 from tests.training.test_resume import interrupt
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def meddle(monkeypatch):
-    """Calls `action(pass number, inputs, output)` after each forward pass of training."""
+    """Calls `action(micro-batch number, inputs, output)` after each forward pass of training."""
 
     def install(action):
-        passes = iter(range(1, 10**6))
+        numbers = iter(range(1, 10**6))
 
         def forward(self, **inputs):
             output = plain(self, **inputs)
             if self.training:
-                action(next(passes), inputs, output)
+                action(next(numbers), inputs, output)
             return output
 
         monkeypatch.setattr(PretrainingModel, "forward", forward)
@@ -39,6 +41,7 @@ def meddle(monkeypatch):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.trainer
 def test_a_signal_saves_and_stops(command, small_run, meddle, number):
     flags = small_run | {
         "logging_steps": 3,
@@ -58,15 +61,11 @@ def test_workers_outlive_a_signal_to_the_whole_group(small_run):
     Path("recipe.yaml").write_text(
         json.dumps(small_run | {"max_steps": 10**6, "dataloader_num_workers": 2}, default=str)
     )
-    words = [sys.executable, "-m", "mlm_recipe", "train", "recipe.yaml"]
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
-        while process.poll() is None and not (
-            Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").stat().st_size > 2000
-        ):
-            time.sleep(0.05)
-        os.killpg(process.pid, signal.SIGTERM)
-        said = process.communicate(timeout=60)[1]
-    assert process.returncode == 143 and "Traceback" not in said
+    run, metrics = Forked(cli.main, "train", "recipe.yaml"), Path("run/metrics.jsonl")
+    while run.process.is_alive() and not (metrics.exists() and metrics.stat().st_size > 2000):
+        time.sleep(0.05)
+    os.killpg(run.process.pid, signal.SIGTERM)
+    assert "Traceback" not in run.finish(code=143)[1]
     assert Path(f"run/checkpoint-{max(logged('run', 'loss'))}/checkpoint.json").exists()
 
 
@@ -96,7 +95,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(command, small_run, monkeyp
 
 
 @pytest.mark.parametrize("first_failure", [1, 5])
-def test_running_out_of_memory_shrinks_the_pass_and_not_the_experiment(
+def test_running_out_of_memory_shrinks_the_micro_batch_and_not_the_experiment(
     command, small_run, meddle, first_failure
 ):
     flags = small_run | {"optim": "sgd", "save_steps": 3}
@@ -122,6 +121,7 @@ def spoil(steps):
     return action
 
 
+@pytest.mark.trainer
 def test_a_rare_non_finite_loss_is_skipped_and_counted(command, small_run, meddle):
     meddle(spoil({3}))
     outcome = command("train", "--json", **small_run, save_steps=1, save_total_limit=9)
@@ -154,7 +154,7 @@ def test_every_objective_trains_in_every_precision(command, small_run, monkeypat
         "use_cpu": device == "cpu",
     }
     flags |= {"max_steps": 20, "save_steps": 10, "gradient_checkpointing": True, "logging_steps": 10}
-    plain = run_trainer.RunTrainer._check_engine
+    plain = PretrainingTrainer.create_accelerator_and_postprocess
 
     def with_scaler(self):  # accelerate has no fp16 for a CPU, but PyTorch has both of its parts
         plain(self)
@@ -163,7 +163,7 @@ def test_every_objective_trains_in_every_precision(command, small_run, monkeypat
 
     if device == "cpu":
         monkeypatch.setattr(devices, "choose_precision", lambda asked, _: asked)
-        monkeypatch.setattr(run_trainer.RunTrainer, "_check_engine", with_scaler)
+        monkeypatch.setattr(PretrainingTrainer, "create_accelerator_and_postprocess", with_scaler)
     results = {
         precision: command(
             "train", "--json", **flags | {"precision": precision, "output_dir": precision}

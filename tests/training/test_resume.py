@@ -8,6 +8,8 @@ from filelock import FileLock
 from mlm_recipe.collation.sampler import ShuffledStream
 from tests.helpers import TINY, logged, weights
 
+pytestmark = pytest.mark.slow
+
 
 def interrupt(folder, after_step):
     """Leaves a finished run's folder as a crash would have, some time after that step's checkpoint."""
@@ -45,6 +47,7 @@ def flags(small_run):
         ),
     ],
 )
+@pytest.mark.trainer
 def test_a_resumed_run_ends_on_the_same_weights(command, flags, step, more):
     command("train", **flags | more)
     expected = weights("run"), logged("run", "loss"), logged("run", "eval_loss")
@@ -68,6 +71,7 @@ def test_a_resume_at_an_epochs_end_is_exact(command, flags, objective):
     flags |= {
         "num_train_epochs": 2,
         "global_batch_size": 1,
+        "max_seq_length": 256,  # so that an epoch has few steps
         "save_strategy": "epoch",
         "dataloader_num_workers": 2,
     }

@@ -1,14 +1,17 @@
 """`PretrainingTrainer` inside a user's own script."""
 
 import copy
+import itertools
 
 import pytest
 import torch
-from transformers import AutoModelForMaskedLM, TrainingArguments
+from transformers import AutoModelForMaskedLM, DataCollatorForLanguageModeling, TrainingArguments
 
-from mlm_recipe import PretrainingCollator, PretrainingTrainer, RecipeError, build_model
+from mlm_recipe import PretrainingCollator, PretrainingTrainer, RecipeError, build_model, create_optimizer
 from mlm_recipe.collation.collator import FixedExamples
-from tests.helpers import CLS, SEP, tiny_config
+from tests.helpers import CLS, SEP, TINY, tiny_config, word_tokenizer
+
+pytestmark = pytest.mark.trainer
 
 # Very unequal lengths, so that a mean over sequences or batches differs from a mean over targets.
 EXAMPLES = [{"input_ids": [CLS, *range(6, 8 + n * n), SEP]} for n in range(8)]
@@ -93,3 +96,73 @@ def test_what_it_would_ignore_is_refused(tokenizer):
         trainer_for(model, tokenizer, label_smoothing_factor=0.1)
     with pytest.raises(RecipeError, match="build_model"):
         trainer_for(model.stock, tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("model_keys", "collator_keys", "word"),
+    [
+        *(
+            ({"pair_task": ours}, {"pair_task": theirs}, "pair_task")
+            for ours, theirs in itertools.permutations(("none", "nsp", "sop"), 2)
+        ),
+        ({"objective": "rtd"}, {}, "objective"),
+        ({}, {"objective": "rtd"}, "objective"),
+        ({}, {"objective": "clm"}, "objective"),
+        ({}, {"tokenizer": word_tokenizer(200)}, "another tokenizer"),
+        ({}, {"tokenizer": word_tokenizer(pad_id=2)}, "another tokenizer"),
+    ],
+)
+def test_a_model_and_a_collator_that_disagree_are_refused(tokenizer, model_keys, collator_keys, word):
+    model = build_model("bert", tokenizer, model_config=TINY, **model_keys)
+    with pytest.raises(RecipeError, match=word):
+        trainer_for(model, None, PretrainingCollator(**{"tokenizer": tokenizer} | collator_keys))
+
+
+def test_a_pair_head_refuses_batches_without_pairs_under_any_trainer(tokenizer):
+    model = build_model("bert", tokenizer, model_config=TINY, pair_task="sop")
+    with pytest.raises(RecipeError, match="no pair labels"):
+        trainer_for(model, tokenizer, DataCollatorForLanguageModeling(tokenizer)).train()
+    with pytest.raises(RecipeError, match="no pair labels"):
+        model.train()(**PretrainingCollator(tokenizer)(EXAMPLES))
+
+
+@pytest.mark.parametrize("sequences", [3, 8])
+def test_predict_gives_the_stock_models_guesses_and_the_held_out_metrics(tokenizer, sequences):
+    model = build_model("bert", tokenizer, model_config=tiny_config("bert"))
+    trainer = trainer_for(model, tokenizer, per_device_eval_batch_size=sequences)
+    guesses, labels, metrics = trainer.predict(EXAMPLES)
+    batch = FixedExamples(EXAMPLES, PretrainingCollator(tokenizer)).batch(range(8))
+    expected = model.stock.eval()(**batch).logits.argmax(-1).masked_fill(batch["labels"] == -100, -100)
+    assert (guesses.tolist(), labels.tolist()) == (expected.tolist(), batch["labels"].tolist())
+    assert metrics["test_loss"] == trainer.evaluate()["eval_loss"]
+
+
+@pytest.mark.parametrize(("model_type", "objective"), [("electra", "rtd"), ("gpt2", "clm")])
+def test_predict_agrees_with_its_accuracy_under_the_other_objectives(tokenizer, model_type, objective):
+    model = build_model(model_type, tokenizer, model_config=tiny_config(model_type), objective=objective)
+    guesses, labels, metrics = trainer_for(model, tokenizer).predict(EXAMPLES * 8)
+    accuracy = metrics["test_clm_accuracy" if objective == "clm" else "test_mlm_accuracy"]
+    assert (guesses == labels)[labels != -100].mean() == pytest.approx(accuracy)
+
+
+def test_an_example_longer_than_the_model_is_refused(tokenizer):
+    model = build_model("bert", tokenizer, model_config=TINY | {"max_position_embeddings": 16})
+    with pytest.raises(RecipeError, match=r"22 tokens, and the model takes 16.*packing=True"):
+        trainer_for(model, tokenizer, data=["w1 " * 20]).train()
+
+
+def test_a_script_reaches_packing_the_initialisations_and_muon(tokenizer):
+    """Each word gives away the next, which these learn in a few steps and the stock settings do not."""
+    texts = [" ".join(f"w{(start + n) % 90}" for n in range(40)) for start in range(90)]
+
+    def held_out_loss(is_tuned):
+        torch.manual_seed(0)
+        inits = {"attention_init": "neighbours", "embedding_init": "counts", "corpus": texts}
+        model = build_model("modernbert", tokenizer, model_config=TINY, **inits if is_tuned else {})
+        collator = PretrainingCollator(tokenizer, packing=is_tuned, max_seq_length=48)
+        trainer = trainer_for(model, tokenizer, collator, texts, max_steps=60, learning_rate=1e-3)
+        trainer.optimizer = create_optimizer(model) if is_tuned else None
+        trainer.train()
+        return trainer.evaluate()["eval_loss"]
+
+    assert held_out_loss(is_tuned=True) < held_out_loss(is_tuned=False) - 1

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-from w3lib.encoding import read_bom
+from bs4.dammit import EncodingDetector
 from xopen import xopen
 
 from mlm_recipe.messages import RecipeError
@@ -41,7 +41,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 def encoding_of(path: Path, encoding: str | None) -> str:
     with open_bytes(path) as stream:
-        return read_bom(stream.read(4))[0] or encoding or "utf-8"
+        return EncodingDetector.strip_byte_order_mark(stream.read(4).ljust(4))[1] or encoding or "utf-8"
 
 
 @contextmanager

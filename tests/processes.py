@@ -1,0 +1,54 @@
+"""Other processes for a test. A fork of this one has the libraries loaded, which saves ten seconds each."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+from accelerate.commands import launch
+
+from tests.helpers import ROOT
+
+
+class Forked:
+    """A command's `main` in a process group of its own."""
+
+    def __init__(self, main, *words, environment=None):
+        self.folder = Path(tempfile.mkdtemp(prefix=".process", dir=".")).absolute()
+        arguments = main, list(map(str, words)), dict(environment or os.environ)
+        self.process = multiprocessing.get_context("fork").Process(target=self._run, args=arguments)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of pytest's threads
+            self.process.start()
+
+    def _run(self, main, words, environment):
+        os.setsid()
+        os.environ.clear()
+        os.environ.update(environment)
+        sys.argv[1:] = words
+        sys.stdout, sys.stderr = ((self.folder / name).open("w") for name in ("out", "err"))
+        os.dup2(sys.stdout.fileno(), 1)
+        os.dup2(sys.stderr.fileno(), 2)
+        main()
+
+    def finish(self, code=0):
+        """What it printed, and what it logged."""
+        self.process.join(timeout=300)
+        self.process.terminate()
+        out, err = ((self.folder / name).read_text() for name in ("out", "err"))
+        assert self.process.exitcode == code, err
+        return out, err
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def launcher(config, port, *words, **variables):
+    """`accelerate launch`, whose own processes start afresh."""
+    settings = ["--config_file", ROOT / "accelerate_configs" / f"{config}.yaml", "--main_process_port", port]
+    return Forked(launch.main, *settings, *words, environment=os.environ | variables)
