@@ -62,7 +62,7 @@ test-quick: $(INSTALLED) ## Run the tests that are not slow
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-lowest: $(LOWEST) ## Run the Trainer's tests on the lowest transformers and accelerate that are allowed
-	PYTHONPATH=$(abspath $(LOWEST)) $(PYTEST) -m trainer $(ARGS)
+	PYTHONPATH=$(abspath $(LOWEST)) $(PYTEST) --disable-plugin-autoload -p xdist.plugin -m trainer $(ARGS)
 
 bench: $(INSTALLED) ## Race the stock script, for about 40 minutes (see docs/performance.md)
 	$(BIN)/python -m benchmarks $(ARGS)

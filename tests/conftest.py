@@ -1,3 +1,5 @@
+"""Torch is imported only inside functions, since the process that deals out the tests has no use for it."""
+
 import functools
 import gc
 import json
@@ -14,9 +16,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from mlm_recipe import cli
-from mlm_recipe.corpus.tokenization.training import train_tokenizer
-from mlm_recipe.training import devices
-from tests.helpers import TINY, word_tokenizer
 
 settings.register_profile(
     "seeded",
@@ -27,10 +26,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-devices.matrix_speed = functools.cache(devices.matrix_speed)  # one probe serves hundreds of runs
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:  # of the tests that make whole runs, only the Trainer's own count as quick
+        if "small_run" in item.fixturenames and not item.get_closest_marker("trainer"):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():
+    from mlm_recipe.training import devices
+
+    devices.matrix_speed = functools.cache(devices.matrix_speed)  # one probe serves hundreds of runs
     gc.freeze()  # each Trainer collects garbage, which would walk all that the libraries hold
     gc.enable()
 
@@ -84,6 +92,8 @@ def command(capsys):
 
 @pytest.fixture(scope="session")
 def tokenizer():
+    from tests.helpers import word_tokenizer
+
     return word_tokenizer()
 
 
@@ -110,6 +120,8 @@ def text_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def small_run(text_file, tokenizer_folder):
     """Flags for a run of a second or less."""
+    from tests.helpers import TINY
+
     return {
         "train_files": text_file,
         "tokenizer_name": tokenizer_folder,
@@ -134,5 +146,7 @@ def speeches():
 
 @pytest.fixture(scope="session")
 def trained_tokenizers(speeches):
+    from mlm_recipe.corpus.tokenization.training import train_tokenizer
+
     texts = [path.read_text(encoding="utf-8") for path in speeches[-12:]]
     return {kind: train_tokenizer(texts, kind, 1200, False) for kind in ("wordpiece", "bpe", "unigram")}

@@ -11,8 +11,6 @@ from mlm_recipe.models import pretraining
 from mlm_recipe.training import devices
 from tests.helpers import MODEL_TYPES, TINY, logged, snapshot, tiny_config, weights, word_tokenizer
 
-pytestmark = pytest.mark.slow
-
 
 def without(flags, *keys):
     return {key: value for key, value in flags.items() if key not in keys}
@@ -49,6 +47,7 @@ def test_every_backbone_and_pair_task_gives_a_stock_folder(command, small_run, m
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "albert", "modernbert"])
+@pytest.mark.slow
 def test_the_papers_recipes_run_with_their_own_tokenizers(command, speeches, name):
     flags = {
         "train_files": speeches[-1],
@@ -113,6 +112,7 @@ def test_the_first_loss_is_the_stock_loss_on_the_previewed_sequences(command, sm
     assert logged("run", "loss")[1] == pytest.approx(stock.loss.item(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_small_model_learns_far_more_than_the_unigram_baseline(command, speeches):
     Path("speeches.txt").write_text(
         "\n".join(path.read_text(encoding="utf-8") for path in speeches[-60:]), encoding="utf-8"

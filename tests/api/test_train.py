@@ -33,6 +33,7 @@ def texts(text_file):
     return text_file.read_text().split("\n\n")
 
 
+@pytest.mark.trainer
 def test_python_and_the_command_give_the_same_run(command, small_run, keys, texts):
     printed = command("train", "fast", "--json", **small_run | {"output_dir": "command"}).json
     result = mlm_recipe.train(data=texts, **keys)

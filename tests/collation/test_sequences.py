@@ -114,6 +114,7 @@ def best_guess_from(feature, labels):
 
 
 @pytest.mark.parametrize("task", ["nsp", "sop"])
+@pytest.mark.slow
 def test_labels_are_balanced_and_no_length_or_edge_gives_them_away(task):
     rng = np.random.default_rng(0)
     store = numbered_store(

@@ -49,6 +49,7 @@ def test_special_strings_in_the_text_are_ordinary_text(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_training_a_tokenizer_is_repeatable(trained_tokenizers, speeches, kind):
     texts = [path.read_text(encoding="utf-8") for path in speeches[-12:]]
     again = train_tokenizer(texts, kind, 1200, False)

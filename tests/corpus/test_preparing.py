@@ -72,6 +72,7 @@ def test_sentences_are_found_beyond_english(sentences, language):
     )
 
 
+@pytest.mark.slow
 def test_a_book_on_one_line_and_a_genome_are_ordinary(speeches, trained_tokenizers):
     book = " ".join(" ".join(path.read_text(encoding="utf-8") for path in speeches[-20:]).split())
     genome = "".join(random.Random(0).choices("ACGT", k=2 * encoding.LONGEST_SEGMENT + 7))

@@ -25,6 +25,7 @@ def test_a_run_scores_as_it_did_in_training_at_any_batch_size(command, small_run
 
 
 @pytest.mark.parametrize("model_type", ["bert", "deberta-v2"])
+@pytest.mark.slow
 def test_pseudo_perplexity_is_that_of_a_plain_loop(command, trained_tokenizers, model_type):
     tokenizer, sentences = trained_tokenizers["wordpiece"], ["We overreached unquestionably.", "Did we?"]
     model, totals = save_stock(model_type, tokenizer), np.zeros(2)

@@ -132,6 +132,7 @@ def test_a_pass_never_reads_a_value_back_from_the_device(tokenizer, model_type):
 
 
 @pytest.mark.parametrize("model_type", ["bert", "modernbert"])
+@pytest.mark.slow
 def test_the_backbone_compiles_once_whatever_the_targets(tokenizer, model_type):
     torch.compiler.reset()
     model, graphs = build_model(model_type, tokenizer, model_config=tiny_config(model_type)), []

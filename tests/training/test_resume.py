@@ -8,8 +8,6 @@ from filelock import FileLock
 from mlm_recipe.collation.sampler import ShuffledStream
 from tests.helpers import TINY, logged, weights
 
-pytestmark = pytest.mark.slow
-
 
 def interrupt(folder, after_step):
     """Leaves a finished run's folder as a crash would have, some time after that step's checkpoint."""
@@ -47,6 +45,7 @@ def flags(small_run):
         ),
     ],
 )
+@pytest.mark.slow
 @pytest.mark.trainer
 def test_a_resumed_run_ends_on_the_same_weights(command, flags, step, more):
     command("train", **flags | more)
