@@ -41,13 +41,18 @@ class Bench:
         flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
         return run_python(self.shared / "bench/stock.py", self.work / name, *flags)
 
+    def shape(self, name: str) -> str:
+        config = json.loads((self.work / name / "config.json").read_text())
+        return f"{config['num_hidden_layers']} × {config['hidden_size']}"
+
     def score(self, name: str) -> dict[str, Any]:
         return run_python(self.shared / "bench/score.py", self.work / name)
 
 
-def run_python(*words: Any) -> dict[str, Any]:
+def run_python(*words: Any, threads: int | None = None) -> dict[str, Any]:
     """The JSON on the program's last line of output, with its peak resident and private memory."""
     environment = os.environ | {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+    environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(
             [sys.executable, *map(str, words)], stdout=output, stderr=errors, env=environment

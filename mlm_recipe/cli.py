@@ -168,11 +168,8 @@ def run(words: list[str]) -> None:
         arguments["options"], given = options.split_options(name, command.options, given, given.keys())
     if command.keys:
         arguments["keys"] = given
-    if name in (
-        "prepare",
-        "preview",
-        "tokenizer",
-    ):  # before their imports, so a mistake need not wait for torch
+    # Loaded before the command's imports, so that a mistake need not wait for torch.
+    if name in ("prepare", "preview", "tokenizer"):
         folder = "tokenizer" if name == "tokenizer" else None
         arguments["recipe"] = load_recipe(arguments["recipe"], folder, **arguments.pop("keys"))
     function = name.replace("-", "_")

@@ -11,17 +11,20 @@ from transformers import TrainerCallback
 
 from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.run_data import RunData
+from mlm_recipe.config.recipe import RECIPE_FILE
 from mlm_recipe.corpus.preparing import CorpusRequest
+from mlm_recipe.evaluation.working_length import working_length
 from mlm_recipe.files import filling
 from mlm_recipe.messages import log
 from mlm_recipe.models.exporting import export
+from mlm_recipe.models.finishing import ready_for_finetuning
 from mlm_recipe.models.starting import starting_model
 from mlm_recipe.planning.budget import Budget
 from mlm_recipe.planning.plan import Plan, make_plan
 from mlm_recipe.planning.planner import Workload
 from mlm_recipe.publishing.describing import describe_run
 from mlm_recipe.publishing.tracking import Tracking, check_trackers
-from mlm_recipe.run_folder import RECIPE_FILE, RunFolder
+from mlm_recipe.run_folder import RunFolder
 from mlm_recipe.training.announcing import announce
 from mlm_recipe.training.arguments import training_arguments
 from mlm_recipe.training.batches import PlannedBatches
@@ -54,8 +57,13 @@ def pretrain(
         run = pretraining.train(plan, ready)
 
         def publish() -> dict[str, Any]:
+            model, tokenizer = run.checkpointing.whole_model, run.trainer.processing_class
+            if plan.recipe.recipe_version > 1 and not plan.recipe.model_name_or_path:
+                tokenizer.model_max_length = working_length(model, run.corpus, plan.recipe)
+            if plan.recipe.ready_for_finetuning:
+                ready_for_finetuning(model)
             with filling(folder.path) as draft:
-                export(run.checkpointing.whole_model, run.trainer.processing_class, draft)
+                export(model, tokenizer, draft)
             examples = describe_run(run, results := run.results())
             folder.finish(results)
             tracking.finish(results, examples)
@@ -99,7 +107,7 @@ class Pretraining:
         self.group.first(lambda: self.folder.claim(recipe, corpus.stats["token_digest"]))
         tokenizer = copy.deepcopy(corpus.tokenizer)
         if not recipe.model_name_or_path:
-            tokenizer.model_max_length = recipe.max_seq_length  # the saved model has seen no longer sequence
+            tokenizer.model_max_length = recipe.max_seq_length  # the model has seen no longer sequence
         budget = Budget(recipe, plan.batches, self.data.streams, self.started)
         candidates = candidate_sampler(recipe, corpus, model.config.vocab_size)
         trainer = PretrainingTrainer(

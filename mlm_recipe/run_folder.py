@@ -17,12 +17,12 @@ from filelock import FileLock, Timeout
 from mlm_recipe.config.loading import dump_recipe
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.own_scheme import absolute_scheme, scheme_identity
-from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, PACKAGE_PREFIX, Recipe
+from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, PACKAGE_PREFIX, RECIPE_FILE, VERSION_1, Recipe
 from mlm_recipe.files import read_json, write_json, write_text
 from mlm_recipe.messages import RecipeError, log
 
 RUN_VERSION = 1
-RUN_FILE, RECIPE_FILE = "run.json", "recipe.yaml"
+RUN_FILE = "run.json"
 METRICS_FILE, RESULTS_FILE = "metrics.jsonl", "all_results.json"
 GENERATOR_FOLDER = "generator"
 FILE_KEYS = ("train_files", "eval_files", "general_files")
@@ -146,7 +146,7 @@ class RunFolder:
             for part, digest in parts.items()
             if stored["corpus"].get(part, "") != digest
         ]
-        defaults = Recipe().experiment()  # for keys newer than the run
+        defaults = Recipe().experiment() | VERSION_1  # for keys newer than the run
         for key, value in self.asked.items():
             # A key that was chosen for the run may be left unset again, or set to what was chosen.
             before = [stored[record].get(key, defaults.get(key)) for record in ("asked", "chosen")]

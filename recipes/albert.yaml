@@ -9,6 +9,7 @@
 #   shortened on purpose.
 # - LAMB corrects Adam's bias, as in its own paper.
 
+recipe_version: 1
 tokenizer_type: unigram
 vocab_size: 30000
 lowercase: true

@@ -8,6 +8,7 @@
 #   true one's. No pairs are shortened on purpose, and no cap lowers the number of targets.
 # - Adam corrects its bias, as PyTorch's does.
 
+recipe_version: 1
 tokenizer_type: wordpiece
 vocab_size: 30522
 lowercase: true

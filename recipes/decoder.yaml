@@ -9,6 +9,7 @@
 # - The tokenizer is trained on your text. For the original one, add --tokenizer_name openai-community/gpt2.
 # - Documents that share a sequence cannot attend to one another, and special tokens are not predicted.
 
+recipe_version: 1
 tokenizer_type: bpe
 vocab_size: 50257
 max_seq_length: 1024

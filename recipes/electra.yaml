@@ -10,6 +10,7 @@
 # - Special tokens are neither sampled nor judged.
 # - Adam corrects its bias, as PyTorch's does.
 
+recipe_version: 1
 tokenizer_type: wordpiece
 vocab_size: 30522
 lowercase: true

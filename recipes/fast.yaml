@@ -7,5 +7,3 @@
 # looking at their neighbours. The shape, the batch and the learning rates are chosen from the budget, the
 # corpus and, for a time budget, a probe of the hardware. Set any key to pin it. With no budget a run
 # lasts ten minutes, or 40 epochs if those take less.
-
-recipe_version: 1

@@ -10,6 +10,7 @@
 # - There is no dropout. The paper's is on the attention output alone, which the stock config cannot say.
 # - The tokenizer is trained on your text.
 
+recipe_version: 1
 tokenizer_type: bpe
 vocab_size: 50368
 max_seq_length: 1024

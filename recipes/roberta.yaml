@@ -8,6 +8,7 @@
 # - The tokenizer is trained on your text, and spells its special tokens as BERT does. For the
 #   original one, add --tokenizer_name FacebookAI/roberta-base.
 
+recipe_version: 1
 tokenizer_type: bpe
 vocab_size: 50265
 max_seq_length: 512

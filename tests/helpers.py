@@ -78,7 +78,7 @@ def logged(run, key):
 
 def weights(run):
     return {
-        f"{folder}{name}": tensor
+        f"{folder}{file.stem}/{name}": tensor
         for folder in ("", "generator/")
         for file in Path(run, folder).glob("*.safetensors")
         for name, tensor in load_file(file).items()

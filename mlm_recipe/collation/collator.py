@@ -17,12 +17,13 @@ from mlm_recipe.collation.examples import (
 )
 from mlm_recipe.collation.masking import Batch, Masker, MaskingProbabilities
 from mlm_recipe.collation.packing import Sequences
+from mlm_recipe.collation.pair_mix import PairMix
 from mlm_recipe.collation.randomness import Purpose, hashed
 from mlm_recipe.collation.sampler import HELD_OUT_SEED
 from mlm_recipe.collation.template import Template
-from mlm_recipe.config.checks import check_mix
+from mlm_recipe.config.checks import check_mix, check_shares
 from mlm_recipe.config.keys import checked_value
-from mlm_recipe.config.recipe import MASKING_KEYS, Recipe, corruption_shares
+from mlm_recipe.config.recipe import MASKING_KEYS, SHARE_KEYS, Recipe, corruption_shares
 from mlm_recipe.corpus.tokenization.tokenizer import check_tokenizer
 from mlm_recipe.messages import RecipeError
 
@@ -48,6 +49,8 @@ class PretrainingCollator:
         corpus: For "pmi", the training examples in which to count collocations.
         pair_task: "nsp" or "sop" makes one pair from each example, which should be a document.
         packing: Cuts the examples into full sequences, in which documents cannot attend to one another.
+        copy_share: With `packing`, the share of sequences that pair passages with partly swapped copies.
+        contrast_share: With `packing`, the share whose mean vector must find a nearby crop among the batch's.
         max_seq_length: The length of packed sequences and the longest pair: if unset, 512 or the model's
             limit. Other examples are refused beyond it, or under `PretrainingTrainer` beyond that limit.
         eval_mlm_probability: `mlm_probability` for `PretrainingTrainer`'s held-out text.
@@ -69,6 +72,8 @@ class PretrainingCollator:
         corpus: Iterable[Any] | None = None,
         pair_task: str = "none",
         packing: bool = False,
+        copy_share: float = 0.0,
+        contrast_share: float = 0.0,
         max_seq_length: int | None = None,
         eval_mlm_probability: float = 0.15,
         eval_mask_replace_prob: float | None = None,
@@ -83,6 +88,12 @@ class PretrainingCollator:
             raise RecipeError("masking 'pmi' counts collocations in `corpus`. Give both, or neither.")
         if packing and pair_task != "none":
             raise RecipeError("A pair fills a sequence by itself. Remove packing or pair_task.")
+        self.copy_share = checked_value("copy_share", copy_share) or 0.0
+        self.contrast_share = checked_value("contrast_share", contrast_share) or 0.0
+        check_shares(objective, pair_task, *(shares := (self.copy_share, self.contrast_share)))
+        if any(shares) and not packing:
+            raise RecipeError("copy_share and contrast_share work on packed sequences. Add packing=True.")
+        self._pair_mix = PairMix.of(tokenizer, *shares) if any(shares) else None
         self.tokenizer, self.objective, self.pair_task, self.seed = tokenizer, objective, pair_task, seed
         self._masker = Masker.of(
             tokenizer,
@@ -98,10 +109,22 @@ class PretrainingCollator:
         if packing or pair_task != "none":
             Template.of(tokenizer, pair=not packing).room(self._length)
 
-    def __call__(self, examples: Sequence[Any] | Sequences, mlm_probability: float | None = None) -> Batch:
+    def __call__(
+        self,
+        examples: Sequence[Any] | Sequences,
+        mlm_probability: float | None = None,
+        negatives: Sequences | None = None,
+    ) -> Batch:
         """A run passes `Sequences` of its prepared corpus, whose draws follow from their positions."""
         if isinstance(examples, Sequences):
-            return self._masker.batch(examples, mlm_probability)
+            if self._pair_mix is None:
+                return self._masker.batch(examples, mlm_probability)
+            mixed, labels = self._pair_mix(examples, negatives or examples)
+            batch = self._masker.batch(mixed, mlm_probability)
+            batch |= {name: torch.from_numpy(array) for name, array in labels.items()}
+            if self.copy_share:
+                batch["match_labels"] = torch.from_numpy(self._pair_mix.matches(batch))
+            return batch
         worker = torch.utils.data.get_worker_info()
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
         self._calls += 1
@@ -152,16 +175,17 @@ def _probabilities(
 
 def recipe_collator(tokenizer: Any, recipe: Recipe) -> PretrainingCollator:
     scheduled = ("final_mlm_probability", "static_mask_copies")  # by the budget and by the sampler
-    keys = {*MASKING_KEYS, "objective", "pair_task", "max_seq_length"}.difference(scheduled)
+    keys = {*MASKING_KEYS, *SHARE_KEYS, "objective", "pair_task", "max_seq_length"}.difference(scheduled)
     # A prepared corpus has its collocations marked already, each as one word.
     masking = "whole_word" if recipe.masking == "pmi" else recipe.masking
-    return PretrainingCollator(tokenizer, masking=masking, **{key: getattr(recipe, key) for key in keys})
+    settings = {key: getattr(recipe, key) for key in keys} | {"packing": recipe.pair_task == "none"}
+    return PretrainingCollator(tokenizer, masking=masking, **settings)
 
 
 def held_out_collator(collator: PretrainingCollator) -> PretrainingCollator:
-    """Masks single tokens at the held-out probabilities, whatever training does, so that runs compare."""
+    """Masks single tokens at the held-out probabilities and makes no copies, so that runs compare."""
     copied = copy.copy(collator)
-    copied._masker, copied._is_held_out = collator._masker.held_out(), True
+    copied._masker, copied._is_held_out, copied._pair_mix = collator._masker.held_out(), True, None
     return copied
 
 

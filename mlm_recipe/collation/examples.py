@@ -14,7 +14,7 @@ from mlm_recipe.corpus.boundaries.collocations import Collocations
 from mlm_recipe.corpus.readers.decoding import tidy
 from mlm_recipe.corpus.store import Document, Stretch, TokenStore
 from mlm_recipe.corpus.tokenization.spelling import Spelling
-from mlm_recipe.corpus.tokenization.tokenizer import ordinary_table
+from mlm_recipe.corpus.tokenization.tokenizer import text_table
 from mlm_recipe.messages import RecipeError
 
 Example = Mapping[str, Any]
@@ -110,9 +110,7 @@ class ExampleDocuments:
 
     def __init__(self, tokenizer: Any, words: ExampleWords | None, makes_pairs: bool) -> None:
         self.words, self.template = words, Template.of(tokenizer, makes_pairs)
-        self.is_text = ordinary_table(tokenizer)
-        if tokenizer.unk_token_id is not None:
-            self.is_text[tokenizer.unk_token_id] = True
+        self.is_text = text_table(tokenizer)
         texts = tokenizer.backend_tokenizer.decode_batch([[index] for index in range(len(self.is_text))])
         self.ends_sentence = np.array([text.endswith(SENTENCE_ENDS) for text in texts])
 
@@ -123,9 +121,9 @@ class ExampleDocuments:
         if not kept:
             raise RecipeError("A whole batch of examples holds no text. Filter out the empty ones.")
         store = TokenStore.in_memory([documents[number] for number in kept])
-        layout = DocumentSequences(store, self.template, length, packing)
+        layout = DocumentSequences(store, self.template, length, packing, with_crops=True)
         index = np.arange(len(layout))
-        sequences = layout.sequences(index, 0, with_words=True)
+        sequences = layout.sequences(index, int(keys[0] >> 1), with_words=True)
         first = np.searchsorted(layout.tape_ends, index * layout.room, side="right")
         sequences.keys = hashed(keys[kept][first], abs(index - layout.tape_starts[first] // layout.room))
         return sequences

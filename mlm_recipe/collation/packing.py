@@ -6,11 +6,13 @@ from typing import Protocol
 
 import numpy as np
 
+from mlm_recipe.collation.randomness import Purpose, below
 from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.cached_arrays import cached_table
 from mlm_recipe.corpus.store import TokenStore
 
 DOCUMENTS_AT_ONCE = 2**18
+CROP_LENGTH = 96
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Sequences:
     # False on an end token if the sequence's edge cut the word before it.
     opens_word: np.ndarray | None = None
     is_allowed: np.ndarray | None = None  # where an example limits its own targets
+    nearby_ids: np.ndarray | None = None  # a padded crop of the text around each sequence's first document
 
 
 def concatenated(parts: Sequence[Sequences], order: np.ndarray | slice = slice(None)) -> Sequences:
@@ -55,8 +58,17 @@ class DocumentSequences:
     apart for an end and a start token; otherwise each begins a new sequence.
     """
 
-    def __init__(self, store: TokenStore, template: Template, length: int, packing: bool) -> None:
+    def __init__(
+        self,
+        store: TokenStore,
+        template: Template,
+        length: int,
+        packing: bool,
+        start_at_sentences: bool = False,
+        with_crops: bool = False,
+    ) -> None:
         self.store, self.template, self.length = store, template, length
+        self.start_at_sentences, self.with_crops = start_at_sentences, with_crops
         self.room = template.room(length)
         self.tokens = len(store.ids)
         name = f"tape_packed_{template.overhead}" if packing else f"tape_padded_{self.room}"
@@ -124,7 +136,39 @@ class DocumentSequences:
         sequences = Sequences(ids.reshape(shape), documents.reshape(shape), positions.reshape(shape), index)
         if with_words:
             sequences.opens_word = word_starts(self.store, sources.reshape(shape), sequences)
+        is_first = number == 0
+        if self.with_crops:
+            sequences.nearby_ids = self._crops(first, source[is_first], size[is_first], draw)
+        if self.start_at_sentences:
+            self._turn_to_a_sentence(sequences, source[is_first], size[is_first])
         return sequences
+
+    def _crops(self, document: np.ndarray, source: np.ndarray, size: np.ndarray, draw: int) -> np.ndarray:
+        """Each from the piece's own document, anywhere from just before the piece to just after it."""
+        low, high = self.store.document_starts[document], self.store.document_starts[document + 1]
+        start = source - CROP_LENGTH + below(size + CROP_LENGTH + 1, Purpose.CROP, draw, source)
+        at = np.maximum(np.minimum(start, high - CROP_LENGTH), low)[:, None] + np.arange(CROP_LENGTH)
+        return np.where(
+            at < high[:, None], self.store.ids.take(at, mode="clip").astype(np.int64), self.template.pad
+        )
+
+    def _turn_to_a_sentence(self, sequences: Sequences, source: np.ndarray, size: np.ndarray) -> None:
+        """A first piece that opens with the end of a sentence hands it to a piece of its own, just after it.
+
+        That piece has no start token, so a start token comes to mean that a sentence begins.
+        """
+        edges, start, column = self.store.sentence_starts, len(self.template.start), np.arange(self.length)
+        moved = edges[np.searchsorted(edges, source)] - source
+        is_inside = (moved < size) & self.store.opens_word.take(source + moved, mode="clip")
+        moved, span = (moved * is_inside)[:, None], size[:, None] + len(self.template.end)
+        is_turned = (column >= start) & (column < start + span)
+        order = np.where(is_turned, start + (column - start + moved) % span, column)
+        sequences.input_ids = np.take_along_axis(sequences.input_ids, order, 1)
+        if sequences.opens_word is not None:
+            sequences.opens_word = np.take_along_axis(sequences.opens_word, order, 1)
+        is_moved = is_turned & (column >= start + span - moved)
+        documents = sequences.document_ids
+        documents += (is_moved | (documents > 1)) & (moved > 0)
 
 
 def word_starts(store: TokenStore, sources: np.ndarray, sequences: Sequences) -> np.ndarray:

@@ -32,6 +32,9 @@ class Purpose(enum.IntEnum):
     BLOCK = 14
     DROPOUT = 15
     WORD_ORDER = 16
+    PAIR_TASK = 17
+    COPY = 18
+    CROP = 19
 
 
 def hashed(*address: Integers) -> np.ndarray:

@@ -82,7 +82,10 @@ class ShuffledStream:
 def training_layout(store: TokenStore, tokenizer: Any, recipe: Recipe, length: int) -> Layout:
     template = Template.of(tokenizer, pair=recipe.pair_task != "none")
     if recipe.pair_task == "none":
-        return DocumentSequences(store, template, length, recipe.packing)
+        at_sentences = recipe.start_at_sentences and recipe.objective != "clm"
+        return DocumentSequences(
+            store, template, length, recipe.packing, at_sentences, recipe.contrast_share != 0
+        )
     return PairSequences(store, template, length, recipe.pair_task)
 
 

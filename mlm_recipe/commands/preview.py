@@ -17,7 +17,9 @@ from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.corpus.tokenization.tokenizer import special_ids
 from mlm_recipe.evaluation.examples import spelt
+from mlm_recipe.planning.planner import Workload, choose_open_keys
 from mlm_recipe.planning.shapes import with_supported_packing
+from mlm_recipe.training import devices
 
 SEQUENCES_AT_ONCE = 256
 STYLES = {
@@ -32,14 +34,16 @@ FALSE_PAIR = {"nsp": "random second segment", "sop": "swapped"}
 
 def preview(recipe: Recipe, options: PreviewOptions, as_json: bool) -> Iterator[str]:
     sequences, corpus = options.rows, CorpusRequest(recipe).prepare()
-    stream = RunData(corpus, with_supported_packing(recipe)).streams[recipe.phases[0][0]]
-    collator = recipe_collator(corpus.tokenizer, recipe)
+    data = RunData(corpus, with_supported_packing(recipe))
+    if recipe.copy_share is None:  # it follows from the length of the run
+        recipe = choose_open_keys(recipe, _workload(recipe, data))
+    stream, collator = data.streams[recipe.phases[0][0]], recipe_collator(corpus.tokenizer, recipe)
 
     def first_sequences() -> Iterator[dict[str, Any]]:
         for start in range(0, sequences, SEQUENCES_AT_ONCE):
             stream.advance(positions := range(start, min(sequences, start + SEQUENCES_AT_ONCE)))
             batch = collator(stream.read(positions))
-            batch.pop("sample_draws", None)
+            batch = {name: batch[name] for name in batch if name not in ("sample_draws", "negative_ids")}
             names = ["pair_label" if name == "next_sentence_label" else name for name in batch]
             for values in zip(*(tensor.tolist() for tensor in batch.values()), strict=True):
                 yield dict(zip(names, values, strict=True))
@@ -53,6 +57,12 @@ def preview(recipe: Recipe, options: PreviewOptions, as_json: bool) -> Iterator[
     yield shown.get().rstrip("\n")
 
 
+def _workload(recipe: Recipe, data: RunData) -> Workload:
+    device = devices.device_type(recipe)
+    hardware = devices.measure_hardware(device, devices.choose_precision(recipe.precision, device), 1)
+    return Workload(data.corpus.tokenizer, data.streams[recipe.max_seq_length], 0, hardware)
+
+
 def _show(shown: list[dict[str, Any]], console: Console, recipe: Recipe, tokenizer: Any) -> None:
     legend = [("⟦masked⟧", "masked"), ("⟦original→random⟧", "random"), ("⟦=kept⟧", "kept")]
     if recipe.objective == "clm":
@@ -64,6 +74,10 @@ def _show(shown: list[dict[str, Any]], console: Console, recipe: Recipe, tokeniz
         title = f"Sequence {number}"
         if "pair_label" in sequence:
             title += f" ({FALSE_PAIR[recipe.pair_task] if sequence['pair_label'] else 'true pair'})"
+        if (swapped := sequence.get("copy_labels", [UNSCORED]))[0] != UNSCORED:
+            title += (
+                f" (copies, swapped: {', '.join(f'{share:.0%}' for share in swapped if share != UNSCORED)})"
+            )
         console.print(Text(f"\n{title}", "bold"), _coloured(sequence, tokenizer, recipe.objective), sep="\n")
 
 

@@ -14,7 +14,7 @@ from mlm_recipe.config.recipe import (
 )
 from mlm_recipe.messages import RecipeError, log
 
-TOKENIZER_TRAINING_KEYS = ("tokenizer_type", "vocab_size", "lowercase")
+TOKENIZER_TRAINING_KEYS = ("tokenizer_type", "vocab_size", "lowercase", "mark_capitals")
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -34,6 +34,8 @@ def check_recipe(recipe: Recipe) -> None:
         raise RecipeError(
             "initial_batch_size is above global_batch_size, and a batch can only grow. Lower it."
         )
+    if recipe.mark_capitals and recipe.lowercase is False:
+        raise RecipeError("mark_capitals is for a lowercase tokenizer. Remove one of the two keys.")
     if recipe.muon_learning_rate is not None and recipe.optim != "muon":
         raise RecipeError(f"muon_learning_rate does nothing with optim {recipe.optim}. Remove one of them.")
     if "optim_args" in recipe.trainer_options and recipe.optim in ("muon", "lamb"):
@@ -53,8 +55,21 @@ def check_mix(objective: str, pair_task: str, masking: Any = "token") -> None:
         )
 
 
+def check_shares(
+    objective: str, pair_task: str, copy_share: float | None, contrast_share: float | None
+) -> None:
+    if (copy_share or 0) + (contrast_share or 0) > 1 + 1e-9:
+        raise RecipeError(
+            "copy_share and contrast_share divide the sequences, so they sum to at most 1. Lower one."
+        )
+    if (copy_share or contrast_share) and (objective == "clm" or pair_task != "none"):
+        rival = "objective clm" if objective == "clm" else f"pair_task {pair_task}"
+        raise RecipeError(f"copy_share and contrast_share cannot go with {rival}. Set both to 0.")
+
+
 def _check_objective(recipe: Recipe) -> None:
     check_mix(recipe.objective, recipe.pair_task, recipe.masking)
+    check_shares(recipe.objective, recipe.pair_task, recipe.copy_share, recipe.contrast_share)
     # Not refused, so that one key is enough to try another objective.
     idle = {
         "mlm": (*RTD_KEYS, "bidirectional_clm"),

@@ -7,7 +7,15 @@ import yaml
 
 from mlm_recipe.config.checks import TOKENIZER_TRAINING_KEYS, check_recipe
 from mlm_recipe.config.keys import check_key, checked_value
-from mlm_recipe.config.recipe import BUDGET_KEYS, RTD_KEYS, Recipe
+from mlm_recipe.config.recipe import (
+    BUDGET_KEYS,
+    RECIPE_FILE,
+    RECIPE_VERSION,
+    RTD_KEYS,
+    SHARE_KEYS,
+    VERSION_1,
+    Recipe,
+)
 from mlm_recipe.config.run_mlm import translated
 from mlm_recipe.config.trainer_keys import PASSED_ON
 from mlm_recipe.config.values import parse_yaml
@@ -30,7 +38,8 @@ REPLACES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(BUDGET_KEYS, BUDGET_KEYS),
     "global_batch_size": ("initial_batch_size", "batch_growth_steps"),
     "max_seq_length": ("seq_length_phases",),
-    "objective": (*RTD_KEYS, "bidirectional_clm"),
+    "objective": (*RTD_KEYS, "bidirectional_clm", *SHARE_KEYS),
+    "pair_task": SHARE_KEYS,
     "optim": ("muon_learning_rate", "optim_args"),
     "lr_scheduler_type": ("decay_steps", "lr_scheduler_kwargs"),
 }
@@ -45,6 +54,8 @@ ADAPTING: dict[str, Any] = {
     "weight_decay": 0.01,
     "softmax_candidates": 0,
     "eval_on_start": True,
+    "start_at_sentences": False,
+    "ready_for_finetuning": False,
 }
 
 
@@ -59,10 +70,13 @@ def load_recipe(recipe: str | Path | None = None, run_name: str | None = None, /
     """A checked recipe from a path or a bundled name. Overrides beat the file, as flags do."""
     path = None if recipe is None else _find(str(recipe))
     from_file = {} if path is None else _read(path)
-    values = _merge(from_file, _typed(overrides, ""))
+    overrides = _typed(overrides, "")
+    folder = (from_file | overrides).get("output_dir")
+    folder = folder or str(Path("runs", run_name or (path.stem if path else "default")))
+    if "recipe_version" not in from_file | overrides:
+        from_file["recipe_version"] = _version_in(Path(folder).expanduser())
+    values = _merge(from_file, overrides) | {"output_dir": folder}
     values = _special_defaults(values) | values
-    if not values.get("output_dir"):
-        values["output_dir"] = str(Path("runs", run_name or (path.stem if path else "default")))
     trainer_options = {key: values.pop(key) for key in list(values) if key in PASSED_ON}
     result = Recipe(**values, trainer_options=trainer_options)
     check_recipe(result)
@@ -95,6 +109,17 @@ def _read(path: Path) -> dict[str, Any]:
     return _typed(values, f" in {path}")
 
 
+def _version_in(folder: Path) -> int:
+    """That of the run or the comparison that the folder holds, so that it resumes as it was."""
+    for path in [folder / RECIPE_FILE, *folder.glob(f"*/seed-*/{RECIPE_FILE}")]:
+        if path.is_file() and path.with_name("run.json").is_file():
+            stored = parse_yaml(path.read_bytes(), str(path))
+            if isinstance(stored, dict) and stored.get("recipe_version") == "1":
+                log.info(f"{folder} was begun under recipe_version 1, so that version's defaults apply.")
+                return 1
+    return RECIPE_VERSION
+
+
 def _typed(values: dict[str, Any], where: str) -> dict[str, Any]:
     values = translated(values)
     for key in values:
@@ -105,7 +130,14 @@ def _typed(values: dict[str, Any], where: str) -> dict[str, Any]:
 def _special_defaults(values: dict[str, Any]) -> dict[str, Any]:
     is_adapting, objective = bool(values.get("model_name_or_path")), values.get("objective", "mlm")
     has_fewer_targets = objective == "rtd" or (is_adapting and objective == "mlm")
-    return (ADAPTING if is_adapting else {}) | ({"mlm_probability": 0.15} if has_fewer_targets else {})
+    defaults: dict[str, Any] = dict(VERSION_1) if values.get("recipe_version") == 1 else {}
+    if is_adapting or objective != "mlm" or "pair_task" in values:
+        defaults |= dict.fromkeys(SHARE_KEYS, 0.0)
+    return (
+        defaults
+        | (ADAPTING if is_adapting else {})
+        | ({"mlm_probability": 0.15} if has_fewer_targets else {})
+    )
 
 
 def _merge(from_file: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

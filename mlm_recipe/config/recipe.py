@@ -10,7 +10,22 @@ from typing import Any, Literal
 
 from mlm_recipe.messages import RecipeError
 
-RECIPE_VERSION = 1
+RECIPE_VERSION = 2
+# Where version 1's defaults differ from those below. It also trains other tokenizers and plans other models.
+VERSION_1 = {
+    "recipe_version": 1,
+    "attention_init": "neighbours",
+    "embedding_init": "counts",
+    "start_at_sentences": False,
+    "copy_share": 0.0,
+    "contrast_share": 0.0,
+    "epoch_limit": 0.0,
+    "ready_for_finetuning": False,
+    "weight_decay": 0.05,
+}
+RECIPE_FILE = "recipe.yaml"  # in a run's folder
+SHARE_KEYS = ("copy_share", "contrast_share")
+COPY_LOSS_WEIGHT, CONTRAST_LOSS_WEIGHT = 1.0, 0.3
 BUDGET_KEYS = ("max_steps", "num_train_epochs", "max_tokens", "max_flops", "max_seconds")
 SCHEMES = ("token", "whole_word", "ngram", "span", "pmi")
 TARGET_KINDS = ("masked", "random", "kept")
@@ -94,6 +109,9 @@ class Recipe:
         {}, "Shorter sequences to begin with, and the share of the budget for each, such as '{128: 0.9}'."
     )
     packing: bool = option(True, "Fill sequences with several documents, which cannot attend to one another.")
+    start_at_sentences: bool = option(
+        True, "Start packed training sequences where a sentence does. Not for clm, nsp or sop."
+    )
     cache_dir: str | None = option(
         None, "Where prepared corpora are kept. ~/.cache/mlm-recipe if unset.", experiment=False
     )
@@ -105,14 +123,19 @@ class Recipe:
         experiment=False,
     )
     tokenizer_type: Literal["wordpiece", "bpe", "unigram", "character"] | None = option(
-        None, "The kind to train. bpe if unset."
+        None, "The kind to train. If unset, wordpiece, or character for DNA and proteins."
     )
     vocab_size: int | None = option(
         None,
-        "Most tokens of the trained tokenizer. If unset, 8192 or as many as a small text can teach.",
+        "Most tokens of the trained tokenizer. If unset, 24576, or fewer for under 45 MB of text.",
         least=6,
     )
-    lowercase: bool | None = option(None, "Make the trained tokenizer ignore case.")
+    lowercase: bool | None = option(
+        None, "Make the trained tokenizer write all in lower case. True if unset."
+    )
+    mark_capitals: bool | None = option(
+        None, "With lowercase, follow each capitalised word with a marker token. True if both are unset."
+    )
     new_words: list[str] | None = option(None, "Words to give tokens of their own.")
     new_words_file: str | None = option(None, "A file of such words, one a line.", experiment=False)
     mined_words: int = option(0, "Add this many of the words that the tokenizer cuts up most.", least=0)
@@ -130,11 +153,15 @@ class Recipe:
     model_name_or_path: str | None = option(
         None, "A Hub name or folder of a trained model to continue from.", experiment=False
     )
-    attention_init: Literal["neighbours", "stock"] = option(
-        "neighbours", "Whether heads start by looking at nearby tokens."
+    attention_init: Literal["matching", "neighbours", "stock"] = option(
+        "matching", "Heads start by looking at nearby tokens and, with matching, some at equal tokens."
     )
-    embedding_init: Literal["counts", "stock"] = option(
-        "counts", "Whether embeddings and output bias start from the corpus's counts."
+    embedding_init: Literal["topics", "counts", "stock"] = option(
+        "topics", "Embeddings start from counts of each token's neighbours and, with topics, its passages."
+    )
+    ready_for_finetuning: bool | None = option(
+        None,
+        "Save the final model with dropout and small embeddings. If unset, unless you give dropout or tying.",
     )
     attn_implementation: Literal["auto", "eager", "sdpa", "flex_attention"] = option(
         "auto", "How attention is computed.", experiment=False
@@ -145,6 +172,24 @@ class Recipe:
     )
     pair_task: Literal["none", "nsp", "sop"] = option(
         "none", "Next-sentence or sentence-order prediction beside it."
+    )
+    copy_share: float | None = option(
+        None,
+        "Share of sequences that pair passages with partly swapped copies. Chosen unless pair_task is given.",
+        least=0,
+        most=1,
+    )
+    copy_loss_weight: float | None = option(
+        None, "The weight of that task. If unset, 1 or less in a long run.", above=0
+    )
+    contrast_share: float | None = option(
+        None,
+        "Share of sequences whose mean vector must find a nearby crop. Chosen unless pair_task is given.",
+        least=0,
+        most=1,
+    )
+    contrast_loss_weight: float | None = option(
+        None, "The weight of that task. If unset, 0.3 or less in a long run.", above=0
     )
     masking: str = option("token", f"The unit that is masked: {', '.join(SCHEMES)} or file.py:function.")
     word_splitter: Literal["icu", "none"] | None = option(
@@ -204,6 +249,9 @@ class Recipe:
         None, "Floating-point operations, which become a number of tokens.", above=0
     )
     max_seconds: float | None = option(None, "Seconds, counted from when the corpus is ready.", above=0)
+    epoch_limit: float = option(
+        40.0, "A budget of seconds, tokens or operations ends after this many epochs. 0 lifts that.", least=0
+    )
     global_batch_size: int | None = option(
         None, "Sequences in a step, over all devices. Chosen from the budget if unset.", least=1
     )
@@ -244,7 +292,9 @@ class Recipe:
     lr_scheduler_kwargs: dict[str, Any] = option(
         {}, "Passed to the schedule, such as '{decay_type: 1-sqrt}'."
     )
-    weight_decay: float = option(0.05, "Decoupled weight decay, not on biases and norms.", least=0)
+    weight_decay: float | None = option(
+        None, "Decoupled, and not on biases and norms. If unset, 0.05 or more for many epochs.", least=0
+    )
     adam_beta1: float = option(0.9, "Decay of the first moment.", least=0, below=1)
     adam_beta2: float = option(0.98, "Decay of the second moment.", least=0, below=1)
     adam_epsilon: float = option(1e-8, "Added to the update's denominator.", above=0)
@@ -288,7 +338,9 @@ class Recipe:
     )
     hub_private_repo: bool = option(True, "Whether only you can see it.", experiment=False)
     recipe_version: int = option(
-        RECIPE_VERSION, "The version of the recipe format.", least=1, experiment=False
+        RECIPE_VERSION,
+        "Whose defaults apply. If unset, those of the run in output_dir, or the newest.",
+        least=1,
     )
 
     # The `TrainingArguments` fields in `trainer_keys.PASSED_ON` that the user set.
@@ -314,6 +366,11 @@ class Recipe:
         return [*zip((length for length, _ in shares), ends, strict=True), (self.max_seq_length, math.inf)]
 
     @property
+    def most_epochs(self) -> float:
+        """Steps and epochs are taken at their word."""
+        return math.inf if self.max_steps or self.num_train_epochs else self.epoch_limit or math.inf
+
+    @property
     def order_seed(self) -> int:
         return self.seed if self.data_seed is None else self.data_seed
 
@@ -330,6 +387,7 @@ class Recipe:
         """The flat keys, as a recipe file would hold them."""
         values = {key: getattr(self, key) for key in OPTIONS}
         is_set = {k: v for k, v in values.items() if v is not None or OPTIONS[k].default is not None}
+        is_set |= {key: values[key] for key in SHARE_KEYS}  # left out beside pair_task, they would be 0
         return is_set | self.trainer_options
 
     def experiment(self) -> dict[str, Any]:

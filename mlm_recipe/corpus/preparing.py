@@ -16,6 +16,7 @@ from mlm_recipe.corpus.prepared import CORPUS_VERSION, Corpus, describe, read_te
 from mlm_recipe.corpus.readers.digests import FileDigests
 from mlm_recipe.corpus.readers.sources import SampledSource, open_sources
 from mlm_recipe.corpus.splitting import CorpusSplit, split_corpora
+from mlm_recipe.corpus.tokenization.choosing import chosen_settings, stated_settings
 from mlm_recipe.corpus.tokenization.new_words import given_words, mine_words, with_words
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer, tokenizer_fingerprint
 from mlm_recipe.corpus.tokenization.training import train_tokenizer
@@ -39,7 +40,7 @@ class CorpusRequest:
             for train, apart in self.whole
         ]
         self.tokenizer_name = recipe.tokenizer_name or recipe.model_name_or_path
-        self.training = (recipe.tokenizer_type or "bpe", recipe.vocab_size, bool(recipe.lowercase))
+        self.training = stated_settings(recipe)
         self.new_words = given_words(recipe)
         self.cache = recipe.cache_folder
         self.digests = FileDigests(self.cache / ".digests")
@@ -111,7 +112,7 @@ class CorpusRequest:
                 text for corpus_split in trained for text in corpus_split.sample(budget // len(trained))
             ]
             if tokenizer is None:
-                tokenizer = train_tokenizer(sample, *self.training)
+                tokenizer = train_tokenizer(sample, *chosen_settings(self.recipe, sample))
             if self.recipe.mined_words:
                 mined = mine_words(sample, tokenizer, self.recipe.mined_words)
         return with_words(tokenizer, self.new_words + mined) if self.adds_words else tokenizer

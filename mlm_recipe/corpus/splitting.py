@@ -30,7 +30,7 @@ class SplitSource:
                 for text in source.read(part):
                     hashes.append(text_hash(text))
                     self.characters += len(text)
-                    self.cost += _cost(text)
+                    self.cost += sample_cost(text)
                     bar.update(len(text))
                 self.part_starts.append(len(hashes))
         if not hashes:
@@ -86,16 +86,16 @@ class CorpusSplit:
             for text, split in self.train.read(part):
                 for segment in segments(text, SAMPLE_SEGMENT) if split == TRAIN else ():
                     if credit >= 0:
-                        credit -= _cost(segment)
+                        credit -= sample_cost(segment)
                         yield segment
-                    credit += min(1.0, share) * _cost(segment)
+                    credit += min(1.0, share) * sample_cost(segment)
 
 
 def text_hash(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
 
-def _cost(text: str) -> int:
+def sample_cost(text: str) -> int:
     return len(text) * (1 if len(text) < 40 or 20 * text.count(" ") > len(text) else UNSPACED_COST)
 
 

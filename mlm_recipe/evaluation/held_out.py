@@ -7,6 +7,7 @@ from mlm_recipe.collation.sampler import held_out_streams
 from mlm_recipe.collation.template import Template
 from mlm_recipe.config.command_options import TEXT_KEYS, EvaluateOptions
 from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.recipe import RECIPE_FILE
 from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.corpus.statistics import count_tokens
 from mlm_recipe.corpus.tokenization.tokenizer import id_count
@@ -14,7 +15,6 @@ from mlm_recipe.evaluation.likelihood import minimal_pair_scores, pseudo_perplex
 from mlm_recipe.evaluation.overlap import overlap_rule_accuracy
 from mlm_recipe.evaluation.scorer import Scorer
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.run_folder import RECIPE_FILE
 
 SOURCES = ("eval_files", "train_files", "dataset_name")
 MASK_KEYS = ("never_mask", "eval_mlm_probability", "eval_mask_replace_prob", "eval_random_replace_prob")

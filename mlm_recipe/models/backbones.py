@@ -17,6 +17,16 @@ def _separate_query_and_key(base: Any) -> list[tuple[Tensor, Tensor]]:
     return [(part.query.weight, part.key.weight) for part in base.modules() if hasattr(part, "query")]
 
 
+def _first_value_and_output(base: Any) -> tuple[Tensor, Tensor]:
+    attention = base.encoder.layer[0].attention
+    return attention.self.value.weight, attention.output.dense.weight
+
+
+def _albert_value_and_output(base: Any) -> tuple[Tensor, Tensor]:
+    attention = base.encoder.albert_layer_groups[0].albert_layers[0].attention
+    return attention.value.weight, attention.dense.weight
+
+
 @dataclass(frozen=True)
 class Backbone:
     """Callables take the stock model. Paths are within its base model."""
@@ -34,8 +44,10 @@ class Backbone:
     # Without rotary attention: the table of positions, and each attention's two matrices as (out, in).
     position_table: str = "embeddings.position_embeddings"
     query_and_key: Callable[[Any], list[tuple[Tensor, Tensor]]] = _separate_query_and_key
+    value_and_output: Callable[[Any], tuple[Tensor, Tensor]] = _first_value_and_output  # of the first layer
     # The norm that feeds the vocabulary projection directly, where that has no bias.
     final_norm: str | None = None
+    tasks_reuse_head: bool = False  # the stock task classes start from `transform`'s weights
     gated: bool = False  # the feed-forward half has three matrices, not two
     positions_follow_padding_id: bool = False
     # The linear map from embeddings to the hidden size, if the two sizes can differ.
@@ -44,6 +56,7 @@ class Backbone:
     other_config_fields: tuple[str, ...] = ()
     # The config's own names for BERT's fields. A recipe may use either.
     renamed: Mapping[str, str] = field(default_factory=dict)
+    dropout_fields: tuple[str, ...] = ("hidden_dropout_prob",)  # those that many epochs raise
     # What a recipe gets where it is silent.
     quick_fields: Mapping[str, Any] = field(
         default_factory=lambda: {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -89,6 +102,11 @@ BACKBONES = {
         query_and_key=lambda base: [
             (a.attention.q_lin.weight, a.attention.k_lin.weight) for a in base.transformer.layer
         ],
+        value_and_output=lambda base: (
+            (a := base.transformer.layer[0].attention).v_lin.weight,
+            a.out_lin.weight,
+        ),
+        dropout_fields=("dropout",),
         renamed={
             "hidden_size": "dim",
             "num_hidden_layers": "n_layers",
@@ -103,6 +121,7 @@ BACKBONES = {
         ),
         pair_head=lambda model, first: model.sop_classifier(model.albert.pooler(first).tanh()),
         narrowed_layer=None,
+        value_and_output=_albert_value_and_output,
         embedding_projection="encoder.embedding_hidden_mapping_in",
     ),
     "electra": Backbone(
@@ -114,6 +133,12 @@ BACKBONES = {
         layers="layers",
         narrowed_layer=pre_norm_layer,
         rotary=True,
+        value_and_output=lambda base: (
+            base.layers[0].attn.Wqkv.weight.chunk(3)[2],
+            base.layers[0].attn.Wo.weight,
+        ),
+        dropout_fields=("mlp_dropout",),
+        tasks_reuse_head=True,
         gated=True,
         other_config_fields=("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"),
         quick_fields={"classifier_pooling": "mean"},  # masked LM alone gives the first position no summary
@@ -125,6 +150,7 @@ BACKBONES = {
         position_table="wpe",
         query_and_key=lambda base: [layer.attn.c_attn.weight.T.chunk(3)[:2] for layer in base.h],
         final_norm="ln_f",
+        dropout_fields=("resid_pdrop", "embd_pdrop"),
         renamed={
             "hidden_size": "n_embd",
             "num_hidden_layers": "n_layer",

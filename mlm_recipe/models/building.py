@@ -1,15 +1,15 @@
 """The public model builder."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from transformers import AutoModelForMaskedLM
 
 from mlm_recipe.collation.examples import as_examples
-from mlm_recipe.config.checks import check_mix
+from mlm_recipe.config.checks import check_mix, check_shares
 from mlm_recipe.config.keys import checked_value
-from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.config.recipe import CONTRAST_LOSS_WEIGHT, COPY_LOSS_WEIGHT, Recipe
 from mlm_recipe.corpus.tokenization.tokenizer import check_tokenizer, ordinary_table
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import backbone_of, known_backbone
@@ -17,6 +17,7 @@ from mlm_recipe.models.configuring import network_configs
 from mlm_recipe.models.detection import ReplacedTokenDetector, discriminator_class
 from mlm_recipe.models.general import GeneralLanguageModel
 from mlm_recipe.models.init.counts import MOST_TOKENS, start_from_counts
+from mlm_recipe.models.init.matching import match_tokens
 from mlm_recipe.models.init.neighbours import look_at_neighbours
 from mlm_recipe.models.language import LanguageModel, language_class
 from mlm_recipe.models.pretraining import PretrainingModel
@@ -34,6 +35,10 @@ def build_model(
     generator_config: Mapping[str, Any] | None = None,
     rtd_loss_weight: float = 50.0,
     bidirectional_clm: bool = False,
+    copy_share: float = 0.0,
+    copy_loss_weight: float = COPY_LOSS_WEIGHT,
+    contrast_share: float = 0.0,
+    contrast_loss_weight: float = CONTRAST_LOSS_WEIGHT,
     attention_init: str = "stock",
     embedding_init: str = "stock",
     corpus: Iterable[Any] | None = None,
@@ -51,9 +56,14 @@ def build_model(
         generator_config: For "rtd", fields of the generator's ELECTRA config.
         rtd_loss_weight: For "rtd", the weight of the discriminator's loss.
         bidirectional_clm: For "clm", allows an encoder, which learns only to copy the answer.
-        attention_init: "neighbours" starts the heads looking at nearby tokens, as recipes do.
-        embedding_init: "counts" starts the embeddings from the counts in `corpus`, as recipes do.
-        corpus: For "counts", the training examples.
+        copy_share: Above 0, adds the head that guesses a copy's swapped share. Give the collator the same.
+        copy_loss_weight: The weight of its loss.
+        contrast_share: Above 0, adds the head for contrast between crops. Give the collator the same.
+        contrast_loss_weight: The weight of its loss.
+        attention_init: "neighbours" starts the heads on nearby tokens, and "matching" some on equal ones.
+        embedding_init: "counts" starts the embeddings from each token's neighbours in `corpus`, and
+            "topics" also from its passages.
+        corpus: For those two, the training examples.
     """
     keys: dict[str, Any] = {
         "objective": objective,
@@ -62,23 +72,41 @@ def build_model(
     }
     keys |= {"generator_size": generator_size, "rtd_loss_weight": rtd_loss_weight}
     keys |= {"attention_init": attention_init, "embedding_init": embedding_init}
+    keys |= {"copy_share": copy_share, "copy_loss_weight": copy_loss_weight}
+    keys |= {"contrast_share": contrast_share, "contrast_loss_weight": contrast_loss_weight}
     keys = {key: checked_value(key, value) for key, value in keys.items()}
-    if (keys["embedding_init"] == "counts") != (corpus is not None):
-        raise RecipeError("embedding_init 'counts' counts the tokens of `corpus`. Give both, or neither.")
-    needs_bias = keys["attention_init"] == "neighbours" and known_backbone(model_type).rotary
+    if (keys["embedding_init"] != "stock") != (corpus is not None):
+        raise RecipeError(
+            "embedding_init 'counts' and 'topics' count the tokens of `corpus`. Give both, or neither."
+        )
+    needs_bias = keys["attention_init"] != "stock" and known_backbone(model_type).rotary
     fields = ({"attention_bias": True} if needs_bias else {}) | dict(model_config or {})
     recipe = Recipe(
         model_type=model_type, model_config=fields, generator_config=dict(generator_config or {}), **keys
     )
     check_mix(recipe.objective, recipe.pair_task)
+    check_shares(recipe.objective, recipe.pair_task, recipe.copy_share, recipe.contrast_share)
     check_tokenizer(tokenizer, recipe.objective)
     model = new_model(recipe, tokenizer, max_seq_length)
-    if corpus is not None:
-        ids = _real_tokens(corpus, tokenizer)
-        start_from_counts(model, [(ids, 1.0)], np.bincount(ids))
-    if recipe.attention_init == "neighbours":
-        look_at_neighbours(model)
+    ids = np.zeros(0, np.uint32) if corpus is None else _real_tokens(corpus, tokenizer)
+    initialise(model, recipe, [(ids, 1.0)], np.bincount(ids))
     return model
+
+
+def initialise(
+    model: PretrainingModel,
+    recipe: Recipe,
+    texts: Sequence[tuple[np.ndarray, float]],
+    token_counts: np.ndarray,
+) -> None:
+    """`texts` holds each corpus's ids and weight."""
+    model.favour_rare_tokens(token_counts)
+    if recipe.embedding_init != "stock":
+        start_from_counts(model, texts, token_counts, with_topics=recipe.embedding_init == "topics")
+    if recipe.attention_init != "stock":
+        look_at_neighbours(model)
+    if recipe.attention_init == "matching":
+        match_tokens(model)
 
 
 def _real_tokens(corpus: Iterable[Any], tokenizer: Any) -> np.ndarray:
@@ -107,10 +135,17 @@ def new_model(recipe: Recipe, tokenizer: Any, max_seq_length: int | None) -> Pre
 def with_objective(recipe: Recipe, tokenizer: Any, stock: Any, generator: Any = None) -> PretrainingModel:
     """Wraps stock models, new or trained."""
     mask_id = tokenizer.mask_token_id
+    model: PretrainingModel
     if recipe.objective == "rtd":
         filler = LanguageModel(generator, "mlm", "none", mask_id)
-        return ReplacedTokenDetector(
+        model = ReplacedTokenDetector(
             stock, filler, recipe.rtd_loss_weight, recipe.pair_task, ordinary_table(tokenizer)
         )
-    kind = GeneralLanguageModel if backbone_of(stock.config.model_type).is_general else LanguageModel
-    return kind(stock, recipe.objective, recipe.pair_task, mask_id)
+    else:
+        kind = GeneralLanguageModel if backbone_of(stock.config.model_type).is_general else LanguageModel
+        model = kind(stock, recipe.objective, recipe.pair_task, mask_id)
+    model.add_pair_heads(
+        (recipe.copy_loss_weight or COPY_LOSS_WEIGHT) * bool(recipe.copy_share),
+        (recipe.contrast_loss_weight or CONTRAST_LOSS_WEIGHT) * bool(recipe.contrast_share),
+    )
+    return model

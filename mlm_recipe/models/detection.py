@@ -53,7 +53,7 @@ class ReplacedTokenDetector(PretrainingModel):
             draws = torch.rand(len(inputs.targets), device=inputs.targets.device)
         else:
             draws = inputs.sample_draws.take(inputs.targets)
-        alone = dataclasses.replace(inputs, pair_labels=None)
+        alone = dataclasses.replace(inputs, pair_labels=None, copy_labels=None, contrast_labels=None)
         sums, scores = self.generator.predict(alone, Sampling(draws, self.is_real))
         return sums, _put(inputs.input_ids, inputs.targets, scores.samples)
 
@@ -76,7 +76,7 @@ class ReplacedTokenDetector(PretrainingModel):
         }
         if inputs.pair_labels is not None and self.pair_head is not None:
             sums |= self._pair_sums(self.pair_head(hidden[:, 0]), inputs.pair_labels)
-        return sums
+        return sums | self._pooled_sums(hidden, inputs)
 
     def save_pretrained(self, folder: str | Path) -> None:
         super().save_pretrained(folder)

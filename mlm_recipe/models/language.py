@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelFo
 from mlm_recipe.config.recipe import TARGET_KINDS
 from mlm_recipe.models.backbones import backbone_of, is_causal
 from mlm_recipe.models.cross_entropy import Sampling, Scores, linear_cross_entropy
-from mlm_recipe.models.last_layer import LastLayer
+from mlm_recipe.models.last_layer import LastLayer, pick
 from mlm_recipe.models.pretraining import Inputs, PretrainingModel, Sums
 
 CHECKED_ONE_IN = 32
@@ -40,13 +40,15 @@ class LanguageModel(PretrainingModel):
         scored = inputs.targets - 1 if self.objective == "clm" else inputs.targets
         if inputs.pair_labels is not None:
             scored = torch.cat([scored, torch.arange(len(ids), device=ids.device) * ids.shape[1]])
-        hidden = self.encode(ids, inputs.document_ids, inputs.position_ids, inputs.token_type_ids, scored)[0]
+        layout = inputs.document_ids, inputs.position_ids, inputs.token_type_ids
+        whole = self.encode(ids, *layout) if inputs.pools else None
+        hidden = (self.encode(ids, *layout, scored) if whole is None else pick(whole, scored))[0]
         sums, scores = self._token_sums(
             self.backbone.transform(self.stock, hidden[:targets]), inputs, sampling
         )
         if inputs.pair_labels is not None:
             sums |= self._pair_sums(self._pair_logits(hidden[targets:]), inputs.pair_labels)
-        return sums, scores
+        return sums | ({} if whole is None else self._pooled_sums(whole, inputs)), scores
 
     def best_guesses(self, inputs: Inputs) -> Tensor:
         """The likeliest token at each target."""

@@ -81,10 +81,14 @@ def pretrained_configs(recipe: Recipe, name: str) -> list[Any]:
         with _loading(name):
             setattr(config, own, value)
     if backbone.is_general and (
-        recipe.objective != "mlm" or recipe.pair_task != "none" or recipe.softmax_candidates
+        recipe.objective != "mlm"
+        or recipe.pair_task != "none"
+        or recipe.softmax_candidates
+        or recipe.copy_share
+        or recipe.contrast_share
     ):
         raise RecipeError(
-            f"A {config.model_type} trains only with objective mlm, no pair_task and no softmax_candidates. "
+            f"A {config.model_type} trains only with objective mlm, no pair task and no softmax_candidates. "
             f"For the others, start from one of: {', '.join(BACKBONES)}."
         )
     if (most := backbone.most_positions(config)) < recipe.max_seq_length:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from mlm_recipe.models.backbones import Backbone, backbone_of, is_causal
 from mlm_recipe.models.cross_entropy import compute_dtype
 from mlm_recipe.models.dropout import use_quick_dropout
 from mlm_recipe.models.last_layer import pick
+from mlm_recipe.models.pair_heads import ContrastHead, CopyHead, log_rarity
 
 Sums = dict[str, Any]
 
@@ -42,6 +44,14 @@ class Inputs:
     candidates: Tensor | None = None
     log_q_correction: Tensor | None = None
     sample_draws: Tensor | None = None
+    copy_labels: Tensor | None = None
+    match_labels: Tensor | None = None
+    contrast_labels: Tensor | None = None
+    crops: tuple[Tensor, Tensor] | None = None  # each sequence's own, and the negatives
+
+    @property
+    def pools(self) -> bool:
+        return self.copy_labels is not None or self.contrast_labels is not None
 
 
 class SideHead(nn.Module):
@@ -81,10 +91,28 @@ class PretrainingModel(nn.Module):
         self.pair_head = (
             SideHead(self.config, 2, nn.Tanh()) if lacks_pair_head and pair_task != "none" else None
         )
+        self.copy_head: CopyHead | None = None
+        self.contrast_head: ContrastHead | None = None
         # These change how the stock model computes, not what it computes or saves.
         if not self.backbone.is_general:
             self.stock.set_attn_implementation(TUNED)
         use_quick_dropout(self.stock)
+
+    def add_pair_heads(self, copy_weight: float, contrast_weight: float) -> None:
+        """For each of the two tasks that has a weight."""
+        embeddings = self.stock.get_input_embeddings()
+        if copy_weight:
+            self.copy_head, self.loss_weights["copy"] = CopyHead(self.config, embeddings), copy_weight
+        if contrast_weight:
+            self.contrast_head = ContrastHead(self.config, embeddings, self.networks[-1].mask_id)
+            self.loss_weights["contrast"] = contrast_weight
+
+    @torch.no_grad()
+    def favour_rare_tokens(self, token_counts: np.ndarray) -> None:
+        """In both tasks, since two texts that share a rare word have more in common."""
+        for head in (self.copy_head, self.contrast_head):
+            if head is not None:
+                head.log_weights[: len(token_counts)] = log_rarity(torch.from_numpy(token_counts))
 
     @property
     def backbone(self) -> Backbone:
@@ -121,6 +149,11 @@ class PretrainingModel(nn.Module):
         log_q_correction: Tensor | None = None,
         sample_draws: Tensor | None = None,
         divisors: Tensor | None = None,
+        copy_labels: Tensor | None = None,
+        match_labels: Tensor | None = None,
+        contrast_labels: Tensor | None = None,
+        nearby_ids: Tensor | None = None,
+        negative_ids: Tensor | None = None,
     ) -> PretrainingOutput:
         """Takes a stock batch, or a packed one with `document_ids` and `position_ids` from 0.
 
@@ -139,7 +172,16 @@ class PretrainingModel(nn.Module):
             candidates,
             log_q_correction,
             sample_draws,
+            copy_labels,
+            match_labels,
+            contrast_labels,
+            None if nearby_ids is None or negative_ids is None else (nearby_ids, negative_ids),
         )
+        for task, given in (("copy", copy_labels), ("contrast", contrast_labels)):
+            if self.training and (given is not None) != (task in self.loss_weights):
+                raise RecipeError(
+                    f"Only one of the model and the collator has a {task}_share. Give it to both."
+                )
         if inputs.pair_labels is not None and "pair" not in self.loss_weights:
             raise RecipeError(
                 "The batch has pair labels but the model has no pair head. Build it with pair_task."
@@ -167,6 +209,17 @@ class PretrainingModel(nn.Module):
             "pair_correct": (logits.argmax(1) == labels).sum(),
             "pair_count": (labels != UNSCORED).sum(),
         }
+
+    def _pooled_sums(self, hidden: Tensor, inputs: Inputs) -> Sums:
+        """Of the copy and contrast tasks, from the hidden states of all positions."""
+        sums: Sums = {}
+        given = hidden, inputs.input_ids, inputs.document_ids
+        if self.copy_head is not None and inputs.copy_labels is not None:
+            sums |= self.copy_head(*given, inputs.copy_labels, inputs.match_labels)
+        if self.contrast_head is not None and inputs.contrast_labels is not None:
+            embeddings = self.stock.get_input_embeddings().weight
+            sums |= self.contrast_head(*given, inputs.contrast_labels, inputs.crops, embeddings)
+        return sums
 
     def encode(
         self,
@@ -206,7 +259,9 @@ class PretrainingModel(nn.Module):
     def _side_heads(self, folder: str | Path) -> dict[Path, nn.Module]:
         heads = self.named_children()
         return {
-            Path(folder, f"{name}.safetensors"): head for name, head in heads if isinstance(head, SideHead)
+            Path(folder, f"{name}.safetensors"): head
+            for name, head in heads
+            if isinstance(head, SideHead | CopyHead | ContrastHead)
         }
 
     def save_pretrained(self, folder: str | Path) -> None:
@@ -224,6 +279,9 @@ class PretrainingModel(nn.Module):
             )
         # A pooler that is only carried along is not part of the stock class, and has not changed.
         self.stock.load_state_dict(self.stock.state_dict() | saved.state_dict())
+        self.load_side_heads(folder)
+
+    def load_side_heads(self, folder: str | Path) -> None:
         for path, head in self._side_heads(folder).items():
             head.load_state_dict(load_file(path))
 

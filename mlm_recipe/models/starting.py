@@ -8,9 +8,7 @@ from transformers import set_seed
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.messages import log
-from mlm_recipe.models.building import new_model
-from mlm_recipe.models.init.counts import start_from_counts
-from mlm_recipe.models.init.neighbours import look_at_neighbours
+from mlm_recipe.models.building import initialise, new_model
 from mlm_recipe.models.pretrained import pretrained_model
 from mlm_recipe.models.pretraining import PretrainingModel
 
@@ -22,8 +20,10 @@ def starting_model(
     tokenizer = corpus.tokenizer
     if recipe.model_name_or_path and checkpoint is not None:
         model = pretrained_model(recipe, str(checkpoint), tokenizer, tokenizer)
+        model.load_side_heads(checkpoint)
     elif recipe.model_name_or_path:
         model = pretrained_model(recipe, recipe.model_name_or_path, tokenizer, own_tokenizer)
+        model.favour_rare_tokens(corpus.token_counts)
         if heads := model.untrained_heads:
             advice = " For an ELECTRA discriminator, try objective rtd." * ("generator_predictions" in heads)
             log.warning(
@@ -36,10 +36,8 @@ def starting_model(
     if recipe.attn_implementation != "auto":
         for network in model.networks:
             network.stock.set_attn_implementation(recipe.attn_implementation)
-    if recipe.embedding_init == "counts" and checkpoint is None:
-        start_from_counts(
-            model, [(text.train.ids, text.weight) for text in corpus.trained], corpus.token_counts
+    if checkpoint is None and not recipe.model_name_or_path:
+        initialise(
+            model, recipe, [(text.train.ids, text.weight) for text in corpus.trained], corpus.token_counts
         )
-    if recipe.attention_init == "neighbours" and checkpoint is None:
-        look_at_neighbours(model)
     return model

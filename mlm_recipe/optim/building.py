@@ -20,6 +20,7 @@ BASE_WIDTH, BASE_LEARNING_RATE, BASE_MUON_LEARNING_RATE, BASE_ADAM_ONLY_LEARNING
     0.01,
     0.002,
 )
+BASE_WEIGHT_DECAY = 0.05
 TASK_HEADS = ("classifier", "classifier.out_proj", "score")  # their names in stock task models
 
 
@@ -29,7 +30,7 @@ def create_optimizer(
     *,
     learning_rate: float | None = None,
     muon_learning_rate: float | None = None,
-    weight_decay: float = Recipe.weight_decay,
+    weight_decay: float = BASE_WEIGHT_DECAY,
     adam_beta1: float = Recipe.adam_beta1,
     adam_beta2: float = Recipe.adam_beta2,
     adam_epsilon: float = Recipe.adam_epsilon,

@@ -24,10 +24,8 @@ class BatchSchedule:
     size: int
     initial_size: int
     growth_steps: int
-    resumed_at: tuple[int, int] = (
-        0,
-        0,
-    )  # a step and its first sequence; a smaller budget may have ended there
+    # A step and its first sequence. A smaller budget may have ended there.
+    resumed_at: tuple[int, int] = (0, 0)
     steps: int = ENDLESS
     total_sequences: int | None = None  # the last step stops there
 
@@ -66,10 +64,11 @@ def schedule_batches(
     assert size is not None
     initial_size = min(size, recipe.initial_batch_size or size)
     batches = BatchSchedule(size, initial_size, recipe.batch_growth_steps or 0, resumed_at)
-    if not (recipe.num_train_epochs or recipe.max_tokens):
+    if recipe.max_steps or (recipe.max_seconds and not recipe.epoch_limit):
         return replace(batches, steps=recipe.max_steps or ENDLESS)
     needed = {
-        length: len(stream) * (recipe.num_train_epochs or (recipe.max_tokens or 0) / stream.tokens)
+        length: len(stream)
+        * min(recipe.num_train_epochs or (recipe.max_tokens or math.inf) / stream.tokens, recipe.most_epochs)
         for length, stream in streams.items()
     }
 
@@ -80,6 +79,5 @@ def schedule_batches(
         )
 
     total = math.ceil(needed[recipe.max_seq_length] * (1 - 1e-15)) if len(needed) == 1 else None
-    return replace(
-        batches, steps=bisect.bisect_left(range(2**50), True, key=is_enough), total_sequences=total
-    )
+    steps = bisect.bisect_left(range(ENDLESS if recipe.max_seconds else 2**50), True, key=is_enough)
+    return replace(batches, steps=steps, total_sequences=total)

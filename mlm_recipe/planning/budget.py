@@ -50,7 +50,8 @@ class Budget:
         if (limit := self.recipe.max_seconds) is None:
             return step / self.batches.steps
         setup = self.setup_seconds or 0.0
-        return 1.0 if self.seconds >= limit else (self.seconds - setup) / (limit - setup)
+        by_clock = 1.0 if self.seconds >= limit else (self.seconds - setup) / (limit - setup)
+        return max(by_clock, step / self.batches.steps) if self.recipe.epoch_limit else by_clock
 
     def step_settings(self, step: int) -> StepSettings:
         """Steps are asked for in order."""

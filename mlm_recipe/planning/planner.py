@@ -19,6 +19,7 @@ from mlm_recipe.models.configuring import generator_fields
 from mlm_recipe.models.flops import flops_per_token, layer_weights
 from mlm_recipe.optim.building import BASE_ADAM_ONLY_LEARNING_RATE, learning_rates, width_scale
 from mlm_recipe.planning.shapes import SHAPES, with_shape
+from mlm_recipe.planning.teaching import with_pair_tasks, with_regularisation
 
 DEFAULT_SECONDS, MOST_DEFAULT_EPOCHS = 600.0, 40.0
 MOST_ADAPTING_EPOCHS, ADAPTING_LEARNING_RATE, ADAPTING_WIDTH = 5.0, 1e-4, 768
@@ -70,11 +71,15 @@ class Draft:
 def choose_open_keys(recipe: Recipe, workload: Workload) -> Recipe:
     if all(getattr(recipe, key) is None for key in BUDGET_KEYS):
         timed = recipe.replace(max_seconds=DEFAULT_SECONDS)
-        epochs = MOST_ADAPTING_EPOCHS if workload.trained_configs else MOST_DEFAULT_EPOCHS
-        is_small = _largest_affordable(timed, workload).tokens > epochs * workload.stream.tokens
+        epochs = (
+            MOST_ADAPTING_EPOCHS if workload.trained_configs else recipe.epoch_limit or MOST_DEFAULT_EPOCHS
+        )
+        is_small = _largest_affordable(timed, workload).tokens >= epochs * workload.stream.tokens
         recipe = recipe.replace(num_train_epochs=epochs) if is_small and not recipe.streaming else timed
     draft = _largest_affordable(recipe, workload)
-    chosen = draft.recipe
+    chosen = with_pair_tasks(draft.recipe, workload.tokenizer, draft.tokens)
+    pinned = chosen.model_config if recipe.config_name else recipe.model_config
+    chosen = with_regularisation(chosen, pinned, draft.tokens / workload.stream.tokens)
     if recipe.max_flops:
         chosen = chosen.replace(max_flops=None, max_tokens=math.ceil(draft.tokens))
     assert chosen.global_batch_size is not None
@@ -143,6 +148,7 @@ def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft
     flops = flops_per_token(configs, length, density, candidates)
 
     sequences = stated_batch_size(recipe, workload.hardware.processes)
+    most_tokens = recipe.most_epochs * workload.stream.tokens
     if recipe.max_steps:
         # The batch sets the tokens here, so it is the one that the rule would give for them.
         sequences = sequences or _batch_size(
@@ -152,13 +158,13 @@ def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft
     elif recipe.max_seconds:
         efficiency = EFFICIENCY["cpu" if hardware.device == "cpu" else "accelerator"][hardware.precision]
         speed = hardware.flops_per_second * efficiency * hardware.processes / flops
-        sequences = sequences or _batch_size(speed * recipe.max_seconds, recipe, workload)
+        sequences = sequences or _batch_size(min(speed * recipe.max_seconds, most_tokens), recipe, workload)
         if hardware.device != "cpu":
             speed = min(speed, sequences * length / (ACCELERATOR_SECONDS_PER_LAYER * (layers + 2)))
-        tokens = speed * recipe.max_seconds
+        tokens = min(speed * recipe.max_seconds, most_tokens)
     else:
         tokens = recipe.max_tokens or (recipe.num_train_epochs or 0) * workload.stream.tokens
-        tokens = tokens or (recipe.max_flops or 0) / flops
+        tokens = min(tokens or (recipe.max_flops or 0) / flops, most_tokens)
         sequences = sequences or _batch_size(tokens, recipe, workload)
     return Draft(
         recipe.replace(global_batch_size=sequences),

@@ -57,9 +57,14 @@ def with_shape(recipe: Recipe, layers: int, width: int) -> Recipe:
 
 def _rotary_fields(recipe: Recipe, layers: int, is_small: bool) -> dict[str, Any]:
     fields: dict[str, Any] = {
-        "attention_bias": recipe.attention_init == "neighbours",
+        "attention_bias": recipe.attention_init != "stock",
         "local_attention": 32 if is_small else 128,
     }
+    if recipe.recipe_version > 1:  # transformers 4 can state only a global first layer and every nth after it
+        fields["norm_eps"] = 1e-8  # nothing beside the embeddings, even once they are made small
+        if "rope_parameters" not in recipe.model_config:
+            fields |= {"global_rope_theta": 160000.0, "local_rope_theta": 1000.0 if is_small else 10000.0}
+        return fields | ({} if "layer_types" in recipe.model_config else {"global_attn_every_n_layers": 3})
     if "rope_parameters" not in recipe.model_config:
         fields |= dict.fromkeys(("global_rope_theta", "local_rope_theta"), 1000.0 if is_small else 10000.0)
     if "global_attn_every_n_layers" not in recipe.model_config:

@@ -7,10 +7,11 @@ from typing import Any, Self
 
 import yaml
 
+from mlm_recipe.config.recipe import RECIPE_FILE
 from mlm_recipe.evaluation.guesses import FilledMask
 from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError, summary
-from mlm_recipe.run_folder import METRICS_FILE, RECIPE_FILE, RESULTS_FILE
+from mlm_recipe.run_folder import METRICS_FILE, RESULTS_FILE
 from mlm_recipe.training.scores import LEARNED_MARGIN, ignores_word_order, loss_to_judge
 
 FINDINGS_FILE, FINDINGS_VERSION = "findings.json", 1

@@ -97,7 +97,8 @@ def _charts(runs: Sequence[RunRecord], axis: str) -> Iterator[dict[str, Any] | N
         yield chart(f"{title}, in nats", axis, losses(task) + baselines)
     trivial = [line._replace(label="trivial", colour=-1) for line in lines("rtd_baseline_loss", "", "dashed")]
     yield chart("Detection loss, in nats", axis, losses("rtd") + trivial)
-    yield chart("Pair loss, in nats", axis, losses("pair"))
+    for task in ("pair", "copy", "contrast"):
+        yield chart(f"{task.capitalize()} loss, in nats", axis, losses(task))
     yield chart("Signal density", axis, lines("signal_density", "training"), True)
     yield chart("Throughput, in tokens a second", axis, lines("tokens_per_second", "training"), True)
 

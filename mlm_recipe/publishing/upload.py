@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
-from mlm_recipe.config.recipe import SCHEMES
+from mlm_recipe.config.recipe import RECIPE_FILE, SCHEMES
 from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.publishing.card import for_repository, hub_name, render_card
-from mlm_recipe.run_folder import FILE_KEYS, FOLDER_KEYS, GENERATOR_FOLDER, RECIPE_FILE, RESULTS_FILE
+from mlm_recipe.run_folder import FILE_KEYS, FOLDER_KEYS, GENERATOR_FOLDER, RESULTS_FILE
 
 AS_THEY_ARE = re.compile(
     r".+\.safetensors(\.index\.json)?|tokenizer\.json|vocab\.(txt|json)|merges\.txt|.+\.model"

@@ -46,6 +46,8 @@ def check_agreement(model: PretrainingModel, collator: PretrainingCollator, exam
     # Examples may bring their own pair labels. If they cannot be looked at now, the model checks each batch.
     if collator.pair_task != "none" or _has_pair_labels(examples) is False:
         values["pair_task"] = model.pair_task, collator.pair_task
+    for task in ("copy", "contrast") if examples is not None else ():
+        values[f"use of {task}_share"] = task in model.loss_weights, bool(getattr(collator, f"{task}_share"))
     if model.objective != "clm":
         values["mask token's id"] = model.networks[-1].mask_id, tokenizer.mask_token_id
     for name, (ours, theirs) in values.items():

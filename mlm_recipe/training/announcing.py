@@ -1,5 +1,6 @@
 """What a run tells the user before its first step."""
 
+from mlm_recipe.config.recipe import SHARE_KEYS
 from mlm_recipe.messages import count, log
 from mlm_recipe.models.backbones import shape_of
 from mlm_recipe.models.pretraining import PretrainingModel
@@ -25,7 +26,7 @@ def announce(plan: Plan, model: PretrainingModel, resumed: Checkpoint | None) ->
         f"Batch: {batches.size} × {recipe.max_seq_length} tokens{growth} (processes {hardware.processes}, "
         f"micro-batches {plan.micro_batches} of {plan.micro_batch_size})."
     )
-    keys = ("optim", "learning_rate", "muon_learning_rate", "softmax_candidates")
+    keys = ("optim", "learning_rate", "muon_learning_rate", "weight_decay", "softmax_candidates", *SHARE_KEYS)
     log.info(
         f"Settings: {', '.join(f'{key} {getattr(recipe, key)}' for key in keys if getattr(recipe, key))}."
     )
@@ -35,6 +36,11 @@ def announce(plan: Plan, model: PretrainingModel, resumed: Checkpoint | None) ->
         f"Expected: {plan.tokens:,} tokens{epochs}{guess}, "
         f"at a signal density of {recipe.signal_density:.2f}."
     )
+    if (plan.epochs or 0) >= 0.99 * recipe.most_epochs:
+        log.info(
+            f"The run ends after {recipe.epoch_limit:g} epochs (epoch_limit), with some of its budget left. "
+            "More text would help more than more training."
+        )
     length = f"{recipe.max_seconds:g} seconds" if recipe.max_seconds else count(batches.steps, "step")
     log.info(f"Training for {length} on the {hardware.device} in {hardware.precision}.")
     if resumed is not None:

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from mlm_recipe.collation.collator import PretrainingCollator
 from mlm_recipe.collation.masking import UNSCORED, Batch
+from mlm_recipe.collation.pair_mix import MOST_NEGATIVES
 from mlm_recipe.collation.sampler import Stream
 from mlm_recipe.machine import STOP_SIGNALS, follow_parent
 from mlm_recipe.messages import RecipeError
@@ -30,10 +31,16 @@ class MicroBatches(Dataset[Batch]):
         mine = positions[
             len(positions) * number // self.in_a_step : len(positions) * (number + 1) // self.in_a_step
         ]
-        batch = self.collator(self.streams[length].read(mine or positions[:1]), probability)
+        stream, first = self.streams[length], positions[:MOST_NEGATIVES]
+        negatives = (
+            stream.read(first)
+            if (self.collator.contrast_share or self.collator.copy_share) and mine[:MOST_NEGATIVES] != first
+            else None
+        )
+        batch = self.collator(stream.read(mine or positions[:1]), probability, negatives)
         if not mine:  # only padding, since a process with no sequences must still join the gradient exchange
             batch["input_ids"].fill_(self.collator.tokenizer.pad_token_id)
-            for name in batch.keys() & {"labels", "next_sentence_label"}:
+            for name in batch.keys() & {"labels", "next_sentence_label", "copy_labels", "contrast_labels"}:
                 batch[name].fill_(UNSCORED)
         return batch
 

@@ -56,6 +56,7 @@ class MemoryProbe(TrainerCallback):
         full = Sequences(
             ids, np.ones_like(ids), positions, np.arange(size), opens_word=np.ones(ids.shape, dtype=bool)
         )
+        full.nearby_ids = ids
         if recipe.pair_task != "none":
             full.pair_labels = np.zeros(size, dtype=np.int64)
         batch = collator(full, max(recipe.masking_probability(0), recipe.masking_probability(1)))

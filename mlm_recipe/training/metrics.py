@@ -12,7 +12,7 @@ from mlm_recipe.collation.masking import UNSCORED, Batch
 from mlm_recipe.config.recipe import TARGET_KINDS
 from mlm_recipe.corpus.tokenization.tokenizer import ordinary_table
 
-MEANS = ("mlm", "clm", "rtd", "pair", *(f"mlm_{kind}" for kind in TARGET_KINDS))
+MEANS = ("mlm", "clm", "rtd", "pair", "copy", "contrast", *(f"mlm_{kind}" for kind in TARGET_KINDS))
 FIELDS = (
     *(f"{name}_{part}" for name in (*MEANS, "checked") for part in ("loss_sum", "correct", "count")),
     *("rtd_replaced", "rtd_flagged", "rtd_caught"),
@@ -38,8 +38,9 @@ class TokenCounter:
 
 def count_scored(batch: Batch, task: str, real_tokens: Tensor) -> int:
     """What the model will count for the task, known before it runs."""
-    if task == "pair":
-        labels = next((batch[name] for name in PAIR_LABEL_NAMES if name in batch), None)
+    if task in ("pair", "copy", "contrast"):
+        names = PAIR_LABEL_NAMES if task == "pair" else [f"{task}_labels"]
+        labels = next((batch[name] for name in names if name in batch), None)
         return 0 if labels is None else int((labels != UNSCORED).count_nonzero())
     return int(real_tokens) if task == "rtd" else len(batch["targets"])
 

@@ -6,7 +6,14 @@ from typing import Any
 LEARNED_MARGIN = 0.1  # nats below the unigram baseline
 BASELINES = dict.fromkeys(("mlm", "clm"), ("unigram baseline", "word_frequency_loss"))
 BASELINES["rtd"] = ("trivial", "rtd_baseline_loss")
-TASK_LABELS = {"mlm": "masked", "clm": "next-token", "rtd": "detection", "pair": "pair"}
+TASK_LABELS = {
+    "mlm": "masked",
+    "clm": "next-token",
+    "rtd": "detection",
+    "pair": "pair",
+    "copy": "copy",
+    "contrast": "contrast",
+}
 
 
 def is_closing_summary(entry: dict[str, Any]) -> bool:

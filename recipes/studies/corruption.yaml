@@ -2,6 +2,7 @@
 #
 #   make study-corruption
 
+recipe_version: 1
 model_config: {num_hidden_layers: 2, hidden_size: 128}
 softmax_candidates: 512
 global_batch_size: 16

@@ -4,6 +4,7 @@
 #
 # A pair head learns from one label a sequence, so the sequences are short and many.
 
+recipe_version: 1
 model_type: bert
 model_config: {num_hidden_layers: 2, hidden_size: 96}
 mlm_probability: 0.15

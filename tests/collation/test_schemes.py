@@ -241,7 +241,7 @@ def test_unspaced_scripts_get_real_words(command, kind, expected):
     Path("a.txt").write_text("".join(expected) + " ok\n", encoding="utf-8")
     characters = len(set("".join(expected) + " ok"))
     size = {"bpe": 261, "unigram": characters + 6, "wordpiece": characters + 40}[kind]
-    keys = {"train_files": "a.txt", "tokenizer_type": kind, "vocab_size": size}
+    keys = {"train_files": "a.txt", "tokenizer_type": kind, "vocab_size": size, "pair_task": "none"}
     tokenizer = load_tokenizer(Path(command("prepare", "--json", **keys).json["folder"], "tokenizer"))
     sequences = command(
         "preview", "--json", "--rows", 80, **keys, masking="whole_word", mlm_probability=0.01

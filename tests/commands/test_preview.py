@@ -33,7 +33,13 @@ def test_sop_warns_where_a_sequence_holds_one_sentence(command, tokenizer_folder
 def test_corpus_text_stays_text(command):
     Path("a.txt").write_text("[bold]x[/bold] [MASK] \x1b[2J")
     shown = command(
-        "preview", "--rows", 1, train_files="a.txt", mlm_probability=0.01, mask_replace_prob=1
+        "preview",
+        "--rows",
+        1,
+        train_files="a.txt",
+        mlm_probability=0.01,
+        mask_replace_prob=1,
+        recipe_version=1,
     ).out
     sequence = "".join(shown.split("Sequence 1")[1].split())
     assert sequence.count("⟦") == 1 and "\x1b" not in shown

@@ -149,7 +149,7 @@ def test_counts_put_words_with_the_same_neighbours_together(tokenizer):
     kinds = torch.arange(30_000) % 3  # three classes of ten words, which take turns
     ids = (10 + 10 * kinds + torch.randint(10, kinds.shape)).numpy()
     counts = torch.bincount(torch.from_numpy(ids), minlength=100)
-    start_from_counts(model, [(ids, 1.0)], counts.numpy())
+    start_from_counts(model, [(ids, 1.0)], counts.numpy(), with_topics=False)
     words = torch.nn.functional.normalize(model.stock.get_input_embeddings().weight[10:40])
     same_class = torch.arange(30)[:, None] // 10 == torch.arange(30) // 10
     assert (words @ words.T)[same_class].min() > (words @ words.T)[~same_class].max() + 0.3

@@ -72,7 +72,7 @@ def test_orthogonalising_keeps_directions_and_evens_out_sizes():
 
 
 def schedule(**keys):
-    recipe = load_recipe(global_batch_size=4, **keys)
+    recipe = load_recipe(global_batch_size=4, epoch_limit=0, **keys)
     streams = {128: DocumentSequences(numbered_store([[1000]]), Template(0, [2], [], [3]), 12, True)}
     budget = Budget(recipe, schedule_batches(recipe, streams), streams, 0.0)
     return budget, learning_rate_factor(recipe, budget.batches.steps, budget.progress)

@@ -59,6 +59,14 @@ def ordinary_table(tokenizer: Any) -> np.ndarray:
     return table
 
 
+def text_table(tokenizer: Any) -> np.ndarray:
+    """The ids that text encodes to: the ordinary ones and the unknown one."""
+    is_text = ordinary_table(tokenizer)
+    if tokenizer.unk_token_id is not None:
+        is_text[tokenizer.unk_token_id] = True
+    return is_text
+
+
 def maskable_table(tokenizer: Any, never_mask: Sequence[str] | None) -> np.ndarray:
     """`ordinary_table` without the named tokens, in each form: as spelt, alone, and after a space."""
     table, vocabulary = ordinary_table(tokenizer), tokenizer.get_vocab()

@@ -21,7 +21,8 @@ from mlm_recipe.messages import RecipeError, log
 
 SPECIAL_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 SPECIALS = list(SPECIAL_TOKENS.values())
-USUAL_SIZE, FEWEST_MERGED, BYTES_PER_TOKEN = 8192, 256, 200
+# The mark comes after the word, so that a tagger still finds the word itself at its first token.
+CAPITAL_MARK, AFTER_A_CAPITALISED_WORD = "‸", r"\b\p{Lu}[\p{L}\p{M}]{0,30}\b\K"
 # Every kind cuts a longer word, such as a genome: trainers are quadratic in it, and WordPiece gives up.
 RUN = "{1,64}"
 # As GPT-2 splits, except that marks and joiners stay in their word, as Hindi, Thai and Persian need.
@@ -30,25 +31,22 @@ WORDS = rf"'(?:[stmd]|re|ve|ll)| ?[{LETTERS}]{RUN}| ?\p{{N}}{RUN}| ?[^\s\p{{N}}{
 WORDS += rf"|\s{RUN}(?!\S)|\s{RUN}"
 
 
-def train_tokenizer(texts: Sequence[str], kind: str, vocab_size: int | None, lowercase: bool) -> Any:
+def train_tokenizer(
+    texts: Sequence[str],
+    kind: str,
+    vocab_size: int,
+    lowercase: bool,
+    mark_capitals: bool = False,
+) -> Any:
     """Small corpora yield fewer than `vocab_size` tokens."""
-    vocab_size = vocab_size or _fitting_size(texts, kind)
     log.info(f"Training a {kind} tokenizer of up to {vocab_size:,} tokens.")
-    normalizer = normalizers.Sequence([normalizers.NFC(), *([normalizers.Lowercase()] if lowercase else [])])
+    marking = [normalizers.Replace(Regex(AFTER_A_CAPITALISED_WORD), CAPITAL_MARK)] * mark_capitals
+    normalizer = normalizers.Sequence([normalizers.NFC(), *marking, *[normalizers.Lowercase()] * lowercase])
     train = {"wordpiece": _wordpiece, "bpe": _bpe, "unigram": _unigram, "character": _character}[kind]
     backend = train(texts, vocab_size, normalizer)
     if backend.get_vocab_size() > vocab_size:
         raise _too_small(vocab_size, backend.get_vocab_size())
     return _wrap(backend)
-
-
-def _fitting_size(texts: Sequence[str], kind: str) -> int:
-    """In a small text most of a large vocabulary is seen once or twice, and can only be learned by heart."""
-    learnable = max(FEWEST_MERGED, sum(len(text.encode()) for text in texts) // BYTES_PER_TOKEN)
-    if learnable >= USUAL_SIZE:
-        return USUAL_SIZE
-    alphabet = 256 if kind == "bpe" else len(set().union(*texts)) * (2 if kind == "wordpiece" else 1)
-    return min(USUAL_SIZE, alphabet + learnable)
 
 
 def _too_small(vocab_size: int, needed: int) -> RecipeError:

@@ -10,18 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlm_recipe.models.init.topics import topic_vectors
 from mlm_recipe.models.pretraining import PretrainingModel
 
 MOST_TOKENS, BLOCK = 20_000_000, 100_000
 MOST_CONTEXTS, MOST_CELLS = 1024, 2**25
-EMBEDDING_LENGTH = 2.25
+EMBEDDING_LENGTH, TOPIC_SHARE = 2.25, 0.5
 BIAS_DIMENSION_SCALE, FINAL_NORM_GAIN = 6.0, 0.3
 TRUSTED_COUNT = 3  # a token seen this often is half counts and half noise
 
 
 @torch.no_grad()
 def start_from_counts(
-    model: PretrainingModel, texts: Sequence[tuple[np.ndarray, float]], token_counts: np.ndarray
+    model: PretrainingModel,
+    texts: Sequence[tuple[np.ndarray, float]],
+    token_counts: np.ndarray,
+    with_topics: bool,
 ) -> None:
     """`texts` holds each corpus's ids and weight."""
     model = model.networks[-1]
@@ -29,9 +33,12 @@ def start_from_counts(
     size, width = embeddings.shape
     counts = smoothed_counts(token_counts, size)
     seen = sum((np.bincount(block, minlength=size) for block in _sampled_blocks(texts)), np.zeros(size))
-    vectors = _compress(_context_profiles(_sampled_blocks(texts), seen), width) * EMBEDDING_LENGTH
+    vectors = _compress(_context_profiles(_sampled_blocks(texts), seen), width)
+    if with_topics:
+        topics = topic_vectors(_sampled_blocks(texts), size, width)
+        vectors = (1 - TOPIC_SHARE) ** 0.5 * vectors + TOPIC_SHARE**0.5 * topics
     trust = torch.from_numpy(seen / (seen + TRUSTED_COUNT)).float()[:, None]
-    embeddings.lerp_(vectors, trust)
+    embeddings.lerp_(vectors * EMBEDDING_LENGTH, trust)
     log_probabilities = torch.from_numpy(np.log(counts / counts.sum()))
     if decoder.bias is not None:
         decoder.bias.copy_(log_probabilities)

@@ -40,9 +40,7 @@ def _aim_heads(model: PretrainingModel) -> None:
 def _through_rotary_biases(model: PretrainingModel, offsets: Tensor, sharpness: float) -> None:
     """A constant key, and a query that is the same constant turned by the offset, meet at that offset."""
     if not model.config.attention_bias:
-        log.warning(
-            "attention_init neighbours needs attention_bias in model_config, so stock weights are used."
-        )
+        log.warning("attention_init needs attention_bias in model_config, so stock weights are used.")
         return
     base = model.stock.base_model
     for layer, kind in zip(base.layers, model.config.layer_types, strict=True):
@@ -62,8 +60,7 @@ def _through_position_table(model: PretrainingModel, offsets: Tensor, sharpness:
         base.get_submodule(model.backbone.position_table).weight,
     )
     width, head_size = words.shape[1], model.config.hidden_size // len(offsets)
-    planes = min(PLANES, width // 8, head_size // 2)
-    if not planes:
+    if not (planes := position_planes(model)):
         return
     reserved, frequencies = 2 * planes, FASTEST * (SLOWEST / FASTEST) ** torch.linspace(0, 1, planes)
     angles = torch.arange(len(table))[:, None] * frequencies
@@ -84,6 +81,12 @@ def _through_position_table(model: PretrainingModel, offsets: Tensor, sharpness:
         for weight, block in ((query, turn), (key, torch.eye(reserved))):
             rows = weight.unflatten(0, (len(offsets), head_size))[:, :reserved].zero_()
             rows[..., :reserved] = block * sharpness / radius
+
+
+def position_planes(model: PretrainingModel) -> int:
+    """How many pairs of dimensions a table of absolute positions keeps to itself."""
+    width = model.stock.get_input_embeddings().embedding_dim
+    return int(min(PLANES, width // 8, model.config.hidden_size // model.config.num_attention_heads // 2))
 
 
 def _embedding_projection(model: PretrainingModel) -> Any:

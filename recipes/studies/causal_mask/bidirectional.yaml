@@ -2,6 +2,7 @@
 #
 #   make study-causal-mask
 
+recipe_version: 1
 objective: clm
 bidirectional_clm: true
 model_type: bert

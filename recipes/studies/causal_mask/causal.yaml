@@ -2,6 +2,7 @@
 #
 #   make study-causal-mask
 
+recipe_version: 1
 objective: clm
 model_type: bert
 model_config: {num_hidden_layers: 2, hidden_size: 128, is_decoder: true}

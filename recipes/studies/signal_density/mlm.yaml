@@ -2,6 +2,7 @@
 #
 #   make study-signal-density
 
+recipe_version: 1
 objective: mlm
 mlm_probability: 0.15
 model_type: bert

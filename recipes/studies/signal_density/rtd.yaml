@@ -2,6 +2,7 @@
 #
 #   make study-signal-density
 
+recipe_version: 1
 objective: rtd
 model_type: bert
 model_config: {num_hidden_layers: 2, hidden_size: 128}

@@ -1,0 +1,60 @@
+"""Chooses what a recipe leaves open about the tokenizer that it trains."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.splitting import sample_cost
+
+MOST_TOKENS = {1: 8192, 2: 24576}  # by recipe_version
+FEWEST_MERGED, BYTES_PER_TOKEN = 256, 200
+CHARACTERS_FOR_MOST, GROWTH = 45e6, 0.8
+MOST_RESIDUES = 32
+
+
+def stated_settings(recipe: Recipe) -> tuple[Any, ...]:
+    """All that the choice takes from the recipe. It names the cache, so version 1's keeps its form."""
+    if recipe.recipe_version == 1 and not recipe.mark_capitals:
+        return recipe.tokenizer_type or "bpe", recipe.vocab_size, bool(recipe.lowercase)
+    return (
+        recipe.tokenizer_type,
+        recipe.vocab_size,
+        recipe.lowercase,
+        recipe.mark_capitals,
+        recipe.recipe_version,
+    )
+
+
+def chosen_settings(recipe: Recipe, texts: Sequence[str]) -> tuple[str, int, bool, bool]:
+    """The arguments of `train_tokenizer`."""
+    if recipe.recipe_version == 1:
+        kind, folds_case = recipe.tokenizer_type or "bpe", False
+    else:
+        usual = "character" if recipe.vocab_size is None and _has_no_words(texts) else "wordpiece"
+        kind = recipe.tokenizer_type or usual
+        folds_case = kind != "character" and recipe.lowercase is None
+    marks = folds_case if recipe.mark_capitals is None else recipe.mark_capitals
+    size = recipe.vocab_size or _fitting_size(texts, kind, recipe.recipe_version)
+    return kind, size, bool(folds_case or marks or recipe.lowercase), marks
+
+
+def _fitting_size(texts: Sequence[str], kind: str, recipe_version: int) -> int:
+    """In a small text most of a large vocabulary is seen once or twice, and can only be learned by heart."""
+    most, learnable = (
+        MOST_TOKENS[recipe_version],
+        sum(len(text.encode()) for text in texts) // BYTES_PER_TOKEN,
+    )
+    if recipe_version > 1:  # and endings that are pieces of their own carry over to new words
+        learnable = min(
+            learnable, round(most * (sum(map(sample_cost, texts)) / CHARACTERS_FOR_MOST) ** GROWTH)
+        )
+    if learnable >= most:
+        return most
+    alphabet = 256 if kind == "bpe" else len(set().union(*texts)) * (2 if kind == "wordpiece" else 1)
+    return min(most, alphabet + max(FEWEST_MERGED, learnable))
+
+
+def _has_no_words(texts: Sequence[str]) -> bool:
+    """As in DNA and proteins, where a longer token is an accident of where the text was cut."""
+    sample = "".join(text[:10_000] for text in texts[:100])
+    return len(set(sample)) <= MOST_RESIDUES and sample.count(" ") < len(sample) / 100

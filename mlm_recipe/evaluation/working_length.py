@@ -1,0 +1,50 @@
+"""How long a text a new model can take, which is often far more than it was trained on."""
+
+import numpy as np
+import torch
+
+from mlm_recipe.collation.masking import UNSCORED
+from mlm_recipe.collation.template import Template
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.prepared import Corpus
+from mlm_recipe.corpus.tokenization.tokenizer import ordinary_table
+from mlm_recipe.models.pretraining import PretrainingModel
+
+TOKENS, TARGET_EVERY, MOST_RISE = 2**14, 7, 0.1
+
+
+@torch.no_grad()
+def working_length(model: PretrainingModel, corpus: Corpus, recipe: Recipe) -> int:
+    """It is doubled for as long as the loss on the same targets stays near that at the trained length."""
+    length, most = recipe.max_seq_length, model.backbone.most_positions(model.config)
+    text, template = corpus.trained[0], Template.of(corpus.tokenizer, pair=False)
+    store = text.held_out if len(text.held_out.ids) >= TOKENS else text.train
+    if recipe.objective != "mlm" or length >= most or len(store.ids) < 2 * most:
+        return length
+    ids = store.ids[: max(TOKENS, 2 * most)].astype(np.int64)
+    is_target = (np.arange(len(ids)) % TARGET_EVERY == 0) & ordinary_table(corpus.tokenizer)[ids]
+    inputs, labels = (
+        np.where(is_target, corpus.tokenizer.mask_token_id, ids),
+        np.where(is_target, ids, UNSCORED),
+    )
+    device, was_training = next(model.parameters()).device, model.training
+
+    def loss(length: int) -> float:
+        sums = []
+        for start in range(0, len(ids), room := template.room(length)):
+            piece = [*template.start, *inputs[start : start + room], *template.end]
+            wanted = np.pad(
+                labels[start : start + room],
+                (len(template.start), len(template.end)),
+                constant_values=UNSCORED,
+            )
+            batch = (torch.from_numpy(np.array([each])).to(device) for each in (piece, wanted))
+            sums.append(model(*batch)["sums"]["mlm_loss_sum"])
+        return float(sum(sums)) / max(1, is_target.sum())
+
+    model.eval()
+    trained = loss(length)
+    while length < most and loss(min(2 * length, most)) <= trained + MOST_RISE:
+        length = min(2 * length, most)
+    model.train(was_training)
+    return length

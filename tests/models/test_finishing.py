@@ -1,0 +1,58 @@
+"""The final save computes what the last checkpoint does, and suits the text that users give it."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForMaskedLM, AutoTokenizer
+
+from mlm_recipe import build_model
+from mlm_recipe.models.finishing import ready_for_finetuning
+from tests.helpers import MODEL_TYPES, TINY, tiny_config
+
+IDS = torch.randint(5, 100, (3, 20), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_small_embeddings_and_dropout_change_no_logit(tokenizer, model_type, is_tied):
+    fields = tiny_config(model_type) | {"tie_word_embeddings": is_tied}
+    fields |= {"norm_eps": 1e-8} if model_type == "modernbert" else {}
+    model = build_model(model_type, tokenizer, model_config=fields)
+    for vector in (each for each in model.parameters() if each.ndim == 1):
+        torch.nn.init.normal_(vector)
+    model.save_pretrained("before")
+    ready_for_finetuning(model)
+    model.save_pretrained("after")
+    before = AutoModelForMaskedLM.from_pretrained("before")
+    after, report = AutoModelForMaskedLM.from_pretrained("after", output_loading_info=True)
+    assert not any(report.values())
+    torch.testing.assert_close(after(IDS).logits, before(IDS).logits, atol=1e-3, rtol=1e-3)
+    assert (
+        0.03 < after.get_input_embeddings().weight.std() < 0.065 < before.get_input_embeddings().weight.std()
+    )
+    assert torch.equal(before.train()(IDS).logits, before(IDS).logits)
+    assert not torch.equal(after.train()(IDS).logits, after(IDS).logits)
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_readied"),
+    [
+        ({}, True),
+        ({"model_config": TINY | {"mlp_dropout": 0.0}}, False),
+        ({"model_config": TINY | {"tie_word_embeddings": True}}, False),
+        ({"recipe_version": 1}, False),
+    ],
+)
+def test_what_a_recipe_states_stays_in_the_final_config(command, small_run, keys, is_readied):
+    command("train", **small_run | keys | {"max_steps": 1})
+    final, last = (json.loads(Path(each, "config.json").read_text()) for each in ("run", "run/checkpoint-1"))
+    assert (final != last, final["mlp_dropout"], last["mlp_dropout"]) == (is_readied, 0.1 * is_readied, 0)
+
+
+@pytest.mark.parametrize(("rise", "limit"), [(100, 512), (-100, 32)])
+def test_the_tokenizer_takes_as_much_as_the_model_works_at(command, small_run, monkeypatch, rise, limit):
+    monkeypatch.setattr("mlm_recipe.evaluation.working_length.MOST_RISE", rise)
+    command("train", **small_run | {"max_steps": 1})
+    assert AutoTokenizer.from_pretrained("run").model_max_length == limit
