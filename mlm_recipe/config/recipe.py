@@ -366,6 +366,11 @@ class Recipe:
         return [*zip((length for length, _ in shares), ends, strict=True), (self.max_seq_length, math.inf)]
 
     @property
+    def pools(self) -> bool:
+        """Whether a task reads the vectors of all positions."""
+        return bool(self.copy_share or self.contrast_share)
+
+    @property
     def most_epochs(self) -> float:
         """Steps and epochs are taken at their word."""
         return math.inf if self.max_steps or self.num_train_epochs else self.epoch_limit or math.inf

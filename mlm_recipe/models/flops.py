@@ -15,19 +15,21 @@ def layer_weights(config: Any) -> tuple[int, int]:
 
 
 def flops_per_token(
-    configs: Sequence[Any], length: int, density: float, candidates: float | None = None
+    configs: Sequence[Any], length: int, density: float, candidates: float | None = None, pools: bool = False
 ) -> float:
     """For a model and any generator. The last of them predicts tokens at `density` of the positions.
 
-    Work that is skipped, outside a window or at unscored positions, is not counted.
+    Work that is skipped, outside a window or at unscored positions, is not counted. A task that `pools`
+    needs the model's last layer at every position.
     """
     *discriminators, config = configs
     backbone, width = backbone_of(config.model_type), shape_of(config).width
     work = sum(_body(each, length, 1.0) + each.hidden_size**2 for each in discriminators)
     embedding = getattr(config, "embedding_size", None) or width
     head = embedding * ((0 if backbone.causal else width) + (candidates or config.vocab_size))
+    needed = 1.0 if pools and not discriminators else density
     return PER_MULTIPLY_ADD * (
-        work + _body(config, length, density) + (1 if backbone.is_general else density) * head
+        work + _body(config, length, needed) + (1 if backbone.is_general else density) * head
     )
 
 

@@ -145,7 +145,8 @@ def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft
     # A step's targets add about as many candidates as are drawn.
     candidates = min(2 * (recipe.softmax_candidates or config.vocab_size), config.vocab_size)
     density = 1.0 if recipe.objective == "clm" else recipe.masking_probability(0.5)
-    flops = flops_per_token(configs, length, density, candidates)
+    pools = with_pair_tasks(recipe, workload.tokenizer, BASE_TOKENS).pools
+    flops = flops_per_token(configs, length, density, candidates, pools)
 
     sequences = stated_batch_size(recipe, workload.hardware.processes)
     most_tokens = recipe.most_epochs * workload.stream.tokens

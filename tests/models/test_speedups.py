@@ -202,17 +202,18 @@ def test_candidates_do_not_depend_on_accumulation(command, small_run):
     assert logged("split", "loss") == pytest.approx(logged("whole", "loss"), rel=1e-4)
 
 
-def test_counted_flops_are_those_that_torch_counts(tokenizer):
+@pytest.mark.parametrize("pools", [False, True])
+def test_counted_flops_are_those_that_torch_counts(tokenizer, pools):
     from torch.utils.flop_counter import FlopCounterMode
 
-    model = build_model(
-        "bert", tokenizer, model_config=tiny_config("bert") | {"hidden_size": 64, "intermediate_size": 256}
-    )
+    config = tiny_config("bert") | {"hidden_size": 64, "intermediate_size": 256}
+    model = build_model("bert", tokenizer, model_config=config, contrast_share=float(pools))
     model.stock.set_attn_implementation("eager")
-    batch = masked_batch(tokenizer, 4, 64)
+    collator = PretrainingCollator(tokenizer, packing=True, max_seq_length=64, contrast_share=float(pools))
+    batch = collator(["w1 " * 4 * 62])
     with FlopCounterMode(display=False) as counter:
         model(**batch).loss.backward()
-    ours = 256 * flops_per_token([model.config], 64, len(batch["targets"]) / 256)
+    ours = 256 * flops_per_token([model.config], 64, int((batch["labels"] >= 0).sum()) / 256, pools=pools)
     assert ours == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 

@@ -20,6 +20,7 @@ class RunMetrics(TrainerCallback):
     def __init__(self, trainer: Any, plan: Plan, skipping: SkipNonFinite) -> None:
         self.interval, self.batches, self.skipping = trainer.interval, trainer.train_dataset, skipping
         self.configs = [network.config for network in trainer.model.networks]
+        self.pools = plan.recipe.pools
         self.top_speed = plan.hardware.flops_per_second * plan.hardware.processes
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
@@ -36,7 +37,8 @@ class RunMetrics(TrainerCallback):
         batches, skipped, seconds = self.batches, self.skipping.steps, totals["seconds"]
         density = (totals["mlm_count"] + totals["clm_count"]) / totals["positions"]
         candidates = batches.candidates.latest_count if batches.candidates else self.configs[0].vocab_size
-        flops = flops_per_token(self.configs, batches.budget.length_changes[-1][1], density, candidates)
+        length = batches.budget.length_changes[-1][1]
+        flops = flops_per_token(self.configs, length, density, candidates, self.pools)
         speed = flops * (totals["positions"] - totals["padding"]) / seconds
         metrics = {
             "data_wait_share": min(1.0, batches.waited / seconds),
