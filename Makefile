@@ -64,7 +64,7 @@ test-quick: $(INSTALLED) ## Run the tests that are not slow
 test-lowest: $(LOWEST) ## Run the Trainer's tests on the lowest transformers and accelerate that are allowed
 	PYTHONPATH=$(abspath $(LOWEST)) $(PYTEST) --disable-plugin-autoload -p xdist.plugin -m trainer $(ARGS)
 
-bench: $(INSTALLED) ## Race the stock script, for about 40 minutes (see docs/performance.md)
+bench: $(INSTALLED) ## Score runs on real tasks and race the stock script, for about two hours (see docs/performance.md)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: $(INSTALLED) ## Write docs/keys.md from the options

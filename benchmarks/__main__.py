@@ -2,15 +2,22 @@
 
 import argparse
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks import crashes, quality, scale, scores, speed
+from benchmarks import crashes, quality, scale, scores, speed, usefulness
 from benchmarks.harness import Bench, describe_hardware, markdown_table
 from benchmarks.plot import plot_race
 from mlm_recipe.files import write_json, write_text
 
 PARTS = {
+    "tasks": usefulness.tasks,
+    "tasks_long": usefulness.tasks_long,
+    "rivals": usefulness.rivals,
+    "other_text": usefulness.other_text,
+    "levers": usefulness.levers,
+    "scarce_text": usefulness.scarce_text,
     "race": quality.race,
     "long": quality.long,
     "objectives": quality.objectives,
@@ -24,7 +31,9 @@ PARTS = {
     "scores": scores.scores,
     "uses": quality.uses,
 }
-USUAL_PARTS = ["race", "same_model", "collating", "overhead"]
+USUAL_PARTS = ["tasks", "tasks_long", "rivals", "other_text", "race"]
+# These measure methods that version 2 keeps, without its pair tasks, which would blur them.
+VERSION_1_PARTS = {"objectives", "ablations", "speeches", "same_model", "preparing", "scores", "uses"}
 
 
 def main() -> None:
@@ -44,7 +53,7 @@ def main() -> None:
 
     results: dict[str, list[dict[str, Any]]] = {}
     for part in options.parts:
-        for row in PARTS[part](bench):
+        for row in PARTS[part](replace(bench, recipe_version=1) if part in VERSION_1_PARTS else bench):
             print(part, row, flush=True)
             results.setdefault(part, []).append(row)
             tables = [f"## {name}\n\n{markdown_table(rows)}\n" for name, rows in results.items()]

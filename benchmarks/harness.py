@@ -14,11 +14,14 @@ from typing import Any
 
 import psutil
 
+from mlm_recipe.config.recipe import RECIPE_VERSION
+
 
 @dataclass(frozen=True)
 class Bench:
     shared: Path  # holds bench/stock.py, bench/score.py, bench/wordpiece-8k and data/wikipedia
     work: Path
+    recipe_version: int = RECIPE_VERSION
 
     @property
     def wikipedia(self) -> dict[str, Any]:
@@ -35,11 +38,12 @@ class Bench:
         return run_python("-m", "mlm_recipe", *words, "--json", *flags)
 
     def product(self, name: str, **keys: Any) -> dict[str, Any]:
+        keys |= {"recipe_version": self.recipe_version}
         return self.command("train", "fast", output_dir=self.work / name, **keys)
 
-    def stock(self, name: str, **options: Any) -> dict[str, Any]:
+    def stock(self, name: str, *switches: str, **options: Any) -> dict[str, Any]:
         flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
-        return run_python(self.shared / "bench/stock.py", self.work / name, *flags)
+        return run_python(self.shared / "bench/stock.py", self.work / name, *switches, *flags)
 
     def shape(self, name: str) -> str:
         config = json.loads((self.work / name / "config.json").read_text())

@@ -5,7 +5,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-UNIGRAM_LOSS = 7.01  # of the race's held-out text, which no run changes
+# Published with the race's held-out text, which no run changes.
+COUNTED_LOSSES = {"unigram baseline": (7.01, ":"), "counts of both neighbours": (4.24, "--")}
 
 
 def plot_race(rows: list[dict[str, Any]], hardware: dict[str, Any], path: Path) -> None:
@@ -17,7 +18,8 @@ def plot_race(rows: list[dict[str, Any]], hardware: dict[str, Any], path: Path) 
         axes.plot(*zip(*points, strict=True), marker="o", label=label)
         for seconds, loss in points:
             axes.annotate(f"{loss:.2f}", (seconds, loss), xytext=(6, 4), textcoords="offset points")
-    axes.axhline(UNIGRAM_LOSS, color="grey", linestyle=":", label="unigram baseline")
+    for label, (loss, style) in COUNTED_LOSSES.items():
+        axes.axhline(loss, color="grey", linestyle=style, label=label)
     ticks = sorted({round(row["Seconds"], -1) for row in rows})
     title = f"{hardware['device']}, {hardware['threads']} threads, {hardware['precision']}"
     axes.set(xscale="log", xlabel="Seconds of training", ylabel="Held-out loss (nats)", title=title)

@@ -1,6 +1,5 @@
 """Held-out loss at equal time."""
 
-import json
 import random
 import textwrap
 from collections.abc import Iterator
@@ -24,9 +23,13 @@ ABLATIONS: dict[str, dict[str, Any]] = {
 
 def _product_row(bench: Bench, label: str, name: str, **keys: Any) -> Row:
     results = bench.product(name, **bench.wikipedia | keys)
-    config = json.loads((bench.work / name / "config.json").read_text())
-    shape = f"{config['num_hidden_layers']} × {config['hidden_size']}"
-    return _row(label, shape, results["train_runtime"], results["tokens_per_second"], bench.score(name))
+    seconds, speed = results["train_runtime"], results["tokens_per_second"]
+    return _row(label, bench.shape(name), seconds, speed, bench.score(name))
+
+
+def _stock_row(bench: Bench, label: str, name: str, *switches: str, **options: Any) -> Row:
+    stock = bench.stock(name, *switches, batch=16, **options)
+    return _row(label, bench.shape(name), stock["seconds"], stock["tokens_per_second"], bench.score(name))
 
 
 def _row(label: str, shape: str, seconds: float, speed: float, score: dict[str, float]) -> Row:
@@ -37,15 +40,14 @@ def _row(label: str, shape: str, seconds: float, speed: float, score: dict[str, 
 def race(bench: Bench) -> Iterator[Row]:
     for seconds in (30, 300):
         yield _product_row(bench, "fast", f"fast-{seconds}", max_seconds=seconds)
-    yield _product_row(bench, "fast, as BERT", "bert-300", max_seconds=300, model_type="bert")
-    stock = bench.stock("stock-1200", seconds=1200, model_type="modernbert", batch=16)
-    yield _row(
-        "stock ModernBERT", "2 × 128", stock["seconds"], stock["tokens_per_second"], bench.score("stock-1200")
+    yield _product_row(bench, "fast, no pair task", "plain-30", max_seconds=30, pair_task="none")
+    yield _stock_row(
+        bench, "stock, tuned", "tuned-300", "--tuned", seconds=300, model_type="modernbert", learning_rate=4e-3
     )
 
 
 def long(bench: Bench) -> Iterator[Row]:
-    yield _product_row(bench, "fast", "fast-1800", max_seconds=1800)
+    yield _stock_row(bench, "stock, default options", "stock-1200", seconds=1200, model_type="modernbert")
 
 
 def objectives(bench: Bench) -> Iterator[Row]:
