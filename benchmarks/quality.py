@@ -42,7 +42,13 @@ def race(bench: Bench) -> Iterator[Row]:
         yield _product_row(bench, "fast", f"fast-{seconds}", max_seconds=seconds)
     yield _product_row(bench, "fast, no pair task", "plain-30", max_seconds=30, pair_task="none")
     yield _stock_row(
-        bench, "stock, tuned", "tuned-300", "--tuned", seconds=300, model_type="modernbert", learning_rate=4e-3
+        bench,
+        "stock, tuned",
+        "tuned-300",
+        "--tuned",
+        seconds=300,
+        model_type="modernbert",
+        learning_rate=4e-3,
     )
 
 

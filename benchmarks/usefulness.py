@@ -1,9 +1,11 @@
 """What a run is worth on real tasks, by judges that load it with stock classes."""
 
+import gzip
 import os
 import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any
 
 from benchmarks.harness import Bench, run_python
@@ -14,10 +16,15 @@ UNSEEN = ("cola", "wnut17", "ohsumed")  # no default was chosen by these
 QUICK = ("sst2", "stsb", "uner_ewt")
 SEEDS, TF_IDF, BERT_TINY = 3, "words", "google/bert_uncased_L-2_H-128_A-2"
 OTHER_TEXT = {"ud_russian": "russian-prose.jsonl.gz", "promoters": "ecoli.fna.gz"}
-LEVER_RUN: dict[str, Any] = {"max_tokens": 2_500_000, "softmax_candidates": 512}
+LEVER_RUN: dict[str, Any] = {"max_tokens": 1_500_000, "softmax_candidates": 512}
 LEVER_SHAPE = {"num_hidden_layers": 2, "hidden_size": 128}
 LEVERS: dict[str, dict[str, Any]] = {
     "The defaults": {},
+}
+SCARCE_ARTICLES, SCARCE_TOKENS = 12, (400_000, 1_600_000, 10**8)
+UNGUARDED: dict[str, Any] = {
+    "weight_decay": 0.05,
+    "model_config": {"mlp_dropout": 0.0},
 }
 
 
@@ -43,22 +50,26 @@ def _trained(bench: Bench, name: str, text: Any, seconds: int) -> Row:
     return {"Model": f"fast, {seconds} s", "Shape": bench.shape(name), "Tokens": results["train_tokens"]}
 
 
-def _on_wikipedia(bench: Bench, seconds: int, tasks: Sequence[str]) -> Row:
+def _unseen(bench: Bench, model: Any) -> Row:
+    return _judged(bench, model, UNSEEN, 1, with_vectors=False)
+
+
+def _on_wikipedia(bench: Bench, seconds: int) -> Row:
     row = _trained(bench, name := f"tasks-{seconds}", bench.wikipedia["train_files"], seconds)
-    return row | _judged(bench, bench.work / name, tasks, SEEDS)
+    return row | _judged(bench, bench.work / name, SUITE, SEEDS) | _unseen(bench, bench.work / name)
 
 
 def tasks(bench: Bench) -> Iterator[Row]:
-    yield _on_wikipedia(bench, 300, SUITE)
+    yield _on_wikipedia(bench, 300)
 
 
 def tasks_long(bench: Bench) -> Iterator[Row]:
-    yield _on_wikipedia(bench, 1800, SUITE)
+    yield _on_wikipedia(bench, 1800)
 
 
 def rivals(bench: Bench) -> Iterator[Row]:
-    yield {"Model": "TF-IDF"} | _judged(bench, TF_IDF, SUITE, 1)
-    yield {"Model": "BERT-tiny"} | _judged(bench, BERT_TINY, SUITE, SEEDS)
+    yield {"Model": "TF-IDF"} | _judged(bench, TF_IDF, SUITE, 1) | _unseen(bench, TF_IDF)
+    yield {"Model": "BERT-tiny"} | _judged(bench, BERT_TINY, SUITE, SEEDS) | _unseen(bench, BERT_TINY)
 
 
 def other_text(bench: Bench) -> Iterator[Row]:
@@ -74,3 +85,15 @@ def levers(bench: Bench) -> Iterator[Row]:
         keys = LEVER_RUN | keys | {"model_config": LEVER_SHAPE | keys.get("model_config", {})}
         bench.product(name := f"lever-{number}", train_files=bench.wikipedia["train_files"], **keys)
         yield {"Run": label} | _judged(bench, bench.work / name, QUICK, 1)
+
+
+def scarce_text(bench: Bench) -> Iterator[Row]:
+    """Ever larger budgets on a few articles, and the largest without more weight decay or dropout."""
+    with gzip.open(bench.shared / "data/wikipedia/train/part-0.jsonl.gz") as articles:
+        (text := bench.work / "scarce.jsonl").write_bytes(b"".join(islice(articles, SCARCE_ARTICLES)))
+    files = {"train_files": text, "eval_files": bench.shared / "data/wikipedia/dev.jsonl.gz"}
+    runs = [(tokens, {}) for tokens in SCARCE_TOKENS] + [(SCARCE_TOKENS[-1], UNGUARDED)]
+    for number, (tokens, keys) in enumerate(runs):
+        results = bench.product(f"scarce-{number}", **files, max_tokens=tokens, **keys)
+        row = {"Budget": tokens, "Regularised": not keys, "Epochs": results["epoch"]}
+        yield row | {"Loss": results["eval_mlm_loss"]}

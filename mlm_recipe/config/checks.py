@@ -14,7 +14,7 @@ from mlm_recipe.config.recipe import (
 )
 from mlm_recipe.messages import RecipeError, log
 
-TOKENIZER_TRAINING_KEYS = ("tokenizer_type", "vocab_size", "lowercase", "mark_capitals")
+TOKENIZER_TRAINING_KEYS = ("tokenizer_type", "vocab_size", "lowercase")
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -34,8 +34,6 @@ def check_recipe(recipe: Recipe) -> None:
         raise RecipeError(
             "initial_batch_size is above global_batch_size, and a batch can only grow. Lower it."
         )
-    if recipe.mark_capitals and recipe.lowercase is False:
-        raise RecipeError("mark_capitals is for a lowercase tokenizer. Remove one of the two keys.")
     if recipe.muon_learning_rate is not None and recipe.optim != "muon":
         raise RecipeError(f"muon_learning_rate does nothing with optim {recipe.optim}. Remove one of them.")
     if "optim_args" in recipe.trainer_options and recipe.optim in ("muon", "lamb"):

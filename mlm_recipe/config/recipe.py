@@ -131,10 +131,7 @@ class Recipe:
         least=6,
     )
     lowercase: bool | None = option(
-        None, "Make the trained tokenizer write all in lower case. True if unset."
-    )
-    mark_capitals: bool | None = option(
-        None, "With lowercase, follow each capitalised word with a marker token. True if both are unset."
+        None, "Make the trained tokenizer write all in lower case. If unset, true but for the character kind."
     )
     new_words: list[str] | None = option(None, "Words to give tokens of their own.")
     new_words_file: str | None = option(None, "A file of such words, one a line.", experiment=False)

@@ -20,6 +20,7 @@ from mlm_recipe.models.init.counts import MOST_TOKENS, start_from_counts
 from mlm_recipe.models.init.matching import match_tokens
 from mlm_recipe.models.init.neighbours import look_at_neighbours
 from mlm_recipe.models.language import LanguageModel, language_class
+from mlm_recipe.models.pair_heads import hide_dimensions
 from mlm_recipe.models.pretraining import PretrainingModel
 
 
@@ -107,6 +108,8 @@ def initialise(
         look_at_neighbours(model)
     if recipe.attention_init == "matching":
         match_tokens(model)
+    if recipe.contrast_share and model.backbone.rotary:
+        hide_dimensions(model.stock.base_model.final_norm)
 
 
 def _real_tokens(corpus: Iterable[Any], tokenizer: Any) -> np.ndarray:

@@ -13,6 +13,7 @@ SHARE_GAIN = 4.0  # on the logit, so that a small part of the pooled vector can 
 SHARE_WEIGHT, MATCH_WEIGHT = 0.25, 2.0
 SHARPNESS = 20.0  # turns a cosine into a logit
 STRETCH, ALIGNMENT_WEIGHT = 8, 8.0
+HIDDEN_SHARE = 1 / 16
 
 
 def log_rarity(token_counts: Tensor) -> Tensor:
@@ -25,6 +26,12 @@ def pooled(hidden: Tensor, document_ids: Tensor, documents: int, takes_first: bo
     if takes_first:
         is_in = is_in & (is_in.cumsum(2) == 1)
     return (is_in.to(hidden.dtype) @ hidden).float() / is_in.sum(2, keepdim=True).clamp(min=1)
+
+
+@torch.no_grad()
+def hide_dimensions(last_norm: nn.LayerNorm) -> None:
+    """The norm gives all tokens one length. By filling dimensions that it drops, a common one can weigh less."""
+    last_norm.weight[: int(HIDDEN_SHARE * len(last_norm.weight))] = 0
 
 
 def _sums(task: str, losses: Tensor, is_correct: Tensor, is_scored: Tensor) -> dict[str, Tensor]:

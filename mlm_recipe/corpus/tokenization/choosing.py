@@ -14,28 +14,20 @@ MOST_RESIDUES = 32
 
 def stated_settings(recipe: Recipe) -> tuple[Any, ...]:
     """All that the choice takes from the recipe. It names the cache, so version 1's keeps its form."""
-    if recipe.recipe_version == 1 and not recipe.mark_capitals:
+    if recipe.recipe_version == 1:
         return recipe.tokenizer_type or "bpe", recipe.vocab_size, bool(recipe.lowercase)
-    return (
-        recipe.tokenizer_type,
-        recipe.vocab_size,
-        recipe.lowercase,
-        recipe.mark_capitals,
-        recipe.recipe_version,
-    )
+    return recipe.tokenizer_type, recipe.vocab_size, recipe.lowercase, recipe.recipe_version
 
 
-def chosen_settings(recipe: Recipe, texts: Sequence[str]) -> tuple[str, int, bool, bool]:
+def chosen_settings(recipe: Recipe, texts: Sequence[str]) -> tuple[str, int, bool]:
     """The arguments of `train_tokenizer`."""
     if recipe.recipe_version == 1:
-        kind, folds_case = recipe.tokenizer_type or "bpe", False
+        kind, lowercase = recipe.tokenizer_type or "bpe", bool(recipe.lowercase)
     else:
         usual = "character" if recipe.vocab_size is None and _has_no_words(texts) else "wordpiece"
         kind = recipe.tokenizer_type or usual
-        folds_case = kind != "character" and recipe.lowercase is None
-    marks = folds_case if recipe.mark_capitals is None else recipe.mark_capitals
-    size = recipe.vocab_size or _fitting_size(texts, kind, recipe.recipe_version)
-    return kind, size, bool(folds_case or marks or recipe.lowercase), marks
+        lowercase = kind != "character" if recipe.lowercase is None else recipe.lowercase
+    return kind, recipe.vocab_size or _fitting_size(texts, kind, recipe.recipe_version), lowercase
 
 
 def _fitting_size(texts: Sequence[str], kind: str, recipe_version: int) -> int:

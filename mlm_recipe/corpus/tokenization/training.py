@@ -21,8 +21,6 @@ from mlm_recipe.messages import RecipeError, log
 
 SPECIAL_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 SPECIALS = list(SPECIAL_TOKENS.values())
-# The mark comes after the word, so that a tagger still finds the word itself at its first token.
-CAPITAL_MARK, AFTER_A_CAPITALISED_WORD = "‸", r"\b\p{Lu}[\p{L}\p{M}]{0,30}\b\K"
 # Every kind cuts a longer word, such as a genome: trainers are quadratic in it, and WordPiece gives up.
 RUN = "{1,64}"
 # As GPT-2 splits, except that marks and joiners stay in their word, as Hindi, Thai and Persian need.
@@ -31,17 +29,10 @@ WORDS = rf"'(?:[stmd]|re|ve|ll)| ?[{LETTERS}]{RUN}| ?\p{{N}}{RUN}| ?[^\s\p{{N}}{
 WORDS += rf"|\s{RUN}(?!\S)|\s{RUN}"
 
 
-def train_tokenizer(
-    texts: Sequence[str],
-    kind: str,
-    vocab_size: int,
-    lowercase: bool,
-    mark_capitals: bool = False,
-) -> Any:
+def train_tokenizer(texts: Sequence[str], kind: str, vocab_size: int, lowercase: bool) -> Any:
     """Small corpora yield fewer than `vocab_size` tokens."""
     log.info(f"Training a {kind} tokenizer of up to {vocab_size:,} tokens.")
-    marking = [normalizers.Replace(Regex(AFTER_A_CAPITALISED_WORD), CAPITAL_MARK)] * mark_capitals
-    normalizer = normalizers.Sequence([normalizers.NFC(), *marking, *[normalizers.Lowercase()] * lowercase])
+    normalizer = normalizers.Sequence([normalizers.NFC(), *[normalizers.Lowercase()] * lowercase])
     train = {"wordpiece": _wordpiece, "bpe": _bpe, "unigram": _unigram, "character": _character}[kind]
     backend = train(texts, vocab_size, normalizer)
     if backend.get_vocab_size() > vocab_size:
