@@ -30,7 +30,7 @@ def pooled(hidden: Tensor, document_ids: Tensor, documents: int, takes_first: bo
 
 @torch.no_grad()
 def hide_dimensions(last_norm: nn.LayerNorm) -> None:
-    """The norm gives all tokens one length. By filling dimensions that it drops, a common one can weigh less."""
+    """All tokens leave the norm at one length. One that fills dimensions that are dropped weighs less."""
     last_norm.weight[: int(HIDDEN_SHARE * len(last_norm.weight))] = 0
 
 
