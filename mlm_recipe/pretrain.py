@@ -58,13 +58,14 @@ def pretrain(
 
         def publish() -> dict[str, Any]:
             model, tokenizer = run.checkpointing.whole_model, run.trainer.processing_class
+            results = run.results()
             if plan.recipe.recipe_version > 1 and not plan.recipe.model_name_or_path:
                 tokenizer.model_max_length = working_length(model, run.corpus, plan.recipe)
             if plan.recipe.ready_for_finetuning:
                 ready_for_finetuning(model)
             with filling(folder.path) as draft:
                 export(model, tokenizer, draft)
-            examples = describe_run(run, results := run.results())
+            examples = describe_run(run, results)
             folder.finish(results)
             tracking.finish(results, examples)
             return results

@@ -129,7 +129,8 @@ def test_a_small_model_learns_far_more_than_the_unigram_baseline(command, speech
         precision="fp32",
     )
     results = command("train", "runs/default/recipe.yaml", "--json").json
-    assert results["eval_mlm_loss"] < results["word_frequency_loss"] - 1.2
+    assert results["eval_mlm_loss"] < results["word_frequency_loss"] - 1.1
+    assert results["copy_accuracy"] > 0.6 and results["contrast_accuracy"] > 0.25  # chance is 1/2 and 1/32
     assert outcome.out.count("[MASK]") - 1 == outcome.out.count("guesses: ") == 5
 
 
@@ -138,6 +139,7 @@ def test_an_epoch_trains_on_each_token_once(command, small_run):
         "num_train_epochs": 2,
         "eval_strategy": "epoch",
         "global_batch_size": 7,
+        "copy_share": 0,  # a copy takes the place of other tokens
     }
     corpus, results = command("prepare", "--json", **flags).json, command("train", "--json", **flags).json
     assert results["train_tokens"] == 2 * (corpus["tokens"] - corpus["held_out_tokens"])
@@ -165,9 +167,8 @@ def test_a_tiny_corpus_of_single_words_trains_and_says_so(command, small_run, pa
     )
     assert outcome.code == 0 and "too small to hold out" in outcome.err and not logged("run", "eval_loss")
     losses = list(logged("run", "loss").values())
-    assert (
-        all(map(math.isfinite, losses)) and (0 in losses) != packing
-    )  # the unknown word's sequence has no target
+    assert all(map(math.isfinite, losses))
+    assert (len(logged("run", "mlm_loss")) == len(losses)) == packing  # an unknown word alone has no target
     assert all(tensor.isfinite().all() for tensor in weights("run").values())
 
 

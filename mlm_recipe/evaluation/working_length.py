@@ -38,8 +38,8 @@ def working_length(model: PretrainingModel, corpus: Corpus, recipe: Recipe) -> i
                 (len(template.start), len(template.end)),
                 constant_values=UNSCORED,
             )
-            batch = (torch.from_numpy(np.array([each])).to(device) for each in (piece, wanted))
-            sums.append(model(*batch)["sums"]["mlm_loss_sum"])
+            shown, true = (torch.from_numpy(np.array([each])).to(device) for each in (piece, wanted))
+            sums.append(model(input_ids=shown, labels=true)["sums"]["mlm_loss_sum"])
         return float(sum(sums)) / max(1, is_target.sum())
 
     model.eval()

@@ -61,7 +61,7 @@ def _rotary_fields(recipe: Recipe, layers: int, is_small: bool) -> dict[str, Any
         "local_attention": 32 if is_small else 128,
     }
     if recipe.recipe_version > 1:  # transformers 4 can state only a global first layer and every nth after it
-        fields["norm_eps"] = 1e-8  # nothing beside the embeddings, even once they are made small
+        fields["norm_eps"] = 1e-12  # as BERT's: nothing beside the embeddings, even once they are made small
         if "rope_parameters" not in recipe.model_config:
             fields |= {"global_rope_theta": 160000.0, "local_rope_theta": 1000.0 if is_small else 10000.0}
         return fields | ({} if "layer_types" in recipe.model_config else {"global_attn_every_n_layers": 3})

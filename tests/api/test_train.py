@@ -120,7 +120,7 @@ def test_a_callback_sees_the_metrics_and_can_end_the_run(small_run):
             control.should_training_stop |= state.global_step == 3
 
     seen = []
-    result = mlm_recipe.train(**small_run, callbacks=[StopAtThree()])
+    result = mlm_recipe.train(**small_run, callbacks=[StopAtThree()], ready_for_finetuning=False)
     assert [each["mlm_loss"] for each in seen if "mlm_loss" in each] == [*logged("run", "mlm_loss").values()]
     assert result.metrics["step"] == 3 and list(logged("run", "eval_loss")) == [3]
     torch.testing.assert_close(weights("run"), weights("run/checkpoint-3"), atol=0, rtol=0)

@@ -38,7 +38,7 @@ def test_a_named_generator_is_the_one_that_goes_on(command, small_run, tokenizer
     flags |= {"model_name_or_path": "origin", "generator_name_or_path": "filler", "objective": "rtd"}
     assert command("train", **flags, learning_rate=0).code == 0
     name = "generator_predictions.dense.weight"
-    assert torch.equal(weights("run")[f"generator/{name}"], trained[name])
+    assert torch.equal(weights("run")[f"generator/model/{name}"], trained[name])
 
 
 def test_finetune_takes_named_columns_a_sample_and_no_control(command, tokenizer):

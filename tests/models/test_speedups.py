@@ -177,7 +177,7 @@ def test_under_a_sampled_softmax_the_logged_mlm_loss_stays_true(command, small_r
     flags = small_run | {
         "learning_rate": 0,
         "muon_learning_rate": 0,
-        "global_batch_size": 2000,
+        "global_batch_size": 6000,  # so that the estimate has a standard error of about 0.05
         "max_steps": 1,
     }
     exact, sampled = (

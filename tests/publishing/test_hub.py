@@ -37,9 +37,11 @@ def test_a_clean_export_goes_up_and_its_snippet_runs(command, small_run, hub, tm
         hub.files["me/tiny"],
         {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"},
     )
-    extras = {"rtd": {f"generator/{name}" for name in model}, "clm": {"generation_config.json"}}.get(
-        objective, set()
-    )
+    extras = {
+        "mlm": {"copy_head.safetensors", "contrast_head.safetensors"},
+        "rtd": {f"generator/{name}" for name in model},
+        "clm": {"generation_config.json"},
+    }[objective]
     assert hub.private == {"me/tiny": True} and files.keys() == model | extras | {
         "README.md",
         "recipe.yaml",

@@ -65,6 +65,8 @@ def test_the_report_leads_with_its_verdict_and_keeps_text_as_text(command, small
         assert find(".verdict")[0].location["y"] < find("figure")[0].location["y"]
         assert [each.text.split()[0].strip(",") for each in find("figcaption")] == [
             "Masked",
+            "Copy",
+            "Contrast",
             "Signal",
             "Throughput",
         ]

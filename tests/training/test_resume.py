@@ -119,6 +119,7 @@ def test_a_larger_budget_keeps_an_edited_card_and_only_that(command, small_run):
 
 def test_more_epochs_skip_no_sequence(command, small_run):
     flags = {key: value for key, value in small_run.items() if key != "max_steps"} | {"global_batch_size": 10}
+    flags |= {"copy_share": 0}  # a copy takes the place of other tokens
     one, two = (command("train", "--json", **flags, num_train_epochs=epochs).json for epochs in (1, 2))
     assert (two["train_tokens"], two["epoch"]) == (2 * one["train_tokens"], 2)
 
