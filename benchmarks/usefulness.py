@@ -16,10 +16,22 @@ UNSEEN = ("cola", "wnut17", "ohsumed")  # no default was chosen by these
 QUICK = ("sst2", "stsb", "uner_ewt")
 SEEDS, TF_IDF, BERT_TINY = 3, "words", "google/bert_uncased_L-2_H-128_A-2"
 OTHER_TEXT = {"ud_russian": "russian-prose.jsonl.gz", "promoters": "ecoli.fna.gz"}
-LEVER_RUN: dict[str, Any] = {"max_tokens": 1_500_000, "softmax_candidates": 512}
 LEVER_SHAPE = {"num_hidden_layers": 2, "hidden_size": 128}
+LEVER_RUN: dict[str, Any] = {"max_tokens": 1_500_000, "softmax_candidates": 512, "model_config": LEVER_SHAPE}
 LEVERS: dict[str, dict[str, Any]] = {
     "The defaults": {},
+    "No copies": {"copy_share": 0, "contrast_share": 0.77},
+    "No contrast": {"contrast_share": 0},
+    "Neither": {"pair_task": "none"},
+    "No matching heads": {"attention_init": "neighbours"},
+    "No topics in the embeddings": {"embedding_init": "counts"},
+    "Not readied for fine-tuning": {"ready_for_finetuning": False},
+    "Cased": {"lowercase": False},
+    "8,192 tokens": {"vocab_size": 8192},
+    "Byte-level BPE": {"tokenizer_type": "bpe"},
+    "Sequences of 64": {"max_seq_length": 64},
+    "15% targets": {"mlm_probability": 0.15},
+    "Whole words": {"masking": "whole_word"},
 }
 SCARCE_ARTICLES, SCARCE_TOKENS = 12, (400_000, 1_600_000, 10**8)
 UNGUARDED: dict[str, Any] = {
@@ -82,8 +94,8 @@ def other_text(bench: Bench) -> Iterator[Row]:
 def levers(bench: Bench) -> Iterator[Row]:
     """One default changed at a time, at equal tokens."""
     for number, (label, keys) in enumerate(LEVERS.items()):
-        keys = LEVER_RUN | keys | {"model_config": LEVER_SHAPE | keys.get("model_config", {})}
-        bench.product(name := f"lever-{number}", train_files=bench.wikipedia["train_files"], **keys)
+        name = f"lever-{number}"
+        bench.product(name, train_files=bench.wikipedia["train_files"], **LEVER_RUN | keys)
         yield {"Run": label} | _judged(bench, bench.work / name, QUICK, 1)
 
 

@@ -135,3 +135,11 @@ def test_the_heads_resume_exactly(command, small_run, is_adapting):
     interrupt("run", 3)
     assert "Resuming" in command("train", **flags).err and "contrast_head/log_weights" in expected
     torch.testing.assert_close(weights("run"), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("contrast_share", "hidden"), [(0.5, 4), (0, 0)])
+def test_contrast_starts_with_dimensions_that_no_vector_shows(contrast_share, hidden):
+    shape = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = build_model("modernbert", word_tokenizer(), model_config=shape, contrast_share=contrast_share)
+    vectors = model.stock.base_model(torch.tensor([[CLS, *range(10, 30), SEP]])).last_hidden_state[0]
+    assert (vectors == 0).all(0).sum() == hidden

@@ -8,6 +8,7 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from mlm_recipe.models.configuring import build_config
 from tests.helpers import logged
@@ -78,3 +79,12 @@ def test_dna_gets_single_bases_and_no_pair_task(command):
     recipe = yaml.safe_load(Path("run/recipe.yaml").read_text())
     assert sorted(token for token in vocabulary if token[0] != "[") == list("ACGT")
     assert (recipe["copy_share"], recipe["contrast_share"]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_cased"), [({}, False), ({"lowercase": False}, True), ({"recipe_version": 1}, True)]
+)
+def test_a_new_tokenizer_writes_in_lower_case_unless_told_otherwise(command, text_file, keys, is_cased):
+    assert command("train", train_files=text_file, max_steps=1, output_dir="run", **keys).code == 0
+    tokenizer = AutoTokenizer.from_pretrained("run")
+    assert (tokenizer("W1 W2").input_ids != tokenizer("w1 w2").input_ids) == is_cased

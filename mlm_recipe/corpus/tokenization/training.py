@@ -31,7 +31,7 @@ WORDS += rf"|\s{RUN}(?!\S)|\s{RUN}"
 
 def train_tokenizer(texts: Sequence[str], kind: str, vocab_size: int, lowercase: bool) -> Any:
     """Small corpora yield fewer than `vocab_size` tokens."""
-    log.info(f"Training a {kind} tokenizer of up to {vocab_size:,} tokens.")
+    log.info(f"Training a {'lower-case ' * lowercase}{kind} tokenizer of up to {vocab_size:,} tokens.")
     normalizer = normalizers.Sequence([normalizers.NFC(), *([normalizers.Lowercase()] if lowercase else [])])
     train = {"wordpiece": _wordpiece, "bpe": _bpe, "unigram": _unigram, "character": _character}[kind]
     backend = train(texts, vocab_size, normalizer)
