@@ -33,10 +33,14 @@ LEVERS: dict[str, dict[str, Any]] = {
     "15% targets": {"mlm_probability": 0.15},
     "Whole words": {"masking": "whole_word"},
 }
-SCARCE_ARTICLES, SCARCE_TOKENS = 12, (400_000, 1_600_000, 10**8)
-UNGUARDED: dict[str, Any] = {
-    "weight_decay": 0.05,
-    "model_config": {"mlp_dropout": 0.0},
+SCARCE_ARTICLES = {"train_files": ("train/part-0.jsonl.gz", 4), "eval_files": ("dev.jsonl.gz", 20)}
+SCARCE_RUNS: dict[str, dict[str, Any]] = {
+    "150,000 tokens": {"max_tokens": 150_000},
+    "600,000 tokens": {"max_tokens": 600_000},
+    "The epoch limit": {},
+    "A larger model": {"model_config": LEVER_SHAPE},
+    "It, unregularised": {"weight_decay": 0.05, "model_config": LEVER_SHAPE | {"mlp_dropout": 0.0}},
+    "It, regularised more": {"weight_decay": 0.5, "model_config": LEVER_SHAPE | {"mlp_dropout": 0.1}},
 }
 
 
@@ -100,12 +104,13 @@ def levers(bench: Bench) -> Iterator[Row]:
 
 
 def scarce_text(bench: Bench) -> Iterator[Row]:
-    """Ever larger budgets on a few articles, and the largest without more weight decay or dropout."""
-    with gzip.open(bench.shared / "data/wikipedia/train/part-0.jsonl.gz") as articles:
-        (text := bench.work / "scarce.jsonl").write_bytes(b"".join(islice(articles, SCARCE_ARTICLES)))
-    files = {"train_files": text, "eval_files": bench.shared / "data/wikipedia/dev.jsonl.gz"}
-    runs = [(tokens, {}) for tokens in SCARCE_TOKENS] + [(SCARCE_TOKENS[-1], UNGUARDED)]
-    for number, (tokens, keys) in enumerate(runs):
-        results = bench.product(f"scarce-{number}", **files, max_tokens=tokens, **keys)
-        row = {"Budget": tokens, "Regularised": not keys, "Epochs": results["epoch"]}
+    """Ever larger budgets on a few articles, and then a larger model under three rules."""
+    common: dict[str, Any] = {"max_tokens": 10**8}
+    for key, (file, count) in SCARCE_ARTICLES.items():
+        common[key] = bench.work / f"scarce-{key}.jsonl"
+        with gzip.open(bench.shared / "data/wikipedia" / file) as articles:
+            common[key].write_bytes(b"".join(islice(articles, count)))
+    for number, (label, keys) in enumerate(SCARCE_RUNS.items()):
+        results = bench.product(name := f"scarce-{number}", **common | keys)
+        row = {"Run": label, "Shape": bench.shape(name), "Epochs": results["epoch"]}
         yield row | {"Loss": results["eval_mlm_loss"]}

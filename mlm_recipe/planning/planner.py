@@ -24,7 +24,7 @@ from mlm_recipe.planning.teaching import with_pair_tasks, with_regularisation
 DEFAULT_SECONDS, MOST_DEFAULT_EPOCHS = 600.0, 40.0
 MOST_ADAPTING_EPOCHS, ADAPTING_LEARNING_RATE, ADAPTING_WIDTH = 5.0, 1e-4, 768
 TOKENS_PER_WEIGHT = 24  # a shape is affordable if the budget trains it on this many
-CORPUS_TOKENS_PER_WEIGHT = 2
+CORPUS_TOKENS_PER_WEIGHT = {1: 2.0, 2: 0.5}  # by recipe_version
 # Measured at this scale, and moved from it by power laws.
 BASE_TOKENS, BASE_BATCH_TOKENS, BASE_STEPS = 2e6, 2048, 2500
 MOST_BATCH_TOKENS = 2**21
@@ -111,13 +111,12 @@ def outlook(planned: Recipe, workload: Workload) -> Draft:
 
 def _largest_affordable(recipe: Recipe, workload: Workload) -> Draft:
     best = _draft(recipe, workload, *SHAPES[0])
+    most_weights = workload.stream.tokens / CORPUS_TOKENS_PER_WEIGHT[recipe.recipe_version]
     for layers, width in () if workload.trained_configs else SHAPES[1:]:
         if recipe.model_config.get("hidden_size", width) < width // 2:
             break  # a pinned width should not get the depth of a far wider model
         draft = _draft(recipe, workload, layers, width)
-        if draft.weights > min(
-            draft.tokens / TOKENS_PER_WEIGHT, workload.stream.tokens / CORPUS_TOKENS_PER_WEIGHT
-        ):
+        if draft.weights > min(draft.tokens / TOKENS_PER_WEIGHT, most_weights):
             break
         best = draft
     return best

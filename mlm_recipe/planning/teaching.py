@@ -10,8 +10,8 @@ from mlm_recipe.models.init.matching import FEWEST_IDS
 from mlm_recipe.optim.building import BASE_WEIGHT_DECAY
 
 COPY_SHARE, SHARE_FADES_FROM, WEIGHTS_FADE_FROM = 0.25, 1e6, 2e7  # tokens
-FRESH_EPOCHS = 4  # up to here, text that is read again is nearly as good as new text
-MOST_WEIGHT_DECAY, MOST_DROPOUT = 1.0, 0.1
+FRESH_EPOCHS = 10  # each epoch has other targets, so up to here the text is nearly as good as new
+MOST_WEIGHT_DECAY, MOST_DROPOUT, FULL_DROPOUT_EPOCHS = 1.0, 0.1, 100
 
 
 def with_pair_tasks(recipe: Recipe, tokenizer: Any, tokens: float) -> Recipe:
@@ -53,8 +53,8 @@ def with_regularisation(recipe: Recipe, pinned: dict[str, Any], epochs: float) -
     if recipe.ready_for_finetuning is None:
         is_stated = any("drop" in name or name == "tie_word_embeddings" for name in pinned)
         recipe = recipe.replace(ready_for_finetuning=recipe.objective != "clm" and not is_stated)
-    dropout = round(MOST_DROPOUT * min(1, (repeats - 1) / 4), 2)
     if recipe.recipe_version == 1 or recipe.model_name_or_path:
         return recipe
+    dropout = round(MOST_DROPOUT * min(1, (repeats - 1) / (FULL_DROPOUT_EPOCHS / FRESH_EPOCHS - 1)), 2)
     fields = dict.fromkeys(set(backbone_of(str(recipe.model_type)).dropout_fields) - pinned.keys(), dropout)
     return recipe.replace(model_config=recipe.model_config | dict(sorted(fields.items())))

@@ -33,9 +33,9 @@ def test_a_stated_share_or_weight_does_not_fade():
 @pytest.mark.parametrize(
     ("keys", "weight_decay", "dropout"),
     [
-        ({"num_train_epochs": 4}, 0.05, 0),
-        ({"num_train_epochs": 12}, 0.15, 0.05),
-        ({"max_tokens": 1e12}, 0.5, 0.1),
+        ({"num_train_epochs": 10}, 0.05, 0),
+        ({"num_train_epochs": 100}, 0.5, 0.1),
+        ({"max_tokens": 1e12}, 0.2, 0.03),
         ({"num_train_epochs": 500}, 1.0, 0.1),
         ({"num_train_epochs": 40, "weight_decay": 0, "model_config": {"mlp_dropout": 0.0}}, 0, 0),
         ({"num_train_epochs": 40, "recipe_version": 1}, 0.05, 0),
@@ -44,6 +44,12 @@ def test_a_stated_share_or_weight_does_not_fade():
 def test_repeated_text_gets_more_weight_decay_and_dropout(keys, weight_decay, dropout):
     recipe = planned(corpus=1e6, **keys)
     assert (recipe.weight_decay, recipe.model_config.get("mlp_dropout", 0)) == (weight_decay, dropout)
+
+
+@pytest.mark.parametrize(("version", "shape"), [(1, (3, 128)), (2, (4, 256))])
+def test_a_million_tokens_bound_the_shape_however_often_they_are_read(version, shape):
+    config = planned(corpus=1e6, num_train_epochs=1000, recipe_version=version).model_config
+    assert (config["num_hidden_layers"], config["hidden_size"]) == shape
 
 
 @pytest.mark.parametrize(("machine", "key"), [(LAPTOP, "max_tokens"), (GPU, "max_seconds")])
