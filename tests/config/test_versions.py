@@ -12,6 +12,7 @@ from tests.helpers import ROOT, logged
 from tests.training.test_resume import interrupt
 
 RELEASED_LOSSES = [5.7179, 5.7281, 5.2648, 4.803]
+VERSION_2_LOSSES = [7.2094, 6.7664, 6.5783, 6.0715]
 CLASSIC = ["bert", "roberta", "albert", "electra", "modernbert", "decoder"]
 
 
@@ -51,6 +52,15 @@ def test_version_1_chooses_and_trains_as_it_did_when_released(command, text_file
     chosen = yaml.safe_load(Path("run/recipe.yaml").read_text())
     assert chosen["model_config"]["layer_types"] == ["sliding_attention"] and chosen["weight_decay"] == 0.05
     assert list(logged("run", "loss").values()) == pytest.approx(RELEASED_LOSSES, rel=1e-3)
+
+
+def test_version_2_stays_the_same_experiment(command, text_file):
+    """Whatever changes these losses needs another recipe_version."""
+    flags = {"train_files": text_file, "max_steps": 4, "logging_steps": 1, "precision": "fp32"}
+    command(
+        "train", "fast", recipe_version=2, **flags, use_cpu=True, output_dir="run", embedding_init="stock"
+    )
+    assert list(logged("run", "loss").values()) == pytest.approx(VERSION_2_LOSSES, rel=1e-3)
 
 
 def test_a_version_1_run_resumes_under_a_recipe_that_states_no_version(command):
