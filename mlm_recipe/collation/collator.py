@@ -178,8 +178,8 @@ def recipe_collator(tokenizer: Any, recipe: Recipe) -> PretrainingCollator:
     keys = {*MASKING_KEYS, *SHARE_KEYS, "objective", "pair_task", "max_seq_length"}.difference(scheduled)
     # A prepared corpus has its collocations marked already, each as one word.
     masking = "whole_word" if recipe.masking == "pmi" else recipe.masking
-    settings = {key: getattr(recipe, key) for key in keys} | {"packing": recipe.pair_task == "none"}
-    return PretrainingCollator(tokenizer, masking=masking, **settings)
+    settings = {key: getattr(recipe, key) for key in keys}
+    return PretrainingCollator(tokenizer, masking=masking, packing=recipe.pair_task == "none", **settings)
 
 
 def held_out_collator(collator: PretrainingCollator) -> PretrainingCollator:

@@ -75,7 +75,7 @@ def load_recipe(recipe: str | Path | None = None, run_name: str | None = None, /
     folder = folder or str(Path("runs", run_name or (path.stem if path else "default")))
     if "recipe_version" not in from_file | overrides:
         from_file["recipe_version"] = _version_in(Path(folder).expanduser())
-    values = _merge(from_file, overrides) | {"output_dir": folder}
+    values: dict[str, Any] = _merge(from_file, overrides) | {"output_dir": folder}
     values = _special_defaults(values) | values
     trainer_options = {key: values.pop(key) for key in list(values) if key in PASSED_ON}
     result = Recipe(**values, trainer_options=trainer_options)

@@ -38,4 +38,4 @@ def _shrink_embeddings(model: PretrainingModel) -> None:
     if decoder.weight is words:
         *_, norm = (each for each in stock.modules() if isinstance(each, nn.LayerNorm) and each not in body)
         for parameter in norm.parameters():
-            parameter *= factor
+            parameter.mul_(factor)

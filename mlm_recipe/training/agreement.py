@@ -42,7 +42,7 @@ def default_collator(
 def check_agreement(model: PretrainingModel, collator: PretrainingCollator, examples: Any) -> None:
     """`examples` are those that the collator will be given to train on."""
     tokenizer = collator.tokenizer
-    values = {"objective": (model.objective, collator.objective)}
+    values: dict[str, tuple[Any, Any]] = {"objective": (model.objective, collator.objective)}
     # Examples may bring their own pair labels. If they cannot be looked at now, the model checks each batch.
     if collator.pair_task != "none" or _has_pair_labels(examples) is False:
         values["pair_task"] = model.pair_task, collator.pair_task

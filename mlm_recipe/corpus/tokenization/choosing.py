@@ -21,6 +21,7 @@ def stated_settings(recipe: Recipe) -> tuple[Any, ...]:
 
 def chosen_settings(recipe: Recipe, texts: Sequence[str]) -> tuple[str, int, bool]:
     """The arguments of `train_tokenizer`."""
+    kind: str
     if recipe.recipe_version == 1:
         kind, lowercase = recipe.tokenizer_type or "bpe", bool(recipe.lowercase)
     else:

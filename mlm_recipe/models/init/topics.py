@@ -43,5 +43,5 @@ def _weighted_counts(blocks: Iterable[np.ndarray], vocab_size: int) -> sparse.cs
 def _as_tensor(table: sparse.csr_array) -> Tensor:
     """For PyTorch's products, which use all cores."""
     with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
-        arrays = map(torch.from_numpy, (table.indptr, table.indices, table.data))
-        return torch.sparse_csr_tensor(*arrays, size=table.shape)
+        starts, columns, values = map(torch.from_numpy, (table.indptr, table.indices, table.data))
+        return torch.sparse_csr_tensor(starts, columns, values, size=table.shape)
