@@ -53,6 +53,7 @@ def test_the_report_leads_with_its_verdict_and_keeps_text_as_text(command, small
     flags |= {
         "train_files": "a.txt",
         "output_dir": "<i>run",
+        "tokenizer_type": "bpe",  # keeps the spacing, so that the tags stay whole
         "vocab_size": 400,
         "eval_steps": 2,
         "max_seq_length": 64,
