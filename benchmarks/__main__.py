@@ -17,6 +17,7 @@ PARTS = {
     "rivals": usefulness.rivals,
     "other_text": usefulness.other_text,
     "levers": usefulness.levers,
+    "tagging": usefulness.tagging,
     "scarce_text": usefulness.scarce_text,
     "race": quality.race,
     "long": quality.long,

@@ -33,6 +33,12 @@ LEVERS: dict[str, dict[str, Any]] = {
     "15% targets": {"mlm_probability": 0.15},
     "Whole words": {"masking": "whole_word"},
 }
+TAGGING_RUNS: dict[str, dict[str, Any]] = {
+    "The defaults": {},
+    "Cased": {"lowercase": False},
+    "No pair task": {"pair_task": "none"},
+    "Both": {"lowercase": False, "pair_task": "none"},
+}
 SCARCE_ARTICLES = {"train_files": ("train/part-0.jsonl.gz", 4), "eval_files": ("dev.jsonl.gz", 20)}
 SCARCE_RUNS: dict[str, dict[str, Any]] = {
     "150,000 tokens": {"max_tokens": 150_000},
@@ -101,6 +107,15 @@ def levers(bench: Bench) -> Iterator[Row]:
         name = f"lever-{number}"
         bench.product(name, train_files=bench.wikipedia["train_files"], **LEVER_RUN | keys)
         yield {"Run": label} | _judged(bench, bench.work / name, QUICK, 1)
+
+
+def tagging(bench: Bench) -> Iterator[Row]:
+    """What the defaults cost a tagger of Russian."""
+    text = bench.shared / "data/other" / OTHER_TEXT["ud_russian"]
+    common = LEVER_RUN | {"train_files": text, "max_tokens": 2_500_000}
+    for number, (label, keys) in enumerate(TAGGING_RUNS.items()):
+        bench.product(name := f"tagging-{number}", **common | keys)
+        yield {"Run": label} | _judged(bench, bench.work / name, ["ud_russian"], 1, with_vectors=False)
 
 
 def scarce_text(bench: Bench) -> Iterator[Row]:
