@@ -49,6 +49,7 @@ class ProcessGroup:
             timeout = datetime.timedelta(seconds=options.get("ddp_timeout", 1800))
             PartialState(device_type(recipe) == "cpu", backend=options.get("ddp_backend"), timeout=timeout)
         self.group: Any = None
+        self._shared_error: RecipeError | None = None
         self.rank, self.size = 0, 1
         if distributed := _joined():
             atexit.unregister(_part)  # after a crash, it could wait for ever for the others
@@ -61,7 +62,8 @@ class ProcessGroup:
 
     def __exit__(self, kind: Any, error: Any, _: Any) -> None:
         """The processes stay joined until they end, since a script may start another run."""
-        if self.group is not None and (error is None or isinstance(error, Stopped)):
+        all_end_here = error is None or error is self._shared_error or isinstance(error, Stopped)
+        if self.group is not None and all_end_here:
             _joined().barrier(self.group)
             _joined().destroy_process_group(self.group)
             self.group = None
@@ -107,6 +109,7 @@ class ProcessGroup:
         return self.each(lambda: found[0] if found else work())
 
     def shared_error(self, message: str) -> RecipeError:
-        error = RecipeError(message)
+        """For a fault that every process meets at the same point."""
+        error = self._shared_error = RecipeError(message)
         error.is_told_elsewhere = not self.is_main
         return error

@@ -4,6 +4,7 @@ import gc
 
 gc.disable()  # which makes the imports a quarter quicker
 
+import atexit
 import json
 import os
 import shutil
@@ -38,6 +39,11 @@ def watched_forward(self, input_ids, **inputs):
     if isinstance(self, FSDPModule):
         Path(f"{name}.sharded").touch()
     return plain_forward(self, input_ids, **inputs)
+
+
+@atexit.register  # before the package's own, so that it runs after them
+def note_parting():
+    Path(f"joined-{RANK}.txt").write_text(str(torch.distributed.is_initialized()))
 
 
 CorpusRequest._build, PretrainingModel.forward = slow_build, watched_forward

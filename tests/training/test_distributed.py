@@ -48,10 +48,13 @@ def launch_all(config, runs, nodes=1, **variables):
         script = ROOT / "tests/training/launched.py"
         started.append(launcher(config, port, *more, script, "runs.json", **variables))
     try:
-        return "".join(each.finish()[1] for each in started)
+        said = "".join(each.finish()[1] for each in started)
     finally:
         for each in started:
             each.process.terminate()
+    # A process that ends while still joined is now and then aborted.
+    assert [Path(f"joined-{rank}.txt").read_text() for rank in (0, 1)] == ["False"] * 2
+    return said
 
 
 def assert_same_run(ours, alone, processes=2):
@@ -73,7 +76,7 @@ def test_two_processes_train_as_one_does(command, small_run):
         assert command("train", **flags | {"output_dir": f"{name}-alone"}).code == 0
     shutil.copytree("nsp-alone", "grown")
     interrupt("grown", 3)
-    timed = {"train_files": small_run["train_files"], "max_seconds": 3, "precision": "fp32"}
+    timed = {"train_files": small_run["train_files"], "max_seconds": 3, "epoch_limit": 0, "precision": "fp32"}
     extra = {"grown": runs["nsp"], "timed": timed, "refused": runs["nsp"] | {"train_files": "absent"}}
     said = launch_all("multi_cpu", runs | extra)
 
