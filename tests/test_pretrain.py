@@ -151,7 +151,7 @@ def test_budgets_of_tokens_and_seconds(command, small_run):
     assert command("train", "--json", **flags, max_tokens=3000, output_dir="a").json[
         "train_tokens"
     ] == pytest.approx(3000, rel=0.03)
-    results = command("train", "--json", **flags, max_seconds=1.5, output_dir="b").json
+    results = command("train", "--json", **flags, max_seconds=1.5, epoch_limit=0, output_dir="b").json
     *earlier, last = [seconds for step, seconds in logged("b", "seconds").items()]
     assert max(earlier, default=0) < 1.5 <= last and results["step"] in logged("b", "eval_loss")
 

@@ -143,6 +143,7 @@ def test_a_damaged_checkpoint_is_reported_and_passed_over(command, flags, damage
 def test_a_time_budget_counts_the_time_already_spent(command, flags):
     flags = {key: value for key, value in flags.items() if key != "max_steps"} | {
         "max_seconds": 3,
+        "epoch_limit": 0,  # which a quick machine reaches first
         "save_steps": 0.5,
     }
     command("train", **flags)
