@@ -15,7 +15,7 @@ _HOMES = {
     "build_model": "models.building",
     "create_optimizer": "optim.building",
     "evaluate": "api.scoring",
-    "finetune": "api.scoring",
+    "finetune": "api.tasks",
     "train": "api.training",
 }
 __all__ = list(_HOMES)

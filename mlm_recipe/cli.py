@@ -20,6 +20,7 @@ from mlm_recipe.config.keys import KEY_TYPES, check_key
 from mlm_recipe.config.loading import bundled_recipes, load_recipe
 from mlm_recipe.config.recipe import OPTIONS
 from mlm_recipe.config.run_mlm import TRANSLATED
+from mlm_recipe.config.task_options import FinetuneOptions, PredictOptions
 from mlm_recipe.config.trainer_keys import PASSED_ON
 from mlm_recipe.config.values import without_none
 from mlm_recipe.messages import RecipeError, Stopped, describe_error, inert, suggestion
@@ -55,11 +56,9 @@ COMMANDS = {
         "Show a model's guesses for [MASK].", {**MODEL, "text": None}, (), options.FillMaskOptions
     ),
     "finetune": Command(
-        "Fit an encoder to a labelled task, score it and save it.", {**MODEL}, (), options.FinetuneOptions
+        "Fit an encoder to a labelled task, score it and save it.", {**MODEL}, (), FinetuneOptions
     ),
-    "predict": Command(
-        "Label files with a task model, one JSON line a text.", {**MODEL}, (), options.PredictOptions
-    ),
+    "predict": Command("Label files with a task model, one JSON line a text.", {**MODEL}, (), PredictOptions),
     "compare": Command(
         "Train variants on equal budgets.", {"recipes": "*"}, KEY_TYPES, options.CompareOptions
     ),

@@ -13,9 +13,9 @@ from mlm_recipe.collation.run_data import RunData
 from mlm_recipe.config.recipe import RECIPE_FILE, Recipe
 from mlm_recipe.corpus.english import english_sample
 from mlm_recipe.corpus.preparing import CorpusRequest
-from mlm_recipe.evaluation.tasks.watching import task_metrics, watched_tasks
 from mlm_recipe.evaluation.working_length import working_length
 from mlm_recipe.files import filling
+from mlm_recipe.finetune.run_tasks import task_metrics, watched_tasks
 from mlm_recipe.messages import log
 from mlm_recipe.models.backbones import longest_sequence
 from mlm_recipe.models.exporting import export

@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from mlm_recipe.files import atomic_folder, read_json, writing
 
+TASK_FILE = "task_results.json"  # of a task model
 METRICS_FILE, RESULTS_FILE, FINDINGS_FILE = "metrics.jsonl", "all_results.json", "findings.json"
 GENERATOR_FOLDER = "generator"
 NOT_KEPT = re.compile(r"\..*|checkpoint-\d+|finished-\d+|wandb|tensorboard")

@@ -12,8 +12,8 @@ from transformers import AutoModelForMaskedLM
 
 from mlm_recipe.cli import COMMANDS
 from mlm_recipe.config.reference import keys_page
-from mlm_recipe.evaluation.tasks import probing
-from tests.evaluation.test_finetune import write_task
+from mlm_recipe.finetune import probing
+from tests.finetune.test_finetune import write_task
 from tests.helpers import ROOT
 from tests.models.test_adapting import save_stock
 from tests.publishing.test_hub import hub  # noqa: F401

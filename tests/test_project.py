@@ -4,20 +4,9 @@ import re
 
 from tests.helpers import ROOT
 
-STAGES = [
-    "messages",
-    "files",
-    "machine",
-    "config",
-    "run_outputs",
-    "run_folder",
-    "corpus",
-    "collation",
-    "models",
-    "optim",
-]
-STAGES += ["planning", "training", "evaluation", "publishing", "pretrain", "dry_run", "api", "commands"]
-STAGES += ["cli", "__main__"]
+STAGES = ["messages", "files", "machine", "config", "run_outputs", "run_folder", "corpus", "collation"]
+STAGES += ["models", "optim", "objectives", "planning", "training", "evaluation", "publishing", "finetune"]
+STAGES += ["pretrain", "dry_run", "comparison", "api", "commands", "cli", "__main__"]
 
 
 def imports():

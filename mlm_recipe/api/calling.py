@@ -6,8 +6,10 @@ import os
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
 
-from mlm_recipe.messages import log
+from mlm_recipe.messages import RecipeError, log
 
 
 class LogFormatter(logging.Formatter):
@@ -38,3 +40,12 @@ def _restore_environment(earlier: dict[str, str]) -> None:
     for name in os.environ.keys() - earlier.keys():
         del os.environ[name]
     os.environ.update(earlier)
+
+
+def model_name(model: Any) -> str:
+    if not isinstance(name := getattr(model, "_folder", model), str | Path):
+        raise RecipeError(
+            f"model takes a folder, a Hub name or what train returned, not a {type(model).__name__}. Save it "
+            "and its tokenizer with save_pretrained, and pass that folder."
+        )
+    return str(name)

@@ -4,17 +4,18 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from mlm_recipe.api import scoring
+from mlm_recipe.api import tasks
 from mlm_recipe.commands.terminal import aligned, printable
-from mlm_recipe.config.command_options import FinetuneOptions
-from mlm_recipe.evaluation.summaries import task_verdict, with_deviation
+from mlm_recipe.config.task_options import FinetuneOptions
+from mlm_recipe.evaluation.summaries import with_deviation
+from mlm_recipe.finetune.verdict import task_verdict
 from mlm_recipe.training.distributed import is_main_process
 
 SHOWN_CLASSES = 20
 
 
 def finetune(model: str, options: FinetuneOptions, as_json: bool) -> Iterator[str]:
-    results = scoring.finetune(model, **vars(options))
+    results = tasks.finetune(model, **vars(options))
     if not is_main_process():
         return
     if as_json:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from mlm_recipe.config.command_options import PredictOptions
+from mlm_recipe.config.task_options import PredictOptions
 from mlm_recipe.corpus.readers.locating import find_files
 from mlm_recipe.messages import RecipeError
 
@@ -14,7 +14,7 @@ def predict(model: str, options: PredictOptions, as_json: bool) -> Iterator[str]
         raise RecipeError("Name the texts to label with --files.")
     files = find_files(options.files, "files")
 
-    from mlm_recipe.evaluation.tasks.predicting import Predictor
+    from mlm_recipe.finetune.predicting import Predictor
     from mlm_recipe.training.process_settings import borrowed_torch
 
     with borrowed_torch():

@@ -1,12 +1,10 @@
 """Means over seeds, and whether two of them really differ."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 Summary = dict[str, Any]
-RIVALS = {"baseline": "the baseline", "tfidf": "TF-IDF", "untrained": "untrained weights"}
-RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not clearly different from"}
 
 
 def summarised(values: Sequence[float]) -> Summary:
@@ -24,14 +22,3 @@ def is_clear(first: Summary, second: Summary) -> bool | None:
 
 def with_deviation(summary: Summary) -> str:
     return f"{summary['mean']:.3f}" + ("" if summary["std"] is None else f" ± {summary['std']:.3f}")
-
-
-def task_verdict(results: dict[str, Any]) -> Iterator[str]:
-    """Of `finetune`. The rival that a user would otherwise use comes first."""
-    yield f"By {results['metric']}, with 95% intervals, the model is"
-    for side, name in RIVALS.items():
-        if found := results["against"].get(side):
-            interval = f"{found['gain']:+.3f} ({found['low']:+.3f} to {found['high']:+.3f})"
-            yield f"- {RELATIONS[found['verdict']]} {name}: {interval}"
-    if results["model"][results["metric"]]["std"] is None:
-        yield "\nThese are from one seed, so they leave out the chance in training."

@@ -10,28 +10,19 @@ from typing import Any
 import yaml
 from safetensors import safe_open
 
-from mlm_recipe.config.command_options import FinetuneOptions
-from mlm_recipe.evaluation.summaries import task_verdict, with_deviation
-from mlm_recipe.files import read_json, user_path, write_text
+from mlm_recipe.files import read_json, write_text
 from mlm_recipe.messages import log
 from mlm_recipe.models.backbones import backbone_of
 from mlm_recipe.models.pooling import MODULES_FILE
 from mlm_recipe.models.portability import version_4_trouble
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import TEMPLATES, score_rows
-from mlm_recipe.run_outputs import METRICS_FILE
 
 LOCAL_MODEL_LINE = 'model_id = "."  # this folder'
 OBJECTIVES = {
     "mlm": "masked language modelling",
     "rtd": "replaced-token detection",
     "clm": "next-token prediction",
-}
-PURPOSES = {
-    "classification": "classification",
-    "multi_label": "classification with several labels a text",
-    "regression": "regression",
-    "tagging": "tagging words",
 }
 SHAPE_FIELDS = {
     "num_hidden_layers": "layers",
@@ -60,11 +51,11 @@ def _as_text(value: str) -> str:
 TEMPLATES.filters["as_text"] = _as_text
 
 
-def _title(name: str) -> str:
+def card_title(name: str) -> str:
     return re.sub(r"[^\w.-]+", "-", name)
 
 
-def _common(
+def card_facts(
     folder: Path, metadata: dict[str, Any], language: str | None, licence: str | None
 ) -> dict[str, Any]:
     """What every card says of a saved model."""
@@ -99,7 +90,7 @@ def _common(
     }
 
 
-def _model_index(title: str, task: str, dataset: str | None, scores: dict[str, float]) -> dict[str, Any]:
+def model_index(title: str, task: str, dataset: str | None, scores: dict[str, float]) -> dict[str, Any]:
     result = {
         "task": {"type": task},
         "dataset": {"type": dataset or "held-out", "name": "Held-out text"},
@@ -108,30 +99,6 @@ def _model_index(title: str, task: str, dataset: str | None, scores: dict[str, f
     return {"pipeline_tag": task, "datasets": dataset and [dataset]} | {
         "model-index": scores and [{"name": title, "results": [result]}]
     }
-
-
-def render_task_card(folder: Path, encoder: str, results: dict[str, Any], options: FinetuneOptions) -> str:
-    source = user_path(encoder)
-    run = RunRecord.read(source) if (source / METRICS_FILE).is_file() else None
-    title, base_model = _title(folder.resolve().name), hub_name(encoder)
-    task = "token-classification" if results["task"] == "tagging" else "text-classification"
-    metadata = _model_index(title, task, hub_name(options.dataset_name), results["saved"])
-    language = options.language or (run.recipe.get("language") if run else None)
-    columns = {"This model": {key: f"{value:.3f}" for key, value in results["saved"].items()}}
-    for side, name in (("model", "Over seeds"), ("baseline", "Baseline"), ("untrained", "Untrained")):
-        if side in results:
-            columns[name] = {key: with_deviation(value) for key, value in results[side].items()}
-    columns["TF-IDF"] = {key: f"{value:.3f}" for key, value in results["tfidf"].items()}
-    return TEMPLATES.get_template("task_card.md").render(
-        **_common(folder, metadata | {"base_model": base_model}, language, options.license),
-        title=title,
-        base_model=base_model,
-        purpose=PURPOSES[results["task"]],
-        warnings=run.findings.get("warnings", ()) if run else (),
-        results=results,
-        columns=columns,
-        verdict=task_verdict(results),
-    )
 
 
 def render_card(folder: Path, run: RunRecord | None) -> str:
@@ -143,13 +110,13 @@ def render_card(folder: Path, run: RunRecord | None) -> str:
         model_class, task = "AutoModelForCausalLM", "text-generation"
     elif architecture.endswith(("ForMaskedLM", "ForPreTraining")) and architecture != "ElectraForPreTraining":
         model_class, task = "AutoModelForMaskedLM", "fill-mask"
-    title = _title(run.name if run else config["model_type"])
+    title = card_title(run.name if run else config["model_type"])
     measured = [key for key in latest if re.fullmatch(r"eval_(mlm|clm|rtd|pair)_(loss|accuracy)", key)]
     scores = {key.removeprefix("eval_"): latest[key] for key in measured if latest[key] is not None}
-    metadata = _model_index(title, task, hub_name(recipe.get("dataset_name")), scores)
+    metadata = model_index(title, task, hub_name(recipe.get("dataset_name")), scores)
     metadata["base_model"] = hub_name(recipe.get("model_name_or_path"))
     return TEMPLATES.get_template("card.md").render(
-        **_common(folder, metadata, recipe.get("language"), recipe.get("license")),
+        **card_facts(folder, metadata, recipe.get("language"), recipe.get("license")),
         title=title,
         is_adapted=bool(recipe.get("model_name_or_path")),
         objective=f", by {OBJECTIVES[run.objective]}" if run else "",

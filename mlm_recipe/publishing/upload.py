@@ -8,7 +8,6 @@ from typing import Any
 import yaml
 
 from mlm_recipe.config.recipe import RECIPE_FILE, SCHEMES
-from mlm_recipe.evaluation.tasks.saved import TASK_FILE
 from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.pooling import stored_pooling_files
@@ -16,7 +15,7 @@ from mlm_recipe.models.portability import RESTATED
 from mlm_recipe.publishing.card import for_repository, hub_name, render_card
 from mlm_recipe.publishing.record import stored_recipe
 from mlm_recipe.run_folder import FILE_KEYS, FOLDER_KEYS
-from mlm_recipe.run_outputs import GENERATOR_FOLDER, RESULTS_FILE
+from mlm_recipe.run_outputs import GENERATOR_FOLDER, RESULTS_FILE, TASK_FILE
 
 AS_THEY_ARE = re.compile(
     r".+\.safetensors(\.index\.json)?|tokenizer\.json|vocab\.(txt|json)|merges\.txt|bpe\.codes|.+\.model"

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
 
-from tests.evaluation.test_finetune import write_task
+from tests.finetune.test_finetune import write_task
 from tests.helpers import logged, weights
 from tests.models.test_adapting import save_stock
 

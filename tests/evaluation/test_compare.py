@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from mlm_recipe.comparison import compare_scores
 from mlm_recipe.config.loading import load_recipe
-from mlm_recipe.evaluation.comparison import compare_scores
-from mlm_recipe.evaluation.tasks import probing
 from mlm_recipe.evaluation.variants import variants
+from mlm_recipe.finetune import probing
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import render_report
-from tests.evaluation.test_finetune import write_task
+from tests.finetune.test_finetune import write_task
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.slow

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from mlm_recipe.evaluation.tasks import probing
-from tests.evaluation.test_finetune import write_task
+from mlm_recipe.finetune import probing
+from tests.finetune.test_finetune import write_task
 from tests.helpers import TINY, logged, weights
 from tests.training.test_resume import interrupt
 

@@ -5,16 +5,14 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mlm_recipe.config.command_options import CompareOptions, FinetuneOptions
+from mlm_recipe.config.command_options import CompareOptions
 from mlm_recipe.config.recipe import RUN_FILE, TARGET_KINDS, Recipe
 from mlm_recipe.corpus.shards import text_hash
 from mlm_recipe.evaluation.held_out import MASK_KEYS, held_out_scores, with_own_text
 from mlm_recipe.evaluation.scorer import Scorer
 from mlm_recipe.evaluation.summaries import Summary, is_clear, summarised, with_deviation
-from mlm_recipe.evaluation.tasks.finetuning import TaskFitter
-from mlm_recipe.evaluation.tasks.loading import load_task
-from mlm_recipe.evaluation.tasks.records import task_files
 from mlm_recipe.files import read_json, user_path, write_json
+from mlm_recipe.finetune.run_tasks import compared_tasks, finished_run_score
 
 SCORES_FILE = "scores.json"
 # From a run's results. Losses compare only between variants that are scored on the same targets.
@@ -27,10 +25,7 @@ class RunScorer:
     """Tasks are read at once, so that a bad one is refused before any training."""
 
     def __init__(self, options: CompareOptions) -> None:
-        self.mode, self.tasks = options.task_mode, {}
-        for folder in (user_path(name) for name in options.tasks or ()):
-            files: Any = task_files(folder)
-            self.tasks[folder.resolve().name] = load_task(FinetuneOptions(**files))
+        self.mode, self.tasks = options.task_mode, compared_tasks(options.tasks or ())
 
     def scores(self, recipe: Recipe, results: dict[str, Any]) -> dict[str, float]:
         """What takes time is kept in the run's folder, under a key of all that it depends on."""
@@ -58,10 +53,8 @@ class RunScorer:
         return scores
 
     def _task(self, name: str, recipe: Recipe) -> dict[str, float]:
-        options = FinetuneOptions(mode=self.mode, use_cpu=bool(recipe.trainer_options.get("use_cpu")))
-        found = TaskFitter(str(recipe.output_dir), self.tasks[name], options).score(recipe.seed)
-        metric = next(iter(found))
-        return {f"{name} {metric}": found[metric]}
+        metric, score = finished_run_score(recipe, self.tasks[name], self.mode)
+        return {f"{name} {metric}": score}
 
 
 def _pair_scores(folder: str, task: str) -> dict[str, float]:

@@ -3,13 +3,14 @@
 import statistics
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
-from mlm_recipe.config.command_options import FinetuneOptions
-from mlm_recipe.evaluation.tasks.finetuning import TaskFitter
-from mlm_recipe.evaluation.tasks.loading import Task, load_task
-from mlm_recipe.evaluation.tasks.records import task_files
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.files import scratch_folder, user_path
+from mlm_recipe.finetune.finetuning import TaskFitter
+from mlm_recipe.finetune.loading import Task, load_task
+from mlm_recipe.finetune.records import task_files
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.exporting import export
 from mlm_recipe.training.distributed import ProcessGroup
@@ -48,3 +49,15 @@ def task_metrics(tasks: dict[str, Task], run: Run, group: ProcessGroup) -> dict[
     if step:  # a time budget must train the same with tasks as without; it never counts the first evaluation
         run.budget.leave_out(time.monotonic() - started)
     return metrics | {"tasks": statistics.fmean(metrics.values())}
+
+
+def compared_tasks(paths: Sequence[str]) -> dict[str, Task]:
+    """Whole, by the names of their folders."""
+    keys: dict[str, Any] = {path.resolve().name: task_files(path) for path in map(user_path, paths)}
+    return {name: load_task(FinetuneOptions(**files)) for name, files in keys.items()}
+
+
+def finished_run_score(recipe: Recipe, task: Task, mode: Literal["full", "probe"]) -> tuple[str, float]:
+    """The headline metric's name and value."""
+    options = FinetuneOptions(mode=mode, use_cpu=bool(recipe.trainer_options.get("use_cpu")))
+    return next(iter(TaskFitter(str(recipe.output_dir), task, options).score(recipe.seed).items()))

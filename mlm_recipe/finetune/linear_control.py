@@ -13,7 +13,7 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import MultiLabelBinarizer
 from sklearn.svm import LinearSVC
 
-from mlm_recipe.evaluation.tasks.loading import Example, Task
+from mlm_recipe.finetune.loading import Example, Task
 
 LONGEST_MEAN_WORD = 12  # characters; text with longer "words" does not put spaces between them
 

@@ -7,9 +7,9 @@ import pytest
 import yaml
 from transformers import pipeline
 
-from mlm_recipe.evaluation.tasks import predicting
+from mlm_recipe.finetune import predicting
 from mlm_recipe.publishing.upload import files_to_upload
-from tests.evaluation.test_finetune import write_task
+from tests.finetune.test_finetune import write_task
 from tests.helpers import snapshot
 from tests.models.test_adapting import save_stock
 from tests.processes import launched
@@ -58,7 +58,7 @@ def piped(kind, records):
 def test_a_stock_pipeline_and_predict_reproduce_the_reported_scores(
     command, tokenizer, trained_tokenizers, monkeypatch, kind, model_type, pieces
 ):
-    from mlm_recipe.evaluation.tasks.metrics import task_scores
+    from mlm_recipe.finetune.metrics import task_scores
 
     save_stock(model_type, trained_tokenizers[pieces] if pieces else tokenizer)
     results = command("finetune", "origin", "--json", **write_task(kind), **QUICK).json

@@ -3,10 +3,10 @@ import pytest
 
 pytest.importorskip("evaluate")
 
-from mlm_recipe.evaluation.tasks import analysis
-from mlm_recipe.evaluation.tasks.linear_control import linear_guesses
-from mlm_recipe.evaluation.tasks.loading import Example, Task
-from mlm_recipe.evaluation.tasks.metrics import task_scores
+from mlm_recipe.finetune import analysis
+from mlm_recipe.finetune.linear_control import linear_guesses
+from mlm_recipe.finetune.loading import Example, Task
+from mlm_recipe.finetune.metrics import task_scores
 
 
 def task_with(kind, labels):

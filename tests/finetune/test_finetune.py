@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from mlm_recipe.config.command_options import FinetuneOptions
-from mlm_recipe.evaluation.tasks import probing
-from mlm_recipe.evaluation.tasks.encoding import word_sequences
-from mlm_recipe.evaluation.tasks.loading import Example, load_task
-from mlm_recipe.evaluation.tasks.records import hub_task, task_files
+from mlm_recipe.config.task_options import FinetuneOptions
+from mlm_recipe.finetune import probing
+from mlm_recipe.finetune.encoding import word_sequences
+from mlm_recipe.finetune.loading import Example, load_task
+from mlm_recipe.finetune.records import hub_task, task_files
 from tests.helpers import SHARED, needs_shared
 from tests.models.test_adapting import save_stock
 
@@ -95,7 +95,7 @@ def test_the_same_seed_gives_the_same_scores_and_the_control_is_untrained(comman
 
 
 def test_metrics_of_worked_examples():
-    from mlm_recipe.evaluation.tasks.metrics import task_scores
+    from mlm_recipe.finetune.metrics import task_scores
 
     found = task_scores("classification", [["a"], ["a"], ["b"], ["b"]], [["a"], ["b"], ["b"], ["b"]])
     assert found == pytest.approx(

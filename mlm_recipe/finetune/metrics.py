@@ -12,7 +12,7 @@ import numpy as np
 from scipy import stats
 from sklearn import metrics
 
-from mlm_recipe.evaluation.tasks.entities import entities, marks_entities
+from mlm_recipe.finetune.entities import entities, marks_entities
 
 
 def _info(kind: Any) -> Any:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, set_seed
 
-from mlm_recipe.config.command_options import FinetuneOptions
 from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
-from mlm_recipe.evaluation.tasks import probing
-from mlm_recipe.evaluation.tasks.encoding import Encoded, batches, for_each_label, sequences_of, vectors
-from mlm_recipe.evaluation.tasks.fitting import fit
-from mlm_recipe.evaluation.tasks.loading import Example, Task
-from mlm_recipe.evaluation.tasks.task_models import decoded, last_layer, task_class, task_config, task_outputs
+from mlm_recipe.finetune import probing
+from mlm_recipe.finetune.encoding import Encoded, batches, for_each_label, sequences_of, vectors
+from mlm_recipe.finetune.fitting import fit
+from mlm_recipe.finetune.loading import Example, Task
+from mlm_recipe.finetune.task_models import decoded, last_layer, task_class, task_config, task_outputs
 from mlm_recipe.machine import world_size
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import longest_sequence, shape_of
@@ -87,7 +87,7 @@ class TaskFitter:
         return self._scores(self.task.by_example(itertools.repeat(guess)))
 
     def _scores(self, guesses: list[list[Any]]) -> dict[str, float]:
-        from mlm_recipe.evaluation.tasks.metrics import task_scores  # it needs `evaluate` and `datasets`
+        from mlm_recipe.finetune.metrics import task_scores  # it needs `evaluate` and `datasets`
 
         return task_scores(self.task.kind, guesses, [example.labels for example in self.task.held_out])
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlm_recipe.config.command_options import FinetuneOptions
+from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.corpus.readers.hub_splits import load_splits
 from mlm_recipe.corpus.readers.labelled import read_records
 from mlm_recipe.corpus.readers.locating import HELD_OUT_SPLITS, find_files

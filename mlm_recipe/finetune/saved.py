@@ -2,9 +2,10 @@
 
 from mlm_recipe.files import read_json, user_path
 from mlm_recipe.messages import RecipeError
+from mlm_recipe.run_outputs import TASK_FILE
 
 TASK_VERSION = 1
-TASK_FILE, PREDICTIONS_FILE = "task_results.json", "predictions.jsonl"
+PREDICTIONS_FILE = "predictions.jsonl"
 
 
 def trained_columns(model: str) -> list[str]:

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from mlm_recipe.corpus.tokenization.tokenizer import as_text
-from mlm_recipe.evaluation.tasks.finetuning import Fit, TaskFitter
-from mlm_recipe.evaluation.tasks.predicting import prediction
-from mlm_recipe.evaluation.tasks.saved import PREDICTIONS_FILE, TASK_FILE, TASK_VERSION
 from mlm_recipe.files import filling, read_json, write_json, write_text
+from mlm_recipe.finetune.card import render_task_card
+from mlm_recipe.finetune.finetuning import Fit, TaskFitter
+from mlm_recipe.finetune.predicting import prediction
+from mlm_recipe.finetune.saved import PREDICTIONS_FILE, TASK_FILE, TASK_VERSION
 from mlm_recipe.messages import log
 from mlm_recipe.models.exporting import finish_stock_folder
 from mlm_recipe.models.portability import version_4_trouble
-from mlm_recipe.publishing.card import render_task_card
 
 
 def save_task_model(folder: Path, fitter: TaskFitter, fit: Fit) -> None:

@@ -13,7 +13,7 @@ from transformers import (
     AutoModelForTokenClassification,
 )
 
-from mlm_recipe.evaluation.tasks.encoding import Encoded, at_labels, padded_inputs
+from mlm_recipe.finetune.encoding import Encoded, at_labels, padded_inputs
 from mlm_recipe.messages import RecipeError
 
 PROBLEM_TYPES = {

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from mlm_recipe.config.command_options import FinetuneOptions
+from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.evaluation.summaries import summarised
-from mlm_recipe.evaluation.tasks.analysis import Guesses, by_class, confusions, paired_gain
-from mlm_recipe.evaluation.tasks.finetuning import Fit, TaskFitter
-from mlm_recipe.evaluation.tasks.linear_control import linear_guesses
-from mlm_recipe.evaluation.tasks.loading import Task
-from mlm_recipe.evaluation.tasks.metrics import task_scores
+from mlm_recipe.finetune.analysis import Guesses, by_class, confusions, paired_gain
+from mlm_recipe.finetune.finetuning import Fit, TaskFitter
+from mlm_recipe.finetune.linear_control import linear_guesses
+from mlm_recipe.finetune.loading import Task
+from mlm_recipe.finetune.metrics import task_scores
 from mlm_recipe.messages import log
 
 

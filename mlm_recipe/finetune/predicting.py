@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 from tokenizers.pre_tokenizers import BertPreTokenizer
 from torch import Tensor
 
-from mlm_recipe.config.command_options import FinetuneOptions, PredictOptions
 from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.config.task_options import FinetuneOptions, PredictOptions
 from mlm_recipe.corpus.readers.decoding import tidy
 from mlm_recipe.corpus.readers.formats import DOCUMENT_READERS, RECORD_READERS, detect_format
 from mlm_recipe.corpus.readers.labelled import read_records
 from mlm_recipe.corpus.readers.records import SAMPLED_RECORDS, USUAL_COLUMNS, named_column
 from mlm_recipe.corpus.readers.text_files import plain_documents
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
-from mlm_recipe.evaluation.tasks.encoding import for_each_label, sequences_of
-from mlm_recipe.evaluation.tasks.entities import entities, marks_entities
-from mlm_recipe.evaluation.tasks.records import LABELS, text_columns
-from mlm_recipe.evaluation.tasks.saved import trained_columns
-from mlm_recipe.evaluation.tasks.task_models import decoded, kind_of, task_class, task_outputs
+from mlm_recipe.finetune.encoding import for_each_label, sequences_of
+from mlm_recipe.finetune.entities import entities, marks_entities
+from mlm_recipe.finetune.records import LABELS, text_columns
+from mlm_recipe.finetune.saved import trained_columns
+from mlm_recipe.finetune.task_models import decoded, kind_of, task_class, task_outputs
 from mlm_recipe.messages import RecipeError, count, log
 from mlm_recipe.models.backbones import longest_sequence
 from mlm_recipe.models.pretrained import load_stock, stored_config

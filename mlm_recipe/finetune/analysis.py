@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from mlm_recipe.evaluation.tasks.entities import entities
-from mlm_recipe.evaluation.tasks.loading import Task
+from mlm_recipe.finetune.entities import entities
+from mlm_recipe.finetune.loading import Task
 
 RESAMPLES, CONFIDENCE, CONFUSIONS = 500, 0.95, 5
 Guesses = Sequence[Sequence[Any]]  # for each held-out example, one for each of its labels

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mlm_recipe.config.command_options import FinetuneOptions
+from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.corpus.readers.decoding import tidy
 from mlm_recipe.corpus.readers.records import SAMPLED_RECORDS, named_column
 from mlm_recipe.corpus.shards import text_hash
-from mlm_recipe.evaluation.tasks.labels import (
+from mlm_recipe.finetune.labels import (
     Label,
     are_flags,
     is_minus_one_a_label,
@@ -19,7 +19,7 @@ from mlm_recipe.evaluation.tasks.labels import (
     task_kind,
     usual_spellings,
 )
-from mlm_recipe.evaluation.tasks.records import Placed, find_columns, task_records
+from mlm_recipe.finetune.records import Placed, find_columns, task_records
 from mlm_recipe.messages import RecipeError, count, log
 
 

@@ -1,0 +1,73 @@
+"""The flags of `finetune` and `predict`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mlm_recipe.config.recipe import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneOptions:
+    train_files: list[str] | None = option(None, "JSON, CSV, TSV, Parquet, CoNLL or CoNLL-U.", section="Task")
+    eval_files: list[str] | None = option(None, "Examples to score on. Without them, a tenth is held out.")
+    dataset_name: str | None = option(None, "A Hub data set, or a GLUE task such as mrpc.")
+    dataset_config_name: str | None = option(None, "The data set's configuration.")
+    dataset_revision: str | None = option(None, "Its branch, tag or commit.")
+    train_split: str | None = option(None, "Its split to train on, or a slice such as 'train[:10%]'.")
+    eval_split: str | None = option(
+        None, "Its split or slice to score on. Validation, or else test, if unset."
+    )
+    task: Literal["auto", "classification", "multi_label", "regression", "tagging"] = option(
+        "auto", "auto goes by the labels."
+    )
+    text_column: str | None = option(None, "The text, or the list of words. Found for you where it is clear.")
+    text_pair_column: str | None = option(None, "The second text of a pair.")
+    label_column: str | None = option(
+        None, "The label. In CoNLL its number from 1; in CoNLL-U upos if unset."
+    )
+    label_names: list[str] | None = option(None, "Names for labels that are numbers, from 0 on.")
+    minus_one: Literal["auto", "label", "unlabelled"] = option(
+        "auto", "What -1 means. auto: a label only beside other negative ones, or beside 1 alone."
+    )
+    encoding: str | None = option(None, "Encoding of files with no byte-order mark. UTF-8 if unset.")
+    max_train_samples: int | None = option(None, "Train on a fixed sample of this many.", least=1)
+    max_eval_samples: int | None = option(None, "Score on a fixed sample of this many.", least=1)
+    max_seq_length: int = option(128, "Longer texts are cut; longer tagged sentences are split.", least=8)
+
+    mode: Literal["full", "probe"] = option(
+        "full", "Train all weights, or only a linear layer on the frozen encoder.", section="Training"
+    )
+    seeds: int = option(3, "Repeats, for the mean and the standard deviation.", least=1)
+    seed: int = option(0, "The first of them.", least=0, below=2**31)
+    baseline: str | None = option(None, "Another model, to fit to the same examples and compare with.")
+    controls: bool = option(True, "Also score the same model untrained, which doubles the time.")
+    num_train_epochs: float | None = option(
+        None, "Of full fine-tuning. If unset, 3, or up to 20 where that makes 400 steps.", above=0
+    )
+    learning_rate: float | None = option(
+        None, "Of full fine-tuning. Follows the model's width if unset.", above=0
+    )
+    per_device_train_batch_size: int = option(32, "Examples in a step.", least=1)
+    precision: Literal["auto", "fp32", "bf16"] = option("auto", "auto takes bf16 where it is fast.")
+    use_cpu: bool = option(False, "Even if there is a GPU.")
+
+    output_dir: str | None = option(None, "Save the task model in this new folder.", section="Saving")
+    language: str | None = option(None, "A code such as de, for its card. The encoder's if unset.")
+    license: str | None = option(None, "Such as apache-2.0, for its card.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions:
+    files: list[str] | None = option(
+        None, "Files, folders or globs: text, JSON, CSV, Parquet, CoNLL or FASTA."
+    )
+    text_column: str | None = option(
+        None, "The text, or the list of words. As in training, where it is there."
+    )
+    text_pair_column: str | None = option(None, "The second text of a pair.")
+    document_separator: Literal["line", "blank_line", "file"] = option(
+        "line", "What ends a text in a text file."
+    )
+    encoding: str | None = option(None, "Encoding of files with no byte-order mark. UTF-8 if unset.")
+    per_device_eval_batch_size: int = option(64, "Texts in a batch.", least=1)
+    use_cpu: bool = option(False, "Even if there is a GPU.")
