@@ -71,8 +71,8 @@ bench: $(INSTALLED) ## Race the stock script, and with DATA score runs on real t
 gpu-check: ## Run the GPU's tests and race the stock Trainer, in under 8 minutes; it installs nothing
 	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
-docs: $(INSTALLED) ## Write docs/keys.md from the options
-	$(BIN)/python -m mlm_recipe.config.reference > docs/keys.md
+docs: $(INSTALLED) ## Write docs/keys.md from the commands and the options
+	$(BIN)/python -m docs.reference > docs/keys.md
 
 lint: $(INSTALLED) ## Check style and types
 	$(BIN)/ruff check .

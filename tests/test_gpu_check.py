@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -43,7 +44,7 @@ def job(_, fate):
     if fate == "raises":
         raise RuntimeError("no kernel")
     if fate == "dies":
-        os.abort()
+        os.kill(os.getpid(), signal.SIGKILL)  # pytest would print the stack of one that aborted
     time.sleep(60 * (fate == "hangs"))
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForMaskedLM
 
+from docs.reference import COMMON_KEYS, keys_page
 from mlm_recipe.cli import COMMANDS
-from mlm_recipe.config.reference import keys_page
+from mlm_recipe.config.recipe import OPTIONS
 from mlm_recipe.finetune import probing
 from tests.finetune.test_finetune import write_task
 from tests.helpers import ROOT
@@ -26,6 +27,7 @@ PAGES = [
         for name in re.findall(r"\((docs/\S+\.md)\)", README.read_text("utf-8").partition("## Manual")[2])
     ),
 ]
+MOST_WORDS = 16_000
 BUDGET = "--max_tokens 600 --global_batch_size 2 --max_eval_samples 4 --precision fp32"
 QUICKER = {
     "train": BUDGET,
@@ -45,9 +47,14 @@ def test_the_readme_lists_every_page():
 
 def test_the_page_of_keys_is_current():
     assert (ROOT / "docs/keys.md").read_text("utf-8") == keys_page(), "run 'make docs'"
+    assert set(COMMON_KEYS) <= OPTIONS.keys()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manual_is_short():
+    assert sum(len(page.read_text("utf-8").split()) for page in PAGES) < MOST_WORDS
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_a_pages_links_and_make_targets_exist(page):
     text = page.read_text("utf-8")
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
@@ -79,11 +86,10 @@ def write_stand_ins(speeches, tokenizer):
         "some_news.txt": texts[120],
         "russian.txt": "".join(lines("абвгде ")),
         "chinese.jsonl": "".join(json.dumps({"text": line}) + "\n" for line in lines("中文学习天气。")),
-        "proteins.faa": "".join(lines("ACDEFGHIK", ">protein\n")),
         "blimp/pairs.jsonl": json.dumps({"sentence_good": "We are here.", "sentence_bad": "We is here."}),
         "train.csv": table(0),
         "dev.csv": table(40),
-        "contracts.yaml": blocks(ROOT / "docs/recipes.md", "yaml")[0],
+        "contracts.yaml": blocks(ROOT / "docs/pretrain.md", "yaml")[0],
     }
     for name, text in files.items():
         Path(name).write_text(text, "utf-8")
@@ -108,18 +114,17 @@ def test_the_commands_and_programs_run_in_order_in_one_folder(
     write_stand_ins(speeches, trained_tokenizers["bpe"])
     assert command("train", "quickstart", *BUDGET.split(), train_files="my_texts").code == 0
     used = set()
-    for page in PAGES:
+    for page in (page for page in PAGES if page.name != "contributing.md"):  # its example has its own test
         script = re.sub(r"\\\n|--max_(seconds|tokens) \S+", "", "".join(blocks(page, "sh")))
         for line in re.findall(r"(?m)^mlm-recipe (.*)", script):
             words = shlex.split(line, comments=True)
-            if not any(word.startswith("runs/study-") for word in words):  # those take half an hour to make
-                quicker = QUICKER.get(words[0], "").split()
-                if "--resume_from_checkpoint" in words:
-                    first = min(Path(words[2]).parent.glob("checkpoint-*"))
-                    words, quicker = [*words[:2], first, *words[3:]], ["--max_steps=12", "--decay_steps=2"]
-                outcome = command(*words, *quicker)
-                assert outcome.code == 0, f"{page.name}: {line}\n{outcome.err}"
-                used.add(words[0])
+            quicker = QUICKER.get(words[0], "").split()
+            if "--resume_from_checkpoint" in words:
+                first = min(Path(words[2]).parent.glob("checkpoint-*"))
+                words, quicker = [*words[:2], first, *words[3:]], ["--max_steps=12", "--decay_steps=2"]
+            outcome = command(*words, *quicker)
+            assert outcome.code == 0, f"{page.name}: {line}\n{outcome.err}"
+            used.add(words[0])
         program = "\n".join(blocks(page, "python"))
         exec(re.sub(r"max_seconds=\d+", "max_tokens=600, global_batch_size=2, precision='fp32'", program), {})
     assert used == set(COMMANDS)
