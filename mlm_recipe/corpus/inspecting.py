@@ -6,7 +6,7 @@ from typing import Any
 
 from mlm_recipe.corpus.boundaries.sentences import chosen_rules
 from mlm_recipe.corpus.splitting import CorpusSplit, SplitSource
-from mlm_recipe.corpus.tokenization.dropped import dropped_characters
+from mlm_recipe.corpus.tokenization.coverage import dropped_characters, stripped_share
 from mlm_recipe.messages import count
 
 SAMPLED_DOCUMENTS, SAMPLED_CHARACTERS, SHOWN_CHARACTERS = 200, 2000, 200
@@ -16,7 +16,9 @@ FEW_DOCUMENTS, MANY_LINES, COMMON_SHARE = 20, 100, 0.005
 def inspect_text(corpus_split: CorpusSplit, tokenizer: Any) -> dict[str, Any]:
     first = corpus_split.sources[0]
     source, recipe = first.source, first.source.recipe
-    sample = [text[:SAMPLED_CHARACTERS] for text in first.shards[0].documents()[:SAMPLED_DOCUMENTS]]
+    documents = first.shards[0].documents()
+    sample = [text[:SAMPLED_CHARACTERS] for text in documents[:SAMPLED_DOCUMENTS]]
+    spread = [text[:SAMPLED_CHARACTERS] for text in documents[:: max(1, len(documents) // SAMPLED_DOCUMENTS)]]
     dropped_share, dropped = dropped_characters(sample, tokenizer)
     counted = [each for source in corpus_split.sources for each in source.findings.items()]
     counted += [
@@ -35,6 +37,7 @@ def inspect_text(corpus_split: CorpusSplit, tokenizer: Any) -> dict[str, Any]:
         "sentence_rules": chosen_rules(sample, recipe.language, recipe.recipe_version),
         "dropped_share": dropped_share,
         "dropped_characters": dropped,
+        "stripped_share": stripped_share(tokenizer, spread),
         "duplicate_documents": corpus_split.duplicates,
         "is_deduplicated": recipe.deduplicate,
         "documents_also_held_out": corpus_split.leaked,

@@ -103,6 +103,12 @@ def troubles(stats: dict[str, Any], is_tokenizer_given: bool) -> Iterator[str]:
             f"{' '.join(stats['dropped_characters'])}. --tokenizer_type bpe, with no tokenizer_name, "
             "trains one that keeps them."
         )
+    if (stripped := stats.get("stripped_share", 0)) > WORRYING["unknown_share"]:
+        yield (
+            f"The tokenizer strips marks: {stripped:.0%} of the letters lose one, so words that differ only "
+            "by their marks become the same. --tokenizer_type wordpiece, with no tokenizer_name, trains a "
+            "new tokenizer that keeps them."
+        )
     if "pieces_per_word" in worries and is_tokenizer_given:
         yield (
             f"The tokenizer cuts a word into {stats['pieces_per_word']:.1f} pieces on average, so it may not "

@@ -64,7 +64,15 @@ def test_trained_tokenizers_keep_marks_after_a_reload(kind):
     tokenizer = AutoTokenizer.from_pretrained("saved")
     assert tokenizer.decode(tokenizer(text).input_ids, skip_special_tokens=True) == text
     assert len(set(tokenizer(text, add_special_tokens=False).word_ids())) == len(text.split())
-    assert tokenizer.unk_token_id not in tokenizer("น้ำแข็ง" * 500).input_ids or kind == "wordpiece"
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "character"])
+def test_a_long_run_with_no_space_is_not_unknown(kind):
+    text = "น้ำแข็ง" * 500
+    train_tokenizer([text], kind, 400, True).save_pretrained("saved")
+    tokenizer = AutoTokenizer.from_pretrained("saved")
+    ids = tokenizer(text, add_special_tokens=False).input_ids
+    assert "".join(tokenizer.decode(ids).split()) == text
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,0 +1,60 @@
+"""What a tokenizer loses of a text with no sign, not even an unknown token: characters, and marks."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+
+def dropped_characters(texts: Iterable[str], tokenizer: Any) -> tuple[float, str]:
+    """Their share of all but white space, and the commonest of them."""
+    text = "".join("".join(texts).split())
+    added = sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
+    seen = Counter(re.sub("|".join(map(re.escape, added)), "", text) if added else text)
+    if not seen:
+        return 0.0, ""
+    # A bare space does not count, since some tokenizers put one before any text.
+    pieces = {character: tokenizer.tokenize(character) for character in seen}
+    lost = [character for character, _ in seen.most_common() if not set(pieces[character]) - {"▁", "Ġ"}]
+    return sum(seen[character] for character in lost) / len(text), "".join(lost[:8])
+
+
+def stripped_share(tokenizer: Any, texts: Iterable[str]) -> float:
+    """The share of letters that lose an accent, a vowel sign or another mark, as が does in becoming か."""
+    seen = Counter(letter for text in texts for letter in _letters(text))
+    stripped = sum(times for letter, times in seen.items() if _loses_a_mark(letter, tokenizer))
+    return stripped / max(1, seen.total())
+
+
+def _letters(text: str) -> Iterator[str]:
+    """Each with the marks that follow it."""
+    letter = ""
+    for character in unicodedata.normalize("NFC", text) + " ":
+        if letter and _is_mark(character):
+            letter += character
+            continue
+        if letter:
+            yield letter
+        letter = character if character.isalpha() else ""
+
+
+def _is_mark(character: str) -> bool:
+    return unicodedata.category(character).startswith("M")
+
+
+def _loses_a_mark(letter: str, tokenizer: Any) -> bool:
+    """Whether it gets the same tokens with one of its marks as without."""
+
+    def ids(text: str) -> list[int]:
+        return list(tokenizer.encode(unicodedata.normalize("NFC", text), add_special_tokens=False))
+
+    parts = unicodedata.normalize("NFD", letter)
+    marks = list(filter(_is_mark, parts))
+    if not marks:
+        return False
+    if tokenizer.unk_token_id in ids(parts):
+        parts = "a" + "".join(marks)  # an unknown letter hides what becomes of its marks
+    whole = ids(parts)
+    is_known = bool(whole) and tokenizer.unk_token_id not in whole
+    return is_known and any(ids(parts.replace(mark, "")) == whole for mark in marks)
