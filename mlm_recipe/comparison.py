@@ -13,6 +13,7 @@ from mlm_recipe.evaluation.scorer import Scorer
 from mlm_recipe.evaluation.summaries import Summary, is_clear, summarised, with_deviation
 from mlm_recipe.files import read_json, user_path, write_json
 from mlm_recipe.finetune.run_tasks import compared_tasks, finished_run_score
+from mlm_recipe.migrate import COMPARISON_VERSION
 
 SCORES_FILE = "scores.json"
 # From a run's results. Losses compare only between variants that are scored on the same targets.
@@ -37,7 +38,7 @@ class RunScorer:
             key = f"{text_hash(json.dumps([what, results['step']])):x}"
             if key not in kept:
                 kept[key] = work(*arguments)
-                write_json(folder / SCORES_FILE, {"format_version": 1, "scores": kept})
+                write_json(folder / SCORES_FILE, {"format_version": COMPARISON_VERSION, "scores": kept})
             return dict(kept[key])
 
         for name, task in self.tasks.items():

@@ -1,5 +1,6 @@
 """Writes that a crash cannot leave half done."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -156,6 +157,10 @@ def check_unused(folder: Path) -> None:
     if folder.is_dir() and any(folder.glob("[!.]*")):
         raise RecipeError(f"{folder} is not empty. Choose another --output_dir, or delete the folder.")
     check_writable(folder)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
 
 
 def checksum(path: Path) -> dict[str, int]:

@@ -73,7 +73,7 @@ def pretrain(
             model, tokenizer = run.checkpointing.whole_model, run.trainer.processing_class
             run.load_best()
             results = run.results()
-            if plan.recipe.recipe_version > 1 and not plan.recipe.model_name_or_path:
+            if not plan.recipe.model_name_or_path:
                 tokenizer.model_max_length = working_length(model, run.corpus, plan.recipe)
             if plan.recipe.ready_for_finetuning:
                 ready_for_finetuning(model)
@@ -100,8 +100,11 @@ class Pretraining:
         if request.mined_words is None and not group.first(lambda: self._mines_words(request)):
             self.checked = self.checked._replace(recipe=self.checked.recipe.replace(mined_words=0))
             request.mine_no_words()
+        own = agreed_checkpoint(folder.path, group)
+        if own and (stored := group.first(lambda: folder.stored)):
+            group.each(lambda: request.go_on_from(stored["prepared"], own.folder))
         self.corpus = request.prepare(group)
-        if len(set(group.gather(self.corpus.stats["token_digest"]))) > 1:
+        if len(set(group.gather((self.corpus.stats["token_digest"], self.corpus.folder.name)))) > 1:
             raise group.shared_error("The machines do not have the same text and tokenizer. Copy them again.")
         self.data = group.each(lambda: self._data(self.checked.recipe))
         if (recipe.tasks or recipe.load_best_model_at_end) and not any(x.weight for x in self.data.held_out):
@@ -110,7 +113,7 @@ class Pretraining:
                 "--eval_files, or a larger --validation_split_percentage."
             )
         self.started = time.monotonic()
-        self.checkpoint: Checkpoint | None = self._starting_checkpoint()
+        self.checkpoint: Checkpoint | None = self._starting_checkpoint(own)
 
     def _mines_words(self, request: CorpusRequest) -> bool:
         """A run that goes on keeps its tokenizer, whatever its budget is now."""
@@ -122,8 +125,8 @@ class Pretraining:
             log.info("This run is too short to learn new words, so none are mined.")
         return can_learn
 
-    def _starting_checkpoint(self) -> Checkpoint | None:
-        recipe, own = self.checked.recipe, agreed_checkpoint(self.folder.path, self.group)
+    def _starting_checkpoint(self, own: Checkpoint | None) -> Checkpoint | None:
+        recipe = self.checked.recipe
         if own is None and recipe.resume_from_checkpoint:
             return self.group.each(lambda: parent_checkpoint(recipe, self.corpus))
         return own
@@ -131,7 +134,7 @@ class Pretraining:
     def _data(self, recipe: Recipe) -> RunData:
         """An adapted model with no general text is scored on English, as its own tokenizer reads that."""
         general, own = None, self.checked.trained_tokenizer
-        if own is not None and recipe.recipe_version > 1 and not recipe.general_files:
+        if own is not None and not recipe.general_files:
             if extends(self.corpus.tokenizer, own) and (general := english_sample(own)):
                 log.info("With no general_files, forgetting is measured on a few English speeches.")
             else:
@@ -169,9 +172,7 @@ class Pretraining:
         recipe, corpus, resumed = plan.recipe, self.corpus, self.checkpoint
         origin = self.checked.trained_tokenizer, resumed and resumed.folder
         model = self.group.each(lambda: starting_model(recipe, corpus, *origin))
-        self.group.first(
-            lambda: self.folder.claim(recipe, corpus.stats["token_digest"], corpus.sentence_rules)
-        )
+        self.group.first(lambda: self.folder.claim(recipe, corpus.stats["token_digest"], corpus.folder.name))
         self.group.first(lambda: keep_parent_records(recipe, corpus))
         tokenizer = copy.copy(corpus.tokenizer)
         if not recipe.model_name_or_path:
@@ -214,4 +215,5 @@ class Pretraining:
                     raise
                 plan, run = smaller_plan(plan), None
             release_memory()
-            self.started, self.checkpoint = time.monotonic(), self._starting_checkpoint()
+            self.started = time.monotonic()
+            self.checkpoint = self._starting_checkpoint(agreed_checkpoint(self.folder.path, self.group))

@@ -10,6 +10,7 @@ from typing import Any, Protocol, Self
 
 from filelock import FileLock, Timeout
 
+from mlm_recipe import migrate
 from mlm_recipe.config.loading import dump_recipe
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.own_scheme import absolute_scheme, scheme_identity
@@ -19,14 +20,12 @@ from mlm_recipe.config.recipe import (
     PACKAGE_PREFIX,
     RECIPE_FILE,
     RUN_FILE,
-    VERSION_1,
     Recipe,
 )
-from mlm_recipe.files import check_writable, damaged, read_json, user_path, write_json, write_text
+from mlm_recipe.files import check_writable, read_json, user_path, write_json, write_text
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.run_outputs import METRICS_FILE, RESULTS_FILE, checkpoints_in, keep_finished, lost_output
 
-RUN_VERSION = 1
 FILE_KEYS = ("train_files", "eval_files", "general_files", "tasks")
 FOLDER_KEYS = (
     "dataset_name",
@@ -89,6 +88,9 @@ class CorpusIdentity(Protocol):
     @property
     def tokenizer_origin(self) -> str: ...
 
+    @property
+    def tokenizer_digests(self) -> set[str]: ...
+
 
 class RunFolder:
     """Only the main process reads, claims and writes it. `can_pack` says whether `packing` has any effect."""
@@ -124,15 +126,8 @@ class RunFolder:
             raise RecipeError(f"output_dir {self.path} is a file. Choose another --output_dir.")
         if not any(not entry.name.startswith(".") for entry in self.path.iterdir()):
             return None
-        if not (self.path / RUN_FILE).is_file():
+        if not (self.path / RUN_FILE).is_file() or (stored := migrate.run_record(self.path)) is None:
             raise RecipeError(f"{self.path} is not empty and holds no mlm-recipe run. {ADVICE}")
-        stored = read_json(self.path / RUN_FILE)
-        if not isinstance(stored, dict) or not isinstance(version := stored.get("format_version"), int):
-            raise RecipeError(f"{self.path} is not empty and holds no mlm-recipe run. {ADVICE}")
-        if version > RUN_VERSION:
-            raise RecipeError(f"{self.path} was written by a newer mlm-recipe. Upgrade to open it.")
-        if not all(isinstance(stored.get(part), dict) for part in ("corpus", "asked", "chosen")):
-            raise damaged(self.path / RUN_FILE)
         differences = self._differences(stored)
         if differences and self._holds_work():
             raise RecipeError(f"{self.path} holds another run: {'; '.join(differences)}. {ADVICE}")
@@ -145,7 +140,7 @@ class RunFolder:
             for part, digest in parts.items()
             if stored["corpus"].get(part, digest if part == STREAMED_TEXT else "") != digest
         ]
-        defaults = Recipe().experiment() | VERSION_1  # for keys newer than the run
+        defaults = Recipe().experiment()  # for keys newer than the run
         for key, value in self.asked.items():
             # A key that was chosen for the run may be left unset again, or set to what was chosen.
             before = [stored[record].get(key, defaults.get(key)) for record in ("asked", "chosen")]
@@ -157,7 +152,7 @@ class RunFolder:
                 found.append(f"{key} was {json.dumps(before[1])} and is now {json.dumps(value)}")
         # Loading a tokenizer takes seconds, so it is done only where the answer depends on it.
         is_in_doubt = stored.get("tokenizer_origin") != self.corpus.tokenizer_origin and not found
-        if is_in_doubt and stored["corpus"].get("tokenizer") != self.corpus.fingerprint["tokenizer"]:
+        if is_in_doubt and stored["corpus"].get("tokenizer") not in self.corpus.tokenizer_digests:
             found.append("the tokenizer differs")
         return found
 
@@ -221,7 +216,7 @@ class RunFolder:
             if key in OPTIONS.keys() - {"masking", *BUDGET_KEYS * self.has_new_budget}
         }
 
-    def claim(self, chosen: Recipe, token_digest: str, sentence_rules: list[int]) -> None:
+    def claim(self, chosen: Recipe, token_digest: str, prepared: str) -> None:
         if self.lock.is_locked:  # after running out of memory
             return
         self.path.mkdir(parents=True, exist_ok=True)
@@ -237,20 +232,20 @@ class RunFolder:
         if self.stored and checkpoints_in(self.path) and self.stored.get("token_digest") != token_digest:
             raise RecipeError(
                 f"The text now gives other tokens than {self.path} was trained on, though no file has "
-                "changed. Restore the prepared corpus, or the version of tokenizers that made it."
+                "changed. Restore the prepared corpus, or the releases of mlm-recipe and "
+                "tokenizers that made it."
             )
         for leftover in self.path.glob(".*.partial/"):
             shutil.rmtree(leftover, ignore_errors=True)
         if self.stored and checkpoints_in(self.path):
-            self._take_up(self.stored, chosen, sentence_rules)
-        self._record(chosen, token_digest, sentence_rules)
+            self._take_up(self.stored, chosen, prepared)
+        self._record(chosen, token_digest, prepared)
 
-    def _take_up(self, stored: dict[str, Any], chosen: Recipe, sentence_rules: list[int]) -> None:
-        if chosen.pair_task != "none" and sentence_rules != stored.get(
-            "sentence_rules", [1] * len(sentence_rules)
-        ):
+    def _take_up(self, stored: dict[str, Any], chosen: Recipe, prepared: str) -> None:
+        is_read_anew = chosen.streaming or prepared != stored["prepared"]
+        if chosen.pair_task != "none" and stored["has_other_sentences"] and is_read_anew:
             log.warning(
-                "This text's sentences were found wrongly before, so from here on its pairs are other ones."
+                "Sentences are found better than when this run began, so its pairs are now other ones."
             )
         if self.has_new_budget:
             before, now = (_describe(each) for each in (_budget_in(stored["chosen"]), self.recipe.budget))
@@ -262,16 +257,20 @@ class RunFolder:
                 )
         (self.path / RESULTS_FILE).unlink(missing_ok=True)
 
-    def _record(self, chosen: Recipe, token_digest: str, sentence_rules: list[int]) -> None:
+    def _record(self, chosen: Recipe, token_digest: str, prepared: str) -> None:
         budget = {key: self.asked[key] for key in BUDGET_KEYS * self.has_new_budget}
         asked = self.stored["asked"] | budget if self.stored else self.asked
+        before = self.stored or {}
         record = {
-            "format_version": RUN_VERSION,
+            "format_version": migrate.RUN_VERSION,
+            # Whose defaults fill what the command leaves out, when it is given again.
+            "recipe_version": before.get("recipe_version", migrate.RECIPE_VERSION),
             "id": self.run_id,
             "corpus": self.corpus.fingerprint | self._starting_model,
             "tokenizer_origin": self.corpus.tokenizer_origin,
             "token_digest": token_digest,
-            "sentence_rules": sentence_rules,
+            "prepared": prepared,
+            "has_other_sentences": before.get("prepared") == prepared and before["has_other_sentences"],
             "asked": asked,
             "chosen": _experiment(chosen),
         }

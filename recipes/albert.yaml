@@ -9,11 +9,11 @@
 #   shortened on purpose.
 # - LAMB corrects Adam's bias, as in its own paper.
 
-recipe_version: 1
 tokenizer_type: unigram
 vocab_size: 30000
 lowercase: true
 max_seq_length: 512
+start_at_sentences: false
 
 model_type: albert
 model_config:
@@ -28,6 +28,7 @@ model_config:
   initializer_range: 0.02
 attention_init: stock
 embedding_init: stock
+ready_for_finetuning: false
 
 pair_task: sop
 masking: ngram
@@ -35,6 +36,7 @@ mlm_probability: 0.15  # split 80/10/10, the default
 softmax_candidates: 0
 
 max_steps: 125_000
+epoch_limit: 0
 global_batch_size: 4096
 optim: lamb
 learning_rate: 1.76e-3

@@ -8,11 +8,11 @@
 #   true one's. No pairs are shortened on purpose, and no cap lowers the number of targets.
 # - Adam corrects its bias, as PyTorch's does.
 
-recipe_version: 1
 tokenizer_type: wordpiece
 vocab_size: 30522
 lowercase: true
 max_seq_length: 512
+start_at_sentences: false
 seq_length_phases: {128: 0.9}
 
 model_type: bert
@@ -27,6 +27,7 @@ model_config:
   initializer_range: 0.02
 attention_init: stock
 embedding_init: stock
+ready_for_finetuning: false
 
 pair_task: nsp
 mlm_probability: 0.15  # split 80/10/10, the default
@@ -34,6 +35,7 @@ softmax_candidates: 0
 static_mask_copies: 10
 
 max_steps: 1_000_000
+epoch_limit: 0
 global_batch_size: 256
 optim: adamw_torch_fused
 learning_rate: 1e-4

@@ -9,10 +9,11 @@
 # - The tokenizer is trained on your text. For the original one, add --tokenizer_name openai-community/gpt2.
 # - Documents that share a sequence cannot attend to one another, and special tokens are not predicted.
 
-recipe_version: 1
 tokenizer_type: bpe
 vocab_size: 50257
+lowercase: false
 max_seq_length: 1024
+start_at_sentences: false
 
 model_type: gpt2
 model_config:
@@ -24,11 +25,13 @@ model_config:
   initializer_range: 0.02
 attention_init: stock
 embedding_init: stock
+ready_for_finetuning: false
 
 objective: clm
 softmax_candidates: 0
 
 max_tokens: 3e11
+epoch_limit: 0
 global_batch_size: 512
 optim: adamw_torch_fused
 learning_rate: 6e-4

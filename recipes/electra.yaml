@@ -10,11 +10,11 @@
 # - Special tokens are neither sampled nor judged.
 # - Adam corrects its bias, as PyTorch's does.
 
-recipe_version: 1
 tokenizer_type: wordpiece
 vocab_size: 30522
 lowercase: true
 max_seq_length: 128
+start_at_sentences: false
 
 model_type: electra
 model_config:
@@ -29,6 +29,7 @@ model_config:
   initializer_range: 0.02
 attention_init: stock
 embedding_init: stock
+ready_for_finetuning: false
 
 objective: rtd
 generator_size: 0.25
@@ -39,6 +40,7 @@ random_replace_prob: 0
 softmax_candidates: 0
 
 max_steps: 1_000_000
+epoch_limit: 0
 global_batch_size: 128
 optim: adamw_torch_fused
 learning_rate: 5e-4

@@ -10,10 +10,11 @@
 # - There is no dropout. The paper's is on the attention output alone, which the stock config cannot say.
 # - The tokenizer is trained on your text.
 
-recipe_version: 1
 tokenizer_type: bpe
 vocab_size: 50368
+lowercase: false
 max_seq_length: 1024
+start_at_sentences: false
 
 model_type: modernbert
 model_config:
@@ -27,14 +28,19 @@ model_config:
   local_attention: 128
   global_rope_theta: 10000.0
   local_rope_theta: 10000.0
+  norm_eps: 1e-5
+  mlp_dropout: 0.0
   initializer_range: 0.02
 attention_init: stock
 embedding_init: stock
+ready_for_finetuning: false
 
+pair_task: none
 mlm_probability: 0.3  # split 80/10/10, the default
 softmax_candidates: 0
 
 max_tokens: 1.7e12
+epoch_limit: 0
 global_batch_size: 4608
 optim: stable_adamw
 learning_rate: 8e-4

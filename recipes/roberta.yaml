@@ -8,10 +8,11 @@
 # - The tokenizer is trained on your text, and spells its special tokens as BERT does. For the
 #   original one, add --tokenizer_name FacebookAI/roberta-base.
 
-recipe_version: 1
 tokenizer_type: bpe
 vocab_size: 50265
+lowercase: false
 max_seq_length: 512
+start_at_sentences: false
 
 model_type: roberta
 model_config:
@@ -26,11 +27,14 @@ model_config:
   initializer_range: 0.02
 attention_init: stock
 embedding_init: stock
+ready_for_finetuning: false
 
+pair_task: none
 mlm_probability: 0.15  # split 80/10/10, the default
 softmax_candidates: 0
 
 max_steps: 500_000
+epoch_limit: 0
 global_batch_size: 8192
 optim: adamw_torch_fused
 learning_rate: 6e-4

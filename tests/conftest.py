@@ -6,7 +6,6 @@ import json
 import os
 import random
 from pathlib import Path
-from typing import NamedTuple
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may depend on a hub
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
@@ -43,10 +42,16 @@ def pytest_collection_finish():
     gc.enable()
 
 
-class Outcome(NamedTuple):
-    code: int
-    out: str
-    err: str
+class Outcome:
+    """A command must succeed, unless the test reads its `code` or asks how it `refuses`."""
+
+    def __init__(self, code, out, err):
+        self._code, self.out, self.err, self.is_unseen_failure = code, out, err, code != 0
+
+    @property
+    def code(self):
+        self.is_unseen_failure = False
+        return self._code
 
     @property
     def json(self):
@@ -74,6 +79,7 @@ def private_folders(tmp_path, monkeypatch):
 @pytest.fixture
 def command(capsys):
     """Runs the program in this process. Keyword arguments become flags."""
+    outcomes = []
 
     def run(*words, **flags):
         words = [str(word) for word in words]
@@ -85,9 +91,11 @@ def command(capsys):
             code = 0
         except SystemExit as stop:
             code = stop.code
-        return Outcome(code, *capsys.readouterr())
+        outcomes.append(Outcome(code, *capsys.readouterr()))
+        return outcomes[-1]
 
-    return run
+    yield run
+    assert [outcome.err for outcome in outcomes if outcome.is_unseen_failure] == []
 
 
 @pytest.fixture(scope="session")

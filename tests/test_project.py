@@ -4,8 +4,9 @@ import re
 
 from tests.helpers import ROOT
 
-STAGES = ["messages", "files", "machine", "config", "run_outputs", "run_folder", "corpus", "collation"]
-STAGES += ["models", "optim", "objectives", "planning", "training", "evaluation", "publishing", "finetune"]
+STAGES = ["messages", "files", "machine", "migrate", "config", "run_outputs", "run_folder", "corpus"]
+STAGES += ["collation", "models", "optim", "objectives", "planning", "training"]
+STAGES += ["evaluation", "publishing", "finetune"]
 STAGES += ["pretrain", "dry_run", "comparison", "api", "commands", "cli", "__main__"]
 
 
@@ -33,6 +34,20 @@ def test_imports_run_one_way():
     graphlib.TopologicalSorter(ours).prepare()  # raises on a circle
     early = (names for module, names in found.items() if stage(module) <= STAGES.index("config"))
     assert not {"torch", "transformers"} & {name.split(".")[0] for names in early for name in names}
+
+
+def test_only_the_migration_tests_a_stored_version():
+    """Other modules may write today's number down, but never branch on one or look anything up by it."""
+    version = re.compile(r"(recipe|format)_version|sentence_rules|(?<!FSDP)_VERSION\b")
+    found = []
+    for path in set((ROOT / "mlm_recipe").rglob("*.py")) - {ROOT / "mlm_recipe/migrate.py"}:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            asked = node if isinstance(node, ast.Compare) else None
+            for field in ("test", "slice", "subject"):
+                asked = getattr(node, field, asked)
+            if asked and version.search(ast.unparse(asked)):
+                found.append(f"{path.name}:{node.lineno}")
+    assert found == []
 
 
 def test_the_lowest_tested_versions_are_the_lowest_declared_ones():

@@ -1,4 +1,4 @@
-"""What version 1 of each format looks like on disk must open for ever. Never rewrite these fixtures."""
+"""What a release stored must open for ever. The fixtures are each release's own work: never remake them."""
 
 import json
 import shutil
@@ -6,51 +6,139 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForPreTraining
+from transformers import AutoModelForMaskedLM
 
 from tests.helpers import ROOT, logged, snapshot, weights
 from tests.training.test_resume import interrupt
 
 pytestmark = pytest.mark.trainer
 
+# A release's folder, a recipe in it, and that recipe's run.
+RUNS = [
+    ("v1", "recipe.yaml", "run"),
+    ("second-release", "recipe.yaml", "run"),
+    ("second-release", "version-1.yaml", "version-1-run"),
+]
 
-@pytest.fixture(autouse=True)
-def stored(private_folders):
-    shutil.copytree(ROOT / "tests/fixtures/v1", ".", dirs_exist_ok=True)
+
+def restore(release):
+    shutil.copytree(ROOT / "tests/fixtures" / release, ".", dirs_exist_ok=True)
 
 
-def test_a_prepared_corpus_is_reused(command):
+def read(*path):
+    return json.loads(Path(*path).read_text())
+
+
+@pytest.fixture(params=RUNS, ids="/".join)
+def stored(request):
+    """The recipe and its run."""
+    restore(request.param[0])
+    return request.param[1:]
+
+
+def test_a_prepared_corpus_is_reused(command, stored):
+    recipe, run = stored
+    outcome = command("prepare", recipe, "--json", output_dir="elsewhere")
+    assert "Reusing" in outcome.err and outcome.json["token_digest"] == read(run, "run.json")["token_digest"]
+
+
+def test_a_damaged_corpus_with_no_checksum_is_not_reused(command):
+    restore("v1")
+    [ids] = Path("cache").glob("*/0/train/ids.bin")
+    ids.write_bytes(b"\5\0" * (ids.stat().st_size // 2))
     outcome = command("prepare", "recipe.yaml", "--json")
-    assert "Reusing" in outcome.err
-    assert outcome.json["token_digest"] == json.loads(Path("run/run.json").read_text())["token_digest"]
+    assert "Reusing" not in outcome.err
+    assert outcome.json["token_digest"] == read("run/run.json")["token_digest"]
 
 
-def test_a_finished_run_is_recognised_and_loads(command):
-    before = snapshot("run")
-    assert "already finished" in command("train", "recipe.yaml").err and snapshot("run") == before
-    assert "already finished" in command("train", "run/recipe.yaml", train_files="text.txt").err
-    for folder in ("run", "run/checkpoint-3"):
-        assert not AutoModelForPreTraining.from_pretrained(folder, output_loading_info=True)[1][
-            "missing_keys"
-        ]
+def test_a_finished_run_is_recognised_and_used(command, stored):
+    recipe, run = stored
+    before = snapshot(run)
+    for name in (recipe, f"{run}/recipe.yaml"):
+        outcome = command("train", name, "--json")
+        assert "already finished" in outcome.err and outcome.json == read(run, "all_results.json")
+    for folder in (run, f"{run}/checkpoint-3"):
+        assert not AutoModelForMaskedLM.from_pretrained(folder, output_loading_info=True)[1]["missing_keys"]
+    scores = command("evaluate", run, "--json").json
+    assert scores["eval_mlm_loss"] == pytest.approx(read(run, "all_results.json")["eval_mlm_loss"], rel=1e-3)
+    assert command("fill-mask", run, "the [MASK] opens.").code == 0
+    assert command("report", run, output="page.html").code == 0
+    assert snapshot(run) == before
 
 
-def test_an_interrupted_run_resumes_to_the_same_end(command):
-    expected = weights("run"), logged("run", "loss")
-    interrupt("run", 3)
-    assert "Resuming from run/checkpoint-3" in command("train", "recipe.yaml").err
-    torch.testing.assert_close(
-        weights("run"), expected[0], atol=1e-4, rtol=1e-3
-    )  # hardware rounds differently
-    assert logged("run", "loss") == pytest.approx(expected[1], rel=1e-4)
+@pytest.mark.parametrize("change", [None, "no version", "own recipe", "no cache"])
+def test_an_interrupted_run_resumes_to_the_same_end(command, stored, change):
+    recipe, run = stored
+    expected, losses, config = weights(run), logged(run, "loss"), read(run, "config.json")
+    if change == "no version":  # the first release asked for none
+        Path(recipe).write_text(Path(recipe).read_text().replace("recipe_version: 1\n", ""))
+    if change == "no cache":
+        shutil.rmtree("cache")
+    for _ in range(2):  # the second time from today's records
+        interrupt(run, 3)
+        outcome = command("train", f"{run}/recipe.yaml" if change == "own recipe" else recipe)
+        assert outcome.code == 0 and f"Resuming from {run}/checkpoint-3" in outcome.err, outcome.err
+        assert logged(run, "loss") == pytest.approx(losses, rel=1e-4)  # hardware rounds differently
+        torch.testing.assert_close(weights(run), expected, atol=1e-4, rtol=1e-3)
+    settings = [key for key in config if "eps" in key or "dropout" in key or key == "layer_types"]
+    assert [read(run, "config.json")[key] for key in settings] == [config[key] for key in settings]
 
 
-def metric_names(run):
-    lines = Path(run, "metrics.jsonl").read_text().splitlines()
-    entries = map(json.loads, [*lines, Path(run, "all_results.json").read_text()])
-    return {name for entry in entries for name in entry}
+def test_another_recipe_is_still_another_run(command, stored):
+    recipe, _ = stored
+    command("train", recipe, attention_init="stock").refuses("holds another run", "attention_init was")
 
 
-def test_a_new_run_logs_every_metric_that_the_stored_one_did(command):
-    command("train", "recipe.yaml", output_dir="again")
-    assert metric_names("run") - metric_names("again") == set()
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_a_checkpoint_is_branched_from(command, stored, has_cache):
+    _, run = stored
+    if not has_cache:
+        shutil.rmtree("cache")
+    flags = {"resume_from_checkpoint": f"{run}/checkpoint-3", "output_dir": "branch"}
+    assert command("train", **flags).code == 0
+    assert logged("branch", "loss")[6] == pytest.approx(logged(run, "loss")[6], rel=1e-4)
+    assert "already finished" in command("train", **flags).err
+
+
+def test_a_stored_recipe_repeats_its_run_and_its_metrics(command, stored):
+    def metric_names(folder):
+        lines = Path(folder, "metrics.jsonl").read_text().splitlines()
+        return {
+            name for entry in [*map(json.loads, lines), read(folder, "all_results.json")] for name in entry
+        }
+
+    _, run = stored
+    assert command("train", f"{run}/recipe.yaml", output_dir="again").code == 0
+    assert metric_names(run) - metric_names("again") == set()
+    assert read("again/run.json")["token_digest"] == read(run, "run.json")["token_digest"]
+
+
+def test_a_comparison_gives_a_variants_first_defaults_to_its_further_seeds(command):
+    restore("second-release")
+    shutil.copytree("version-1-run", "out/first/seed-42")
+    Path("first.yaml").write_text(Path("version-1.yaml").read_text().replace("recipe_version: 1\n", ""))
+    assert command("compare", "first.yaml", "recipe.yaml", seeds=2, output_dir="out").code == 0
+    assert "attention_init: neighbours" in Path("out/first/seed-43/recipe.yaml").read_text()
+    assert "attention_init: matching" in Path("out/recipe/seed-43/recipe.yaml").read_text()
+
+
+def test_a_task_model_predicts_what_it_did(command):
+    restore("second-release")
+    expected = [json.loads(line) for line in Path("task/predictions.jsonl").read_text().splitlines()]
+    found = command("predict", "task", files="held_out.jsonl").lines
+    assert [each["prediction"] for each in found] == [each["prediction"] for each in expected]
+    assert [each["score"] for each in found] == pytest.approx([each["score"] for each in expected], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("record", "words"),
+    [
+        ("run/run.json", ["train", "recipe.yaml"]),
+        ("run/checkpoint-6/checkpoint.json", ["train", "recipe.yaml", "--max_steps", 8]),
+        ("task/task_results.json", ["predict", "task", "--files", "held_out.jsonl"]),
+    ],
+)
+def test_what_a_newer_release_stored_is_refused(command, record, words):
+    restore("second-release")
+    Path(record).write_text(json.dumps(read(record) | {"format_version": 99}))
+    command(*words).refuses("newer mlm-recipe", "Upgrade")

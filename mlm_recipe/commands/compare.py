@@ -18,14 +18,13 @@ from mlm_recipe.evaluation.variants import budget_of, folder_name, variants
 from mlm_recipe.files import read_json, write_json, write_text
 from mlm_recipe.machine import world_size
 from mlm_recipe.messages import RecipeError, count, log
+from mlm_recipe.migrate import COMPARISON_VERSION, begun_with
 from mlm_recipe.planning.shapes import can_pack
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import REPORT_FILE, render_report
 from mlm_recipe.run_folder import RunFolder
 from mlm_recipe.training.checking import check_run
 from mlm_recipe.training.process_settings import borrowed_torch
-
-COMPARISON_VERSION = 1
 
 
 def compare(
@@ -38,6 +37,9 @@ def compare(
     found = variants(recipes, options.vary or [], keys)
     folder = next(iter(found.values())).folder
     _check_folder(folder)
+    for label, recipe in found.items():  # all seeds of a variant mean what its first one did
+        if stated := begun_with(_seeded(recipe, folder / folder_name(label), 0).folder):
+            found[label] = variants(recipes, options.vary or [], stated | keys)[label]
     # Seed by seed, so that a machine's drift falls on all variants alike.
     runs = [
         (label, _seeded(recipe, folder / folder_name(label), n))
@@ -80,7 +82,7 @@ def _check_folder(folder: Path) -> None:
         raise RecipeError(f"{folder} holds a run. Choose another --output_dir for the comparison.")
     ours: tuple[str, ...] = ()
     with suppress(OSError, ValueError, AttributeError):
-        if {"format_version", "variants"} <= read_json(folder / "comparison.json").keys():
+        if {"variants", "findings"} <= read_json(folder / "comparison.json").keys():
             ours = ("comparison.json", "comparison.md", REPORT_FILE)
     for entry in sorted(folder.glob("[!.]*")):
         if entry.name not in ours and not (

@@ -37,11 +37,7 @@ def _report(stats: dict[str, Any]) -> Iterator[str]:
         "Documents": f"{stats['documents']:,}, of which {stats['held_out_documents']:,} held out",
         "Tokens": f"{stats['tokens']:,}, of which {stats['held_out_tokens']:,} held out",
         "Unknown tokens": f"{stats['unknown_share']:.2%}"
-        + (
-            f", but {x:.0%} of the characters are dropped"
-            if (x := stats.get("dropped_share", 0)) > 0.005
-            else ""
-        ),
+        + (f", but {x:.0%} of the characters are dropped" if (x := stats["dropped_share"]) > 0.005 else ""),
         "Pieces per word": f"{stats['pieces_per_word']:.2f}",
         "Duplicates": f"{count(stats['duplicate_documents'], 'document')}"
         f"{' (left out)' if stats['is_deduplicated'] else ''}; "

@@ -13,7 +13,7 @@ PARENT_FOLDER = "branched_from"
 NOT_INHERITED = ("output_dir", "resume_from_checkpoint", "run_name", "push_to_hub", "hub_model_id")
 # The weights and the optimizer's state have a meaning only under these.
 FIXED_KEYS = (
-    *("model_type", "config_name", "model_name_or_path", "objective", "pair_task", "optim", "recipe_version"),
+    *("model_type", "config_name", "model_name_or_path", "objective", "pair_task", "optim"),
     *("generator_size", "generator_config", "max_seq_length", "seq_length_phases"),
     *("tokenizer_type", "vocab_size", "lowercase", "new_words", "mined_words"),
 )

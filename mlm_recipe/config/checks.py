@@ -8,7 +8,6 @@ from mlm_recipe.config.recipe import (
     BUDGET_KEYS,
     DATASET_KEYS,
     MASKING_KEYS,
-    RECIPE_VERSION,
     RTD_KEYS,
     Recipe,
     corruption_shares,
@@ -26,11 +25,6 @@ def check_recipe(recipe: Recipe) -> None:
     _check_schedule(recipe)
     corruption_shares(recipe.mask_replace_prob, recipe.random_replace_prob)
     corruption_shares(recipe.eval_mask_replace_prob, recipe.eval_random_replace_prob, "eval_")
-    if recipe.recipe_version > RECIPE_VERSION:
-        raise RecipeError(
-            f"This recipe has recipe_version {recipe.recipe_version}, and this mlm-recipe reads up to "
-            f"{RECIPE_VERSION}. Upgrade mlm-recipe."
-        )
     if (recipe.initial_batch_size or 0) > (recipe.global_batch_size or math.inf):
         raise RecipeError(
             "initial_batch_size is above global_batch_size, and a batch can only grow. Lower it."

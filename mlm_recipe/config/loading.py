@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from mlm_recipe import migrate
 from mlm_recipe.config.branching import check_branch, inherited, parent_records
 from mlm_recipe.config.checks import TOKENIZER_TRAINING_KEYS, check_recipe
 from mlm_recipe.config.keys import check_key, checked_value
@@ -12,11 +13,8 @@ from mlm_recipe.config.recipe import (
     BUDGET_KEYS,
     DATASET_KEYS,
     RECIPE_FILE,
-    RECIPE_VERSION,
     RTD_KEYS,
-    RUN_FILE,
     SHARE_KEYS,
-    VERSION_1,
     Recipe,
 )
 from mlm_recipe.config.run_mlm import translated
@@ -58,7 +56,6 @@ ADAPTING: dict[str, Any] = {
     "lr_scheduler_type": "linear",
     "warmup_steps": 0.06,
     "weight_decay": 0.01,
-    "softmax_candidates": 0,
     "eval_on_start": True,
     "start_at_sentences": False,
     "ready_for_finetuning": False,
@@ -81,12 +78,12 @@ def load_recipe(recipe: str | Path | None = None, run_name: str | None = None, /
     folder = folder or str(Path("runs", run_name or (path.stem if path else "default")))
     checkpoint = (from_file | overrides).get("resume_from_checkpoint")
     if records := parent_records(checkpoint, user_path(folder)) if checkpoint else None:
-        parent = inherited(_read(records / RECIPE_FILE))
-        check_branch(parent, values := _merge(parent, _merge(from_file, overrides)))
+        parent = inherited(migrate.recipe_keys(_read(records / RECIPE_FILE)))
+        values = migrate.recipe_keys(_merge(parent, _merge(from_file, overrides)))
+        check_branch(parent, values)
     else:
-        if "recipe_version" not in from_file | overrides:
-            from_file["recipe_version"] = _version_in(user_path(folder))
-        values = _merge(from_file, overrides) | {"resume_from_checkpoint": None}
+        values = migrate.recipe_keys(migrate.begun_with(user_path(folder)) | _merge(from_file, overrides))
+        values["resume_from_checkpoint"] = None
     values["output_dir"] = folder
     values = _special_defaults(values) | values
     trainer_options = {key: values.pop(key) for key in list(values) if key in PASSED_ON}
@@ -126,17 +123,6 @@ def _read(path: Path) -> dict[str, Any]:
     return _typed(values, f" in {path}")
 
 
-def _version_in(folder: Path) -> int:
-    """That of the run or the comparison that the folder holds, so that it resumes as it was."""
-    for path in [folder / RECIPE_FILE, *folder.glob(f"*/seed-*/{RECIPE_FILE}")]:
-        if path.is_file() and path.with_name(RUN_FILE).is_file():
-            stored = parse_yaml(path.read_bytes(), str(path))
-            if isinstance(stored, dict) and stored.get("recipe_version") == "1":
-                log.info(f"{folder} was begun under recipe_version 1, so that version's defaults apply.")
-                return 1
-    return RECIPE_VERSION
-
-
 def _typed(values: dict[str, Any], where: str) -> dict[str, Any]:
     values = translated(values)
     for key in values:
@@ -145,29 +131,21 @@ def _typed(values: dict[str, Any], where: str) -> dict[str, Any]:
 
 
 def _special_defaults(values: dict[str, Any]) -> dict[str, Any]:
-    is_adapting, objective = bool(values.get("model_name_or_path")), values.get("objective", "mlm")
-    is_first_version = values.get("recipe_version") == 1
-    has_fewer_targets = objective == "rtd" or (is_adapting and objective == "mlm" and is_first_version)
-    defaults: dict[str, Any] = dict(VERSION_1) if is_first_version else {}
-    if is_adapting or objective != "mlm" or "pair_task" in values:
-        defaults |= dict.fromkeys(SHARE_KEYS, 0.0)
+    """Those that depend on other keys."""
+    is_plain_mlm = values.get("objective", "mlm") == "mlm" and "pair_task" not in values
+    defaults: dict[str, Any] = {} if is_plain_mlm else dict.fromkeys(SHARE_KEYS, 0.0)
+    if values.get("objective") == "rtd":
+        defaults["mlm_probability"] = 0.15
+    if not values.get("model_name_or_path"):
+        return defaults
+    trains_tokenizer = values.get("tokenizer_type") or values.get("vocab_size")
+    changes_tokenizer = trains_tokenizer or values.get("tokenizer_name")
+    chooses_tokens = changes_tokenizer or values.get("new_words") or values.get("new_words_file")
     return (
         defaults
-        | (ADAPTING if is_adapting else {})
-        | (_later_adapting(values) if is_adapting and not is_first_version else {})
-        | ({"mlm_probability": 0.15} if has_fewer_targets else {})
-    )
-
-
-def _later_adapting(values: dict[str, Any]) -> dict[str, Any]:
-    names_tokenizer = any(map(values.get, ("tokenizer_name", "tokenizer_type", "vocab_size")))
-    chooses_tokens = names_tokenizer or values.get("new_words") or values.get("new_words_file")
-    keeps_case = {"lowercase": False} if values.get("tokenizer_type") or values.get("vocab_size") else {}
-    may_copy = values.get("objective", "mlm") == "mlm" and "pair_task" not in values and not names_tokenizer
-    return (
-        {"softmax_candidates": None, "mined_words": 0 if chooses_tokens else None}
-        | keeps_case
-        | ({"copy_share": None} if may_copy else {})
+        | ADAPTING
+        | {"copy_share": None if is_plain_mlm and not changes_tokenizer else 0.0, "contrast_share": 0.0}
+        | {"mined_words": 0 if chooses_tokens else None, "lowercase": False if trains_tokenizer else None}
     )
 
 

@@ -10,20 +10,8 @@ from typing import Any, Literal
 
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError
+from mlm_recipe.migrate import RECIPE_VERSION
 
-RECIPE_VERSION = 2
-# Where version 1's defaults differ from those below. It also trains other tokenizers and plans other models.
-VERSION_1 = {
-    "recipe_version": 1,
-    "attention_init": "neighbours",
-    "embedding_init": "counts",
-    "start_at_sentences": False,
-    "copy_share": 0.0,
-    "contrast_share": 0.0,
-    "epoch_limit": 0.0,
-    "ready_for_finetuning": False,
-    "weight_decay": 0.05,
-}
 RECIPE_FILE, RUN_FILE = "recipe.yaml", "run.json"  # in a run's folder
 SHARE_KEYS = ("copy_share", "contrast_share")
 COPY_LOSS_WEIGHT, CONTRAST_LOSS_WEIGHT = 1.0, 0.3
@@ -382,8 +370,9 @@ class Recipe:
     hub_private_repo: bool = option(True, "Whether only you can see it.", experiment=False)
     recipe_version: int = option(
         RECIPE_VERSION,
-        "Whose defaults apply. If unset, those of the run in output_dir, or the newest.",
+        "The format of a stored recipe. 1 fills the keys left out with the first release's defaults.",
         least=1,
+        experiment=False,
     )
 
     # The `TrainingArguments` fields in `trainer_keys.PASSED_ON` that the user set.

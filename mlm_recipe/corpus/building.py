@@ -10,7 +10,6 @@ import numpy as np
 from mlm_recipe.corpus import statistics as text_statistics
 from mlm_recipe.corpus.inspecting import inspect_text
 from mlm_recipe.corpus.prepared import (
-    CORPUS_VERSION,
     COUNTS_FILE,
     HASHES_FILE,
     HELD_OUT_FILE,
@@ -27,6 +26,7 @@ from mlm_recipe.corpus.workers import Processes, in_workers
 from mlm_recipe.corpus.writing import SIDES, ShardEncoder, StoreWriter, store_folder
 from mlm_recipe.files import atomic_folder, read_json, wait_until_visible, write_json, write_text, writing
 from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.migrate import CORPUS_VERSION
 
 SCRATCH_FOLDER = "shards"
 
@@ -51,10 +51,7 @@ class CorpusBuilder:
         shards = [
             (number, Shard(self.scratch / name)) for number, x in enumerate(texts) for name in x["shards"]
         ]
-        jobs = [
-            (shard, texts[number]["language"], texts[number]["stats"]["sentence_rules"])
-            for number, shard in shards
-        ]
+        jobs = [(shard, texts[number]["language"]) for number, shard in shards]
         left = group.first(
             lambda: [number for number, job in enumerate(jobs) if not job[0].file("tokens").exists()]
         )

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from mlm_recipe.corpus.boundaries.sentences import chosen_rules
 from mlm_recipe.corpus.splitting import CorpusSplit, SplitSource
 from mlm_recipe.corpus.tokenization.coverage import dropped_characters, stripped_share
 from mlm_recipe.messages import count
@@ -34,7 +33,6 @@ def inspect_text(corpus_split: CorpusSplit, tokenizer: Any) -> dict[str, Any]:
         "first_document": sample[0][:SHOWN_CHARACTERS],
         "whole_documents": first.whole_documents,
         "stretch": source.stretch,
-        "sentence_rules": chosen_rules(sample, recipe.language, recipe.recipe_version),
         "dropped_share": dropped_share,
         "dropped_characters": dropped,
         "stripped_share": stripped_share(tokenizer, spread),

@@ -3,11 +3,9 @@
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
+from mlm_recipe import migrate
 from mlm_recipe.corpus.prepared import COUNTS_FILE, HASHES_FILE, HELD_OUT_FILE, STATISTICS_FILE, Corpus
 from mlm_recipe.corpus.readers.digests import FileDigests
-from mlm_recipe.corpus.statistics import count_tokens
 from mlm_recipe.corpus.store import array_types
 
 CHECKSUM_FILE = "content.sha256"
@@ -25,13 +23,10 @@ def save_checksum(folder: Path, digests: FileDigests) -> None:
 
 
 def is_intact(corpus: Corpus, digests: FileDigests) -> bool:
-    """One from the first release has no checksum, until its tokens have been counted again."""
     if (path := corpus.folder / CHECKSUM_FILE).exists():
         return path.read_bytes() == _checksum(corpus.folder, digests).encode()
-    corpus.held_out_hashes()
-    for text in corpus.texts:
-        if not np.array_equal(count_tokens(text.train, len(text.token_counts)), text.token_counts):
-            return False
+    if not migrate.is_first_corpus_whole(corpus.folder, corpus.stats["id_type"]):
+        return False
     with suppress(OSError):  # it may be shared read-only
         save_checksum(corpus.folder, digests)
     return True

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mlm_recipe import migrate
 from mlm_recipe.config.mixture import Entry
 from mlm_recipe.corpus import statistics as text_statistics
 from mlm_recipe.corpus.readers.sources import Source
@@ -15,7 +16,6 @@ from mlm_recipe.corpus.writing import SIDES, store_folder
 from mlm_recipe.files import read_json
 from mlm_recipe.messages import count, log
 
-CORPUS_VERSION = 1
 STATISTICS_FILE, COUNTS_FILE, HASHES_FILE = "corpus.json", "token_counts.npy", "held_out_hashes.npy"
 HELD_OUT_FILE = "held_out.json"  # of each text: its first held-out documents
 SHOWN_TOKENS = 50
@@ -51,15 +51,11 @@ class Corpus:
         total = sum(len(text.train.ids) for text in self.trained)
         return np.sum([t.token_counts * (t.weight * total / len(t.train.ids)) for t in self.trained], axis=0)
 
-    @property
-    def sentence_rules(self) -> list[int]:
-        return [text.stats.get("sentence_rules", 1) for text in self.texts]
-
     def held_out_hashes(self) -> np.ndarray:
         return np.load(self.folder / HASHES_FILE)
 
     def held_out_documents(self) -> list[str] | None:
-        """Of the first text. A corpus from the first release has only their tokens."""
+        """Of the first text. None if the corpus holds only their tokens."""
         return read_json(path) if (path := self.folder / "0" / HELD_OUT_FILE).exists() else None
 
 
@@ -67,7 +63,7 @@ def read_texts(
     folder: Path, entries: Sequence[Entry], sources: Sequence[Source | None]
 ) -> tuple[list[Text], dict[str, Any]]:
     """And the statistics of them all."""
-    stats = read_json(folder / STATISTICS_FILE)
+    stats = migrate.corpus_statistics(folder / STATISTICS_FILE)
     stores = [
         [TokenStore.open(store_folder(folder, number, side), stats["id_type"]) for side in SIDES]
         for number in range(len(entries))
@@ -96,7 +92,7 @@ def describe(corpus: Corpus, entries: Sequence[Entry], is_tokenizer_given: bool)
             log.info(name + note)
         if text.train.documents:
             tokens = text.train.ids[: min(SHOWN_TOKENS, text.train.document_starts[1])].tolist()
-            start = text.stats.get("first_document") or corpus.tokenizer.decode(tokens)
+            start = text.stats["first_document"] or corpus.tokenizer.decode(tokens)
             log.info(f"{name}The first document starts: {' ⏎ '.join(start.splitlines())}")
         training = "A sample of the training text" if text.stats["is_sample"] else "Training text"
         for side, store in ((training, text.train), ("Held-out text", text.held_out)):

@@ -1,7 +1,5 @@
 """Tokenises a recipe's text once, into a cache that is keyed on its content."""
 
-import hashlib
-import json
 import os
 import shutil
 import tempfile
@@ -15,13 +13,14 @@ from zipfile import BadZipFile
 
 from filelock import FileLock
 
+from mlm_recipe import migrate
 from mlm_recipe.config.branching import PARENT_FOLDER
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.recipe import RECIPE_FILE, RUN_FILE, Recipe
 from mlm_recipe.corpus.building import SCRATCH_FOLDER, CorpusBuilder
 from mlm_recipe.corpus.integrity import is_intact, save_checksum
-from mlm_recipe.corpus.prepared import CORPUS_VERSION, Corpus, describe, read_texts
+from mlm_recipe.corpus.prepared import Corpus, describe, read_texts
 from mlm_recipe.corpus.readers.digests import FileDigests
 from mlm_recipe.corpus.readers.sources import SampledSource, open_sources, text_bytes
 from mlm_recipe.corpus.reading import read_and_split
@@ -32,7 +31,7 @@ from mlm_recipe.corpus.tokenization.new_words import given_words, mine_words, wi
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer, tokenizer_fingerprint
 from mlm_recipe.corpus.tokenization.training import train_tokenizer
 from mlm_recipe.corpus.workers import Alone, Processes
-from mlm_recipe.files import discard, publish, read_json, unfinished, user_path
+from mlm_recipe.files import damaged, digest, discard, publish, unfinished, user_path
 from mlm_recipe.machine import usable_cores
 from mlm_recipe.messages import MachineError, RecipeError, log, summary
 from mlm_recipe.run_folder import STREAMED_TEXT
@@ -59,21 +58,40 @@ class CorpusRequest:
         self.cache = recipe.cache_folder
         self.digests = FileDigests(self.cache / DIGESTS_FOLDER)
         self._is_told_damaged = False
+        self._begun_with: str | None = None  # the corpus of the run that this one goes on from
         if recipe.parent_records:
             self._follow_parent(recipe.parent_records)
 
     def _follow_parent(self, records: Path) -> None:
         """A branch on other text keeps the checkpoint's tokenizer. On the same, it shares the prepared
         corpus."""
-        parent = read_json(records / RUN_FILE)["corpus"]
-        if all(parent.get(part, digest) == digest for part, digest in self.fingerprint.items()):
+        if (parent := migrate.run_record(records)) is None:
+            raise damaged(records / RUN_FILE)
+        kept = (
+            records if records.name == PARENT_FOLDER else user_path(str(self.recipe.resume_from_checkpoint))
+        )
+        has_same_text = all(
+            parent["corpus"].get(k, value) == value for k, value in self.text_fingerprint.items()
+        )
+        if has_same_text and parent["corpus"].get("tokenizer") in self.tokenizer_digests:
+            self.go_on_from(parent["prepared"], kept)
             return
         if self.recipe.tokenizer_name not in (None, load_recipe(records / RECIPE_FILE).tokenizer_name):
             log.warning("A branch keeps its checkpoint's tokenizer, so tokenizer_name is not used.")
-        kept = records if records.name == PARENT_FOLDER else self.recipe.resume_from_checkpoint
-        self.tokenizer_name, self.new_words, self.mined_words = str(kept), [], 0
-        self.given_tokenizer = load_tokenizer(str(kept), self.recipe.objective)
-        del self.fingerprint
+        self._take_tokenizer(kept)
+        self._forget("fingerprint", "_first_fingerprint")
+
+    def go_on_from(self, prepared: str, checkpoint: Path) -> None:
+        """A run keeps the corpus that it began with or, if that is gone, its tokenizer."""
+        self._begun_with = prepared
+        if prepared != self.folder.name:
+            _ = self.tokenizer_origin, self.tokenizer_digests  # which stay what was asked for
+            self._take_tokenizer(checkpoint)
+
+    def _take_tokenizer(self, folder: Path) -> None:
+        self.tokenizer_name, self.new_words, self.mined_words = str(folder), [], 0
+        self.given_tokenizer = load_tokenizer(str(folder), self.recipe.objective)
+        self._forget("folder")
 
     @cached_property
     def given_tokenizer(self) -> Any:
@@ -90,13 +108,25 @@ class CorpusRequest:
                 path for path in folder.iterdir() if path.suffix in TOKENIZER_SUFFIXES and path.is_file()
             )
             origin = files and [[path.name for path in files], self.digests.of(files, is_quick=False)]
-        return _digest([origin, self.new_words, self.mined_words])
+        return digest([origin, self.new_words, self.mined_words])
 
     @cached_property
     def fingerprint(self) -> dict[str, str]:
+        return self._fingerprint(self.training)
+
+    @property
+    def tokenizer_digests(self) -> set[str]:
+        """Each way in which a run may have recorded this tokenizer."""
+        return {self.fingerprint["tokenizer"], self._first_fingerprint["tokenizer"]}
+
+    @cached_property
+    def _first_fingerprint(self) -> dict[str, str]:
+        return self._fingerprint(migrate.first_tokenizer_settings(self.training))
+
+    def _fingerprint(self, training: tuple[Any, ...]) -> dict[str, str]:
         given = self.given_tokenizer
-        tokenizer = self.training if given is None else tokenizer_fingerprint(given)
-        return self.text_fingerprint | {"tokenizer": _digest([tokenizer, self.new_words, self.mined_words])}
+        tokenizer = training if given is None else tokenizer_fingerprint(given)
+        return self.text_fingerprint | {"tokenizer": digest([tokenizer, self.new_words, self.mined_words])}
 
     @cached_property
     def text_fingerprint(self) -> dict[str, str]:
@@ -109,15 +139,16 @@ class CorpusRequest:
             apart.fingerprint(self.digests) if apart else entry.recipe.validation_split_percentage
             for entry, (_, apart) in pairs
         ]
-        found = {"training text": _digest(training), "held-out text": _digest(held_out)}
-        # A stream's own fingerprint, which the first release's runs hold, covers only its files' ends.
+        found = {"training text": digest(training), "held-out text": digest(held_out)}
+        # A stream's own fingerprint, which is quick to take, covers only its files' ends.
         if self.recipe.streaming and (files := self._training_files):
             found[STREAMED_TEXT] = self.digests.of(files, is_quick=False)
         return found
 
-    @property
+    @cached_property
     def folder(self) -> Path:
-        return corpus_folder(self.cache, self.fingerprint, self.recipe.recipe_version)
+        """Where it is built, unless one that serves is there already."""
+        return self.cache / migrate.corpus_name(self._fingerprint(self.training))
 
     @property
     def _lock_file(self) -> Path:
@@ -135,21 +166,21 @@ class CorpusRequest:
         # The main process goes first, so that the others find the files' digests remembered.
         found: list[Corpus] = []
 
-        def look() -> bool:
+        def look() -> Path | None:
             if corpus := self._open():
                 found.append(corpus)
                 self.digests.remember()
-            return bool(found)
+            return corpus.folder if corpus else None
 
-        if group.first(look):
-            log.info(f"Reusing the prepared corpus in {self.folder}.")
+        if folder := group.first(look):
+            log.info(f"Reusing the prepared corpus in {folder}.")
         else:
             self._build(group)
 
         def own() -> Corpus:
             if not found and not look():
                 self._build(Alone())
-            return found[0] if found else self._read()
+            return found[0] if found else self._read(self.folder)
 
         corpus = group.each(own)
         self.digests.remember()
@@ -183,7 +214,11 @@ class CorpusRequest:
         """Its `tokenizer_origin` stays what was asked for, by which a run knows the same command again."""
         _ = self.tokenizer_origin
         self.mined_words = 0
-        vars(self).pop("fingerprint", None)
+        self._forget("fingerprint", "_first_fingerprint", "folder")
+
+    def _forget(self, *cached: str) -> None:
+        for name in cached:
+            vars(self).pop(name, None)
 
     @property
     def text_bytes(self) -> int:
@@ -263,24 +298,17 @@ class CorpusRequest:
 
     def _open(self) -> Corpus | None:
         """The cached corpus, unless it is absent or damaged."""
-        with suppress(OSError, ValueError, KeyError, TypeError, EOFError):
-            if is_intact(corpus := self._read(), self.digests):
-                return corpus
+        first = migrate.first_corpus_name(self._first_fingerprint)
+        names = (self._begun_with, self.folder.name) if self._begun_with else (self.folder.name, first)
+        for name in dict.fromkeys(names):
+            with suppress(OSError, ValueError, KeyError, TypeError, EOFError):
+                if is_intact(corpus := self._read(self.cache / name), self.digests):
+                    return corpus
         if self.folder.exists() and not self._is_told_damaged:
             self._is_told_damaged = True
             log.warning(f"The prepared corpus in {self.folder} is damaged, so it is built again.")
         return None
 
-    def _read(self) -> Corpus:
-        texts, stats = read_texts(self.folder, self.entries, [train for train, _ in self.whole])
-        return Corpus(self.folder, self._saved_tokenizer(self.folder), texts, stats)
-
-
-def corpus_folder(cache: Path, fingerprint: dict[str, str], recipe_version: int) -> Path:
-    """Later recipe versions hold out and find sentences in other ways."""
-    key = fingerprint if recipe_version == 1 else [fingerprint, recipe_version]
-    return cache / f"corpus-v{CORPUS_VERSION}-{_digest(key)}"
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
+    def _read(self, folder: Path) -> Corpus:
+        texts, stats = read_texts(folder, self.entries, [train for train, _ in self.whole])
+        return Corpus(folder, self._saved_tokenizer(folder), texts, stats)

@@ -89,9 +89,8 @@ def _suits(train: SplitSource, is_held_out: np.ndarray) -> bool:
     wanted = recipe.validation_split_percentage / 100
     if share > max(0.5, 1.5 * wanted):
         return False
-    # Version 1 keeps its experiment, unless that is plainly wrong.
     is_small = train.sizes.max() <= LONG_DOCUMENT
-    return recipe.recipe_version == 1 or is_small or wanted / TOLERANCE <= share <= wanted * TOLERANCE
+    return is_small or wanted / TOLERANCE <= share <= wanted * TOLERANCE
 
 
 def _distinct(hashes: np.ndarray) -> np.ndarray:

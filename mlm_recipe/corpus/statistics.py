@@ -91,13 +91,13 @@ def _repetition(train: TokenStore, held_out: TokenStore) -> dict[str, float]:
 
 def troubles(stats: dict[str, Any], is_tokenizer_given: bool) -> Iterator[str]:
     worries = {name for name, limit in WORRYING.items() if stats[name] > limit}
-    yield from stats.get("doubts", ())
+    yield from stats["doubts"]
     if "unknown_share" in worries:
         yield (
             f"{stats['unknown_share']:.0%} of the tokens are unknown to the tokenizer and cannot be "
             "learned. --tokenizer_type bpe, with no tokenizer_name, trains one that knows every character."
         )
-    if (dropped := stats.get("dropped_share", 0)) > WORRYING["unknown_share"]:
+    if (dropped := stats["dropped_share"]) > WORRYING["unknown_share"]:
         yield (
             f"The tokenizer drops {dropped:.0%} of the characters with no sign, such as "
             f"{' '.join(stats['dropped_characters'])}. --tokenizer_type bpe, with no tokenizer_name, "

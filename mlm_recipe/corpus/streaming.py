@@ -37,14 +37,9 @@ class BlockReader:
     def __init__(self, text: Text, corpus: Corpus, seed: int, group: Processes) -> None:
         assert text.source is not None
         self.source, self.seed, self.group = text.source, seed, group
-        self.source.stretch, self.sentence_rules = (
-            text.stats.get("stretch"),
-            text.stats.get("sentence_rules", 1),
-        )
-        self.encoder, self.held_out = (
-            DocumentEncoder(corpus.tokenizer),
-            set(corpus.held_out_hashes().tolist()),
-        )
+        self.source.stretch = text.stats["stretch"]
+        self.encoder = DocumentEncoder(corpus.tokenizer)
+        self.held_out = set(corpus.held_out_hashes().tolist())
         self._file_sizes = self.source.file_sizes()
         self._thread = ThreadPoolExecutor(1)
         self._ahead: tuple[Cursor, Future[tuple[TokenStore, Cursor]]] | None = None
@@ -88,6 +83,4 @@ class BlockReader:
             )
         rank, processes, language = self.group.rank, self.group.size, self.source.recipe.language
         batches = in_batches(texts[len(texts) * rank // processes : len(texts) * (rank + 1) // processes])
-        return TokenStore.joined(
-            [self.encoder.encode(each, language, self.sentence_rules) for each in batches]
-        ), after
+        return TokenStore.joined([self.encoder.encode(each, language) for each in batches]), after

@@ -27,13 +27,13 @@ def store_folder(corpus: Path, text: int, side: str) -> Path:
 
 @dataclass(frozen=True)
 class ShardEncoder:
-    """A job is a shard, whose splits have been saved, its language and its rules for sentences."""
+    """A job is a shard, whose splits have been saved, and its language."""
 
     encoder: DocumentEncoder
     id_type: str
 
-    def __call__(self, job: tuple[Shard, str | None, int]) -> None:
-        shard, language, sentence_rules = job
+    def __call__(self, job: tuple[Shard, str | None]) -> None:
+        shard, language = job
         documents, splits = shard.documents(), shard.arrays("splits")["splits"]
         kept = np.flatnonzero(splits != SKIPPED).tolist()
         cut = [(number, piece) for number in kept for piece in segments(documents[number])]
@@ -44,7 +44,7 @@ class ShardEncoder:
             [],
         )
         for texts in in_batches([piece for _, piece in cut]):
-            batch = self.encoder.encode(texts, language, sentence_rules)
+            batch = self.encoder.encode(texts, language)
             opens = np.zeros(len(batch.ids) + 1, dtype=bool)
             opens[batch.sentence_starts] = True
             opens[batch.document_starts] = False  # a segment's cut is no boundary

@@ -13,10 +13,10 @@ from mlm_recipe.collation.template import Template
 from mlm_recipe.config.command_options import TEXT_KEYS, EvaluateOptions
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.config.mixture import Entry
-from mlm_recipe.config.recipe import RECIPE_FILE, RUN_FILE
+from mlm_recipe.config.recipe import RECIPE_FILE
 from mlm_recipe.corpus.integrity import is_intact
 from mlm_recipe.corpus.prepared import Corpus, read_texts
-from mlm_recipe.corpus.preparing import DIGESTS_FOLDER, CorpusRequest, corpus_folder
+from mlm_recipe.corpus.preparing import DIGESTS_FOLDER, CorpusRequest
 from mlm_recipe.corpus.readers.digests import FileDigests
 from mlm_recipe.corpus.sampling import held_out_sample
 from mlm_recipe.corpus.statistics import count_tokens
@@ -30,8 +30,9 @@ from mlm_recipe.evaluation.likelihood import (
 )
 from mlm_recipe.evaluation.overlap import overlap_rule_accuracy
 from mlm_recipe.evaluation.scorer import Scorer
-from mlm_recipe.files import read_json, user_path
+from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.migrate import run_record
 
 SOURCES = ("eval_files", "train_files", "dataset_name")
 MASK_KEYS = ("never_mask", "eval_mlm_probability", "eval_mask_replace_prob", "eval_random_replace_prob")
@@ -56,9 +57,7 @@ def with_own_text(model: str, keys: dict[str, Any]) -> dict[str, Any]:
     if stored["objective"] == "mlm":  # a generator has no pair head
         keys = {"pair_task": stored["pair_task"]} | keys
     return {
-        key: stored[key]
-        for key in (*TEXT_KEYS, *MASK_KEYS, "deduplicate", "streaming", "recipe_version")
-        if key in stored
+        key: stored[key] for key in (*TEXT_KEYS, *MASK_KEYS, "deduplicate", "streaming") if key in stored
     } | keys
 
 
@@ -117,11 +116,8 @@ def _prepared_by(run: Path, scorer: Scorer) -> Corpus | None:
     """The corpus that a run was trained on, if the cache still has it. Its source is then not read at all."""
     cache = scorer.recipe.cache_folder
     with suppress(OSError, ValueError, KeyError, TypeError, EOFError):
-        stored = read_json(run / RUN_FILE)
-        fingerprint = {
-            part: digest for part, digest in stored["corpus"].items() if not part.startswith("starting")
-        }
-        folder = corpus_folder(cache, fingerprint, stored["chosen"]["recipe_version"])
+        stored = run_record(run) or {}
+        folder = cache / stored["prepared"]
         texts, stats = read_texts(folder, [Entry("", 1.0, scorer.recipe)], [None])
         corpus, digests = Corpus(folder, scorer.tokenizer, texts, stats), FileDigests(cache / DIGESTS_FOLDER)
         if stats["token_digest"] == stored["token_digest"] and is_intact(corpus, digests):

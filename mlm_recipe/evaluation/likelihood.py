@@ -94,11 +94,11 @@ def _batches(sequences: Iterable[Encoded], tokens: int) -> Iterator[list[Encoded
 
 
 def sample_sentences(documents: Iterable[str], number: int, language: str | None) -> list[str]:
-    """By a hash of the text, so that every model and tokenizer gets the same ones, in every release."""
+    """By a hash of the text, so that every model and tokenizer gets the same ones."""
 
     def sentences() -> Iterator[str]:
         for text in documents:
-            for start, end in itertools.pairwise([*sentence_starts(text, language, rules=1), len(text)]):
+            for start, end in itertools.pairwise([*sentence_starts(text, language), len(text)]):
                 yield from filter(None, map(str.strip, segments(text[start:end], LONGEST_SENTENCE)))
 
     return heapq.nsmallest(number, sentences(), key=text_hash)

@@ -10,8 +10,9 @@ from mlm_recipe.files import filling, read_json, write_json, write_text
 from mlm_recipe.finetune.card import render_task_card
 from mlm_recipe.finetune.finetuning import Fit, TaskFitter
 from mlm_recipe.finetune.predicting import prediction
-from mlm_recipe.finetune.saved import PREDICTIONS_FILE, TASK_FILE, TASK_VERSION
+from mlm_recipe.finetune.saved import PREDICTIONS_FILE, TASK_FILE
 from mlm_recipe.messages import log
+from mlm_recipe.migrate import TASK_VERSION
 from mlm_recipe.models.exporting import finish_stock_folder
 from mlm_recipe.models.portability import version_4_trouble
 

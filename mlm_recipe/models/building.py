@@ -103,9 +103,7 @@ def initialise(
     """`texts` holds each corpus's ids and weight."""
     model.favour_rare_tokens(token_counts)
     if recipe.embedding_init != "stock":
-        start_from_counts(
-            model, texts, token_counts, recipe.embedding_init == "topics", recipe.recipe_version > 1
-        )
+        start_from_counts(model, texts, token_counts, recipe.embedding_init == "topics")
     if recipe.attention_init != "stock":
         look_at_neighbours(model)
     if recipe.attention_init == "matching":

@@ -28,7 +28,7 @@ def starting_model(
         if model.is_retokenized:
             shared = f"{len(tokenizer) - len(model.new_ids):,} of its {len(tokenizer):,} tokens"
             log.info(f"The model gets a new tokenizer. It knows {shared}, which keep their embeddings.")
-        if model.is_retokenized or (model.new_ids and recipe.recipe_version > 1):
+        if model.is_retokenized or model.new_ids:
             place_new_tokens(model, texts, corpus.token_counts)
         if heads := model.untrained_heads:
             advice = " For an ELECTRA discriminator, try objective rtd." * ("generator_predictions" in heads)

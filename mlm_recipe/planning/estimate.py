@@ -80,6 +80,6 @@ def _tokenizer(recipe: Recipe, corpus_tokens: int) -> Any:
     if name := recipe.tokenizer_source:
         model_type = None if recipe.tokenizer_name else recipe.model_type
         return load_tokenizer(name, recipe.objective, model_type, recipe.lowercase)
-    size = recipe.vocab_size or likely_vocab_size(corpus_tokens, recipe.recipe_version)
+    size = recipe.vocab_size or likely_vocab_size(corpus_tokens)
     words = [*SPECIALS, *(f"w{number}" for number in range(min(size, MOST_NAMED_TOKENS) - len(SPECIALS) - 1))]
     return BertTokenizer(vocab={word: index for index, word in enumerate(words)} | {"last": size - 1})

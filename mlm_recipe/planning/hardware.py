@@ -25,11 +25,10 @@ NAMED_DEVICES = {
 }
 PROBED_SHARE, FP32_SHARE = 0.8, 1 / 12  # of a peak: in large products, and on a GPU without its matrix units
 
-# What is left of the probed speed of matrix products in a whole step, by recipe_version. Version 1 chooses
-# its models by the slower step that it was released with, so that its recipes stay the same experiments.
+# What is left of the probed speed of matrix products in a whole step.
 EFFICIENCY = {
-    1: {"cpu": {"fp32": 0.55, "bf16": 0.16, "fp16": 0.25}, "gpu": {"fp32": 0.55, "bf16": 0.25, "fp16": 0.25}},
-    2: {"cpu": {"fp32": 0.55, "bf16": 0.2, "fp16": 0.25}, "gpu": {"fp32": 0.55, "bf16": 0.5, "fp16": 0.35}},
+    "cpu": {"fp32": 0.55, "bf16": 0.2, "fp16": 0.25},
+    "gpu": {"fp32": 0.55, "bf16": 0.5, "fp16": 0.35},
 }
 FILLING_WIDTH = 768  # a narrower model leaves a GPU's matrix units waiting for memory
 SECONDS_PER_LAYER = 0.002  # to launch its kernels, however small the batch
@@ -43,10 +42,10 @@ class Hardware:
     flops_per_second: float  # of one process's matrix products
     can_compile: bool = False  # and gains by it
 
-    def step_flops_per_second(self, width: int, recipe_version: int) -> float:
+    def step_flops_per_second(self, width: int) -> float:
         """Of all processes."""
-        efficiency = EFFICIENCY[recipe_version]["cpu" if self.device == "cpu" else "gpu"][self.precision]
-        if self.device != "cpu" and recipe_version > 1:
+        efficiency = EFFICIENCY["cpu" if self.device == "cpu" else "gpu"][self.precision]
+        if self.device != "cpu":
             efficiency *= min(1, width / FILLING_WIDTH) ** 0.7
         return self.flops_per_second * efficiency * self.processes
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from mlm_recipe.config.recipe import RECIPE_VERSION, Recipe
+from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenization.choosing import CHARACTERS_PER_TOKEN
 from mlm_recipe.models.backbones import shape_of
 from mlm_recipe.models.flops import flops_per_token
@@ -32,7 +32,7 @@ def can_learn_words(recipe: Recipe, configs: list[Any], hardware: Hardware, text
     elif recipe.num_train_epochs:
         tokens = recipe.num_train_epochs * (text_bytes or math.inf) / CHARACTERS_PER_TOKEN
     else:
-        speed = hardware.step_flops_per_second(width, RECIPE_VERSION)
+        speed = hardware.step_flops_per_second(width)
         operations = recipe.max_flops or speed * (recipe.max_seconds or DEFAULT_SECONDS)
         tokens = recipe.max_tokens or operations / flops
     return bool(tokens >= FEWEST_TOKENS * (width / BASE_WIDTH) ** 0.5)

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from mlm_recipe.collation.sampler import StreamSize
-from mlm_recipe.config.recipe import BUDGET_KEYS, RECIPE_VERSION, Recipe
+from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
 from mlm_recipe.corpus.tokenization.tokenizer import id_count
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import backbone_of, shape_of
@@ -23,14 +23,14 @@ from mlm_recipe.planning.shapes import SHAPES, with_shape
 from mlm_recipe.planning.teaching import with_pair_tasks, with_regularisation
 
 DEFAULT_SECONDS, MOST_DEFAULT_EPOCHS = 600.0, 40.0
-# By recipe_version. The learning rate is that at ADAPTING_WIDTH.
-MOST_ADAPTING_EPOCHS, ADAPTING_LEARNING_RATE, ADAPTING_WIDTH = {1: 5.0, 2: 15.0}, {1: 1e-4, 2: 1.67e-4}, 768
+MOST_ADAPTING_EPOCHS = 15.0
+ADAPTING_LEARNING_RATE, ADAPTING_WIDTH = 1.67e-4, 768  # the rate at that width
 RETOKENIZED_FACTOR = 2  # new embeddings have more to learn, and there is less to forget
 TOKENS_PER_WEIGHT = 24  # a shape is affordable if the budget trains it on this many
 WEIGHTS_OVERTRAINED_FROM = (
     1e6  # larger models get more, as published encoders do, since they cost more to use
 )
-CORPUS_TOKENS_PER_WEIGHT = {1: 2.0, 2: 0.5}  # by recipe_version
+CORPUS_TOKENS_PER_WEIGHT = 0.5
 # Measured at this scale, and moved from it by power laws.
 BASE_TOKENS, BASE_BATCH_TOKENS, BASE_STEPS = 2e6, 2048, 2500
 MOST_BATCH_TOKENS = 2**21
@@ -65,14 +65,14 @@ class Draft:
     weights: int
     config: Any
     flops_per_token: float
-    tokens_per_second: float  # as today's step is expected to run
+    tokens_per_second: float
 
 
 def with_sequence_length(recipe: Recipe, workload: Workload) -> Recipe:
     """Short sequences teach most in a short run, and a long one should leave a model for long texts."""
     is_bound = any(getattr(recipe, key) for key in LENGTH_BOUND_KEYS) or recipe.pair_task != "none"
     has_table = any("position" in field for field in recipe.model_config)
-    if is_bound or has_table or not recipe.has_open_length or recipe.recipe_version == 1:
+    if is_bound or has_table or not recipe.has_open_length:
         return recipe
     draft = _largest_affordable(_with_budget(recipe, workload), workload)
     lengths = [length for length, tokens in LONGER_SEQUENCES.items() if draft.tokens >= tokens]
@@ -87,7 +87,7 @@ def _with_budget(recipe: Recipe, workload: Workload) -> Recipe:
     timed = recipe.replace(max_seconds=DEFAULT_SECONDS)
     epochs = recipe.epoch_limit or MOST_DEFAULT_EPOCHS
     if workload.trained_configs:
-        epochs = MOST_ADAPTING_EPOCHS[recipe.recipe_version]
+        epochs = MOST_ADAPTING_EPOCHS
     is_small = _largest_affordable(timed, workload).tokens >= epochs * workload.stream.tokens
     return recipe.replace(num_train_epochs=epochs) if is_small and not recipe.streaming else timed
 
@@ -106,14 +106,8 @@ def choose_open_keys(recipe: Recipe, workload: Workload) -> Recipe:
     width = shape_of(draft.config).width
     scale = width_scale(width) * (for_length := min(1, BASE_STEPS / steps) ** 0.25)
     if workload.trained_configs:
-        scale = (
-            ADAPTING_LEARNING_RATE[recipe.recipe_version]
-            / BASE_ADAM_ONLY_LEARNING_RATE
-            * ADAPTING_WIDTH
-            / width
-        )
-        if recipe.recipe_version > 1:
-            scale *= for_length * RETOKENIZED_FACTOR**workload.is_retokenized
+        scale = ADAPTING_LEARNING_RATE / BASE_ADAM_ONLY_LEARNING_RATE * ADAPTING_WIDTH / width
+        scale *= for_length * RETOKENIZED_FACTOR**workload.is_retokenized
     # Scoring a token costs about a third of training on it, and more if training samples the softmax.
     evaluation_tokens = (
         workload.held_out_sequences * recipe.max_seq_length / (2 if chosen.softmax_candidates else 3)
@@ -138,12 +132,12 @@ def outlook(planned: Recipe, workload: Workload) -> Draft:
 
 def _largest_affordable(recipe: Recipe, workload: Workload) -> Draft:
     best = _draft(recipe, workload, *SHAPES[0])
-    most_weights = workload.stream.tokens / CORPUS_TOKENS_PER_WEIGHT[recipe.recipe_version]
+    most_weights = workload.stream.tokens / CORPUS_TOKENS_PER_WEIGHT
     for layers, width in () if workload.trained_configs else SHAPES[1:]:
         if recipe.model_config.get("hidden_size", width) < width // 2:
             break  # a pinned width should not get the depth of a far wider model
         draft = _draft(recipe, workload, layers, width)
-        extra = max(1, draft.weights / WEIGHTS_OVERTRAINED_FROM) ** 0.5 if recipe.recipe_version > 1 else 1
+        extra = max(1, draft.weights / WEIGHTS_OVERTRAINED_FROM) ** 0.5
         if draft.weights > min(draft.tokens / (TOKENS_PER_WEIGHT * extra), most_weights):
             break
         best = draft
@@ -184,8 +178,8 @@ def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft
     most_tokens = recipe.most_epochs * workload.stream.tokens
     least_seconds = hardware.least_step_seconds(layers)
 
-    def speed(sequences: float, recipe_version: int) -> float:
-        unhindered = hardware.step_flops_per_second(width, recipe_version) / flops
+    def speed(sequences: float) -> float:
+        unhindered = hardware.step_flops_per_second(width) / flops
         return min(unhindered, sequences * length / least_seconds) if least_seconds else unhindered
 
     if recipe.max_steps:
@@ -195,13 +189,13 @@ def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft
         )
         tokens = float(recipe.max_steps * sequences * length)
     elif recipe.max_seconds:
-        tokens = min(speed(math.inf, recipe.recipe_version) * recipe.max_seconds, most_tokens)
+        tokens = min(speed(math.inf) * recipe.max_seconds, most_tokens)
         # The least batch keeps the devices busy, or else reads all that may be read in half of the time.
         busy = hardware.processes * (ACCELERATOR_BATCH_TOKENS if least_seconds else BASE_BATCH_TOKENS)
-        if least_seconds and recipe.recipe_version > 1:
+        if least_seconds:
             busy = min(busy, math.ceil(2 * tokens * least_seconds / recipe.max_seconds))
         sequences = sequences or _batch_size(tokens, recipe, workload, busy)
-        tokens = min(speed(sequences, recipe.recipe_version) * recipe.max_seconds, most_tokens)
+        tokens = min(speed(sequences) * recipe.max_seconds, most_tokens)
     else:
         tokens = recipe.max_tokens or (recipe.num_train_epochs or 0) * workload.stream.tokens
         tokens = min(tokens or (recipe.max_flops or 0) / flops, most_tokens)
@@ -212,7 +206,7 @@ def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft
         layers * sum(layer_weights(config)),
         config,
         flops,
-        speed(sequences, RECIPE_VERSION),
+        speed(sequences),
     )
 
 

@@ -49,29 +49,23 @@ def with_shape(recipe: Recipe, layers: int, width: int) -> Recipe:
         **backbone.quick_fields,
     }
     if backbone.rotary:
-        fields |= _rotary_fields(recipe, layers, is_small)
+        fields |= _rotary_fields(recipe, is_small)
     if backbone.embedding_projection:
         fields["embedding_size"] = min(width, 128)
     return recipe.replace(model_type=model_type, model_config=fields | pinned)
 
 
-def _rotary_fields(recipe: Recipe, layers: int, is_small: bool) -> dict[str, Any]:
+def _rotary_fields(recipe: Recipe, is_small: bool) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "attention_bias": recipe.attention_init != "stock",
         "local_attention": 32 if is_small else 128,
+        "norm_eps": 1e-12,  # as BERT's: nothing beside the embeddings, even once they are made small
     }
-    if recipe.recipe_version > 1:  # transformers 4 can state only a global first layer and every nth after it
-        fields["norm_eps"] = 1e-12  # as BERT's: nothing beside the embeddings, even once they are made small
-        if "rope_parameters" not in recipe.model_config:
-            fields |= {"global_rope_theta": 160000.0, "local_rope_theta": 1000.0 if is_small else 10000.0}
-        return fields | ({} if "layer_types" in recipe.model_config else {"global_attn_every_n_layers": 3})
     if "rope_parameters" not in recipe.model_config:
-        fields |= dict.fromkeys(("global_rope_theta", "local_rope_theta"), 1000.0 if is_small else 10000.0)
-    if "global_attn_every_n_layers" not in recipe.model_config:
-        # The last layer and every third before it are global. The first is kept local if it can be.
-        is_global = [(layers - n) % 3 == 1 and n > 0 for n in range(layers)]
-        is_global[-1] |= recipe.pair_task != "none"
-        fields["layer_types"] = ["full_attention" if flag else "sliding_attention" for flag in is_global]
+        fields |= {"global_rope_theta": 160000.0, "local_rope_theta": 1000.0 if is_small else 10000.0}
+    if "layer_types" not in recipe.model_config:
+        # transformers 4 can state only a global first layer and every nth after it.
+        fields["global_attn_every_n_layers"] = 3
     return fields
 
 

@@ -63,7 +63,7 @@ def with_regularisation(recipe: Recipe, pinned: dict[str, Any], epochs: float) -
     if recipe.ready_for_finetuning is None:
         is_stated = any("drop" in name or name == "tie_word_embeddings" for name in pinned)
         recipe = recipe.replace(ready_for_finetuning=recipe.objective != "clm" and not is_stated)
-    if recipe.recipe_version == 1 or recipe.model_name_or_path:
+    if recipe.model_name_or_path:
         return recipe
     dropout = round(MOST_DROPOUT * min(1, (repeats - 1) / (FULL_DROPOUT_EPOCHS / FRESH_EPOCHS - 1)), 2)
     fields = dict.fromkeys(set(backbone_of(str(recipe.model_type)).dropout_fields) - pinned.keys(), dropout)

@@ -8,9 +8,10 @@ from mlm_recipe.evaluation.examples import filled_masks
 from mlm_recipe.evaluation.guesses import FilledMask
 from mlm_recipe.files import read_json, write_json, write_text
 from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.migrate import FINDINGS_VERSION
 from mlm_recipe.models.portability import version_4_trouble
 from mlm_recipe.publishing.card import render_card, replace_card
-from mlm_recipe.publishing.record import FINDINGS_VERSION, RunRecord
+from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import REPORT_FILE, render_report
 from mlm_recipe.run_outputs import FINDINGS_FILE
 from mlm_recipe.training.run import Run

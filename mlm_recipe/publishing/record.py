@@ -15,8 +15,6 @@ from mlm_recipe.messages import RecipeError, summary
 from mlm_recipe.run_outputs import FINDINGS_FILE, METRICS_FILE, RESULTS_FILE
 from mlm_recipe.training.scores import LEARNED_MARGIN, ignores_word_order, loss_to_judge
 
-FINDINGS_VERSION = 1
-
 
 def stored_recipe(folder: Path) -> dict[str, Any]:
     with suppress(RecursionError, yaml.YAMLError):

@@ -1,7 +1,7 @@
 """Checkpoint folders: a manifest is written when one is whole, and verified before use."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,17 +10,16 @@ from mlm_recipe.files import (
     atomic_folder,
     checksum,
     discard,
-    read_json,
     wait_until_visible,
     write_json,
     writing,
 )
 from mlm_recipe.messages import RecipeError, count, log
+from mlm_recipe.migrate import CHECKPOINT_VERSION, checkpoint_manifest
 from mlm_recipe.planning.plan import Plan
 from mlm_recipe.run_outputs import checkpoint_step, checkpoints_in
 from mlm_recipe.training.distributed import ProcessGroup
 
-CHECKPOINT_VERSION = 1
 MANIFEST_FILE = "checkpoint.json"
 
 
@@ -88,17 +87,11 @@ def _newest_whole(run: Path) -> Checkpoint | None:
 
 
 def verified_progress(folder: Path) -> Progress | None:
-    try:
-        record = read_json(folder / MANIFEST_FILE)
-        version = int(record["format_version"])
-        if version <= CHECKPOINT_VERSION:
-            is_whole = all(checksum(folder / name) == stated for name, stated in record["files"].items())
-            return Progress(**record["progress"]) if is_whole else None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return None
-    raise RecipeError(
-        f"{folder} has format version {version}, from a newer mlm-recipe. Upgrade to resume it."
-    )
+    if (record := checkpoint_manifest(folder / MANIFEST_FILE)) is not None:
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            if all(checksum(folder / name) == stated for name, stated in record["files"].items()):
+                return Progress(**record["progress"])
+    return None
 
 
 def check_budget_left(plan: Plan, checkpoint: Checkpoint, may_be_spent: bool) -> None:

@@ -4,7 +4,6 @@
 #
 # A pair head learns from one label a sequence, so the sequences are short and many.
 
-recipe_version: 1
 model_type: bert
 model_config: {num_hidden_layers: 2, hidden_size: 96}
 mlm_probability: 0.15
@@ -14,3 +13,15 @@ global_batch_size: 48
 max_tokens: 4e6
 max_eval_samples: 2048
 eval_steps: 0.25
+
+# As in the other studies, so that only the question differs.
+tokenizer_type: bpe
+vocab_size: 8192
+lowercase: false
+start_at_sentences: false
+attention_init: neighbours
+embedding_init: counts
+ready_for_finetuning: false
+pair_task: none
+epoch_limit: 0
+weight_decay: 0.05

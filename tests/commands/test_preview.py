@@ -39,7 +39,9 @@ def test_corpus_text_stays_text(command):
         train_files="a.txt",
         mlm_probability=0.01,
         mask_replace_prob=1,
-        recipe_version=1,
+        tokenizer_type="bpe",
+        lowercase=False,
+        pair_task="none",
     ).out
     sequence = "".join(shown.split("Sequence 1")[1].split())
     assert sequence.count("⟦") == 1 and "\x1b" not in shown

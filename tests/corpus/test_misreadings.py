@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from mlm_recipe.config.loading import load_recipe
-from mlm_recipe.corpus.boundaries.sentences import chosen_rules, sentence_starts
+from mlm_recipe.corpus.boundaries.sentences import sentence_starts
 from mlm_recipe.corpus.readers import decoding
 from mlm_recipe.corpus.readers.sources import open_sources
 from tests.corpus.test_corpus import documents, prepared
@@ -120,10 +120,10 @@ def sentences_of(text):
 def test_a_wrapped_line_ends_no_sentence(width):
     sentences = [f"The mason of Brenmoor washed {n} kettles when the river fell in Quill." for n in range(9)]
     text = "A Title\n" + textwrap.fill(" ".join(sentences), width)
-    assert sentences_of(text) == ["A Title", *sentences] and chosen_rules([text], None, 1) == 2
+    assert sentences_of(text) == ["A Title", *sentences]
 
 
-def test_speech_holds_sentences_and_version_1_keeps_its_rules_for_ordinary_text():
+def test_speech_holds_sentences_and_so_do_lines_of_notes():
     sentences = ['"It broke again.', 'Bring me the kettle."', '"Go!" she said.', "“Why?", "I will not.”"]
     assert sentences_of(" ".join(sentences)) == sentences
     assert sentences_of("one short note\nand another note\nand a third one") == [
@@ -131,7 +131,6 @@ def test_speech_holds_sentences_and_version_1_keeps_its_rules_for_ordinary_text(
         "and another note",
         "and a third one",
     ]
-    assert chosen_rules([STORY] * 20 + [" ".join(sentences)], None, 1) == 1
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -147,8 +146,6 @@ def test_about_the_percentage_is_held_out_whatever_the_sizes(tokenizer_folder, s
     assert text.stats["tokens"] == 20_000 + 27 * (seed > 1) and not set(documents(text.train)) & set(
         documents(text.held_out)
     )
-    [first] = prepared(**keys, recipe_version=1).texts
-    assert first.stats["held_out_tokens"] < 0.06 * first.stats["tokens"]
 
 
 def test_held_out_stretches_are_never_streamed_and_are_no_other_document(command, small_run):

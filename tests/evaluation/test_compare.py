@@ -27,6 +27,17 @@ def results(folder):
     return [json.loads(path.read_text()) for path in sorted(Path(folder).glob("seed-*/all_results.json"))]
 
 
+def test_a_comparison_resumes_as_the_same_experiment(command, flags):
+    """Whatever another variant's recipe states, and whichever runs have begun."""
+    Path("first.yaml").write_text("recipe_version: 1")
+    words, flags = ["compare", "--json", "first.yaml", "fast"], flags | {"max_tokens": 600, "seeds": 1}
+    expected = command(*words, **flags).json["variants"]["fast"]["eval_mlm_loss"]
+    recipe = Path("out/fast/seed-42/recipe.yaml").read_text()
+    shutil.rmtree("out/fast")
+    assert command(*words, **flags).json["variants"]["fast"]["eval_mlm_loss"] == expected
+    assert Path("out/fast/seed-42/recipe.yaml").read_text() == recipe and "attention_init: matching" in recipe
+
+
 def test_variants_train_on_equal_budgets_and_resume(command, flags, monkeypatch):
     monkeypatch.setattr(probing, "STEPS", 20)
     write_task("classification", "mood")

@@ -69,13 +69,7 @@ def test_the_defaults_suit_adapting(command, flags, tokenizer):
         0.3,
         "stock",
     )
-    command("train", **flags | {"output_dir": "first"}, recipe_version=1)
-    first = yaml.safe_load(Path("first/recipe.yaml").read_text())
-    assert (chosen["learning_rate"], first["learning_rate"], first["mlm_probability"]) == (
-        0.004,
-        0.0024,
-        0.15,
-    )
+    assert chosen["learning_rate"] == 0.004
     assert (
         load_recipe("adapt").model_name_or_path
         and load_recipe("bert", model_name_or_path="x").model_config == {}
@@ -133,7 +127,7 @@ def test_new_words_start_from_their_pieces(command, flags, trained_tokenizers, k
         "new_words_file": "words.txt",
         "mined_words": 1,
     }
-    assert "Added 3 words" in command("train", **flags | keys, learning_rate=0, recipe_version=1).err
+    assert "Added 3 words" in command("train", **flags | keys, learning_rate=0).err
     model, new = loaded_whole(AutoModelForMaskedLM, "run"), AutoTokenizer.from_pretrained("run")
     output, after = model.get_output_embeddings(), model.get_input_embeddings().weight
     assert {len(new), len(after), len(output.weight), len(output.bias), model.config.vocab_size} == {
@@ -144,9 +138,9 @@ def test_new_words_start_from_their_pieces(command, flags, trained_tokenizers, k
     )
     for word in words:
         [_, index] = new.encode(f"the {word}", add_special_tokens=False)[-2:]
-        torch.testing.assert_close(
-            after[index], before[old.encode(f" {word}", add_special_tokens=False)].mean(0)
-        )
+        pieces = before[old.encode(f" {word}", add_special_tokens=False)].mean(0)
+        # A word that the text holds is then moved towards its neighbours there.
+        assert torch.allclose(after[index], pieces, atol=1e-6) == (word != "tortious")
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.slow
         ("bert", None, {"pair_task": "none"}, 0),
         ("bert", None, {"objective": "rtd"}, 0),
         ("bert", None, {"tokenizer_type": "wordpiece"}, 0),
-        ("bert", None, {"recipe_version": 1}, 0),
+        ("bert", None, {"copy_share": 0}, 0),
     ],
 )
 def test_who_gets_them(tokenizer, model_type, change, keys, share):

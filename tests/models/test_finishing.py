@@ -42,7 +42,7 @@ def test_small_embeddings_and_dropout_change_no_logit(tokenizer, model_type, is_
         ({}, True),
         ({"model_config": TINY | {"mlp_dropout": 0.0}}, False),
         ({"model_config": TINY | {"tie_word_embeddings": True}}, False),
-        ({"recipe_version": 1}, False),
+        ({"ready_for_finetuning": False}, False),
     ],
 )
 def test_what_a_recipe_states_stays_in_the_final_config(command, small_run, keys, is_readied):

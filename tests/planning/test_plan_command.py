@@ -44,7 +44,7 @@ def test_scarce_text_ends_a_run_early_on_every_device(command, device):
 
 
 def test_a_run_with_no_epoch_limit_is_warned(command):
-    outcome = plan(command, corpus_tokens="1e7", max_seconds=8 * HOUR, recipe_version=1)
+    outcome = plan(command, corpus_tokens="1e7", max_seconds=8 * HOUR, epoch_limit=0)
     assert outcome.json["epochs"] > 1000 and "warning: This run reads its text about" in outcome.err
     assert not plan(command, max_seconds=600).err
 
@@ -92,7 +92,6 @@ def test_bad_flags_get_one_message(command):
         ({"max_tokens": "5e10", "model_type": "bert"}, 512),
         ({"max_tokens": "5e10", "max_seq_length": 128}, 128),
         ({"max_tokens": "5e10", "global_batch_size": 512}, 128),
-        ({"max_tokens": "5e10", "recipe_version": 1}, 128),
     ],
 )
 def test_a_long_run_has_longer_sequences_unless_the_recipe_settles_them(command, keys, length):

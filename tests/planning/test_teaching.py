@@ -38,7 +38,6 @@ def test_a_stated_share_or_weight_does_not_fade():
         ({"max_tokens": 1e12}, 0.2, 0.03),
         ({"num_train_epochs": 500}, 1.0, 0.1),
         ({"num_train_epochs": 40, "weight_decay": 0, "model_config": {"mlp_dropout": 0.0}}, 0, 0),
-        ({"num_train_epochs": 40, "recipe_version": 1}, 0.05, 0),
     ],
 )
 def test_repeated_text_gets_more_weight_decay_and_dropout(keys, weight_decay, dropout):
@@ -46,10 +45,9 @@ def test_repeated_text_gets_more_weight_decay_and_dropout(keys, weight_decay, dr
     assert (recipe.weight_decay, recipe.model_config.get("mlp_dropout", 0)) == (weight_decay, dropout)
 
 
-@pytest.mark.parametrize(("version", "shape"), [(1, (3, 128)), (2, (4, 256))])
-def test_a_million_tokens_bound_the_shape_however_often_they_are_read(version, shape):
-    config = planned(corpus=1e6, num_train_epochs=1000, recipe_version=version).model_config
-    assert (config["num_hidden_layers"], config["hidden_size"]) == shape
+def test_a_million_tokens_bound_the_shape_however_often_they_are_read():
+    config = planned(corpus=1e6, num_train_epochs=1000).model_config
+    assert (config["num_hidden_layers"], config["hidden_size"]) == (4, 256)
 
 
 @pytest.mark.parametrize(("machine", "key"), [(LAPTOP, "max_tokens"), (GPU, "max_seconds")])
@@ -87,9 +85,7 @@ def test_dna_gets_single_bases_and_no_pair_task(command):
     assert (recipe["copy_share"], recipe["contrast_share"]) == (0, 0)
 
 
-@pytest.mark.parametrize(
-    ("keys", "is_cased"), [({}, False), ({"lowercase": False}, True), ({"recipe_version": 1}, True)]
-)
+@pytest.mark.parametrize(("keys", "is_cased"), [({}, False), ({"lowercase": False}, True)])
 def test_a_new_tokenizer_writes_in_lower_case_unless_told_otherwise(command, text_file, keys, is_cased):
     assert command("train", train_files=text_file, max_steps=1, output_dir="run", **keys).code == 0
     tokenizer = AutoTokenizer.from_pretrained("run")

@@ -44,7 +44,10 @@ def test_a_short_run_follows_its_curve(command, small_run, tokenizer, objective)
         flags |= {"pair_task": "sop", "masking": "span", "optim": "muon", "muon_learning_rate": 0.01}
     if objective == "rtd":
         save_fixed("electra", AutoModelForMaskedLM, tokenizer, "origin/generator")
-    results = command("train", "--json", **flags, learning_rate=0.005, recipe_version=1).json
+    if objective != "clm":
+        flags |= {"mlm_probability": 0.15}
+    flags |= {"learning_rate": 0.005, "softmax_candidates": 0, "mined_words": 0, "copy_share": 0}
+    results = command("train", "--json", **flags).json
     assert [*logged("run", "loss").values(), results["eval_loss"]] == pytest.approx(
         CURVES[objective], rel=5e-4
     )

@@ -40,7 +40,7 @@ def test_on_a_gpu_the_largest_that_fits_is_tried_before_the_first_step(command, 
     monkeypatch.setattr(PretrainingModel, "forward", cramped)
     monkeypatch.setattr(memory, "RAISING_DEVICES", ["cpu"])
     monkeypatch.setattr(memory, "SPARE_SHARE", 0)
-    outcome = command("train", **small_run | {"global_batch_size": 24, "recipe_version": 1})
+    outcome = command("train", **small_run | {"global_batch_size": 24, "pair_task": "none"})
     assert (
         micro_batch(outcome) == 8 and tried[:5] == [24, 18, 13, 9, 8] and "out of memory" not in outcome.err
     )

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 # The language whose rules and abbreviations serve a script, where the recipe names none.
 LANGUAGES = {
@@ -23,17 +23,14 @@ THAI_SENTENCE = re.compile(r".{40,}?[\u0e00-\u0eff] +(?=[\u0e01-\u0e44\u0e81-\u0
 QUOTATION_MARK, NEXT_WORD = re.compile('["“”„«»「」『』]'), re.compile(r" *(\S)")
 SENTENCE_END = re.compile(r"[.!?。।؟][\"'”’»)]*(\s|$)")
 SAMPLED_CHARACTERS, NARROWEST_WRAP, WIDEST_WRAP = 400, 30, 140
-SENTENCE_RULES, WRONG_SHARE = 2, 0.25
 
 
-def sentence_starts(text: str, language: str | None, rules: int = SENTENCE_RULES) -> Iterator[int]:
-    """Character positions. Under the first rules every line opens a sentence, and a quotation holds only
-    one."""
+def sentence_starts(text: str, language: str | None) -> Iterator[int]:
+    """Character positions."""
     import sentencex  # only here, so that a prepared corpus trains without it
 
     language, line_start = language or _language_of(text[:SAMPLED_CHARACTERS]), 0
-    if rules > 1:
-        text = QUOTATION_MARK.sub(" ", _unwrapped(original := text))
+    text = QUOTATION_MARK.sub(" ", _unwrapped(original := text))
     for line in text.split("\n"):
         if language in ("th", "lo"):
             yield from (line_start + sentence.start() for sentence in THAI_SENTENCE.finditer(line))
@@ -42,7 +39,7 @@ def sentence_starts(text: str, language: str | None, rules: int = SENTENCE_RULES
                 if not sentence["text"].strip():
                     continue
                 start = line_start + sentence["start_index"]
-                if rules == 1 or start == line_start:
+                if start == line_start:
                     yield start
                 elif (
                     not (opening := NEXT_WORD.match(text, start)) or not opening[1].islower()
@@ -80,21 +77,6 @@ def _unwrapped(text: str) -> str:
         for flag, line in zip(is_full, lines, strict=False)
     )
     return "".join(line + end for line, end in itertools.zip_longest(lines, ends, fillvalue=""))
-
-
-def chosen_rules(sample: Sequence[str], language: str | None, recipe_version: int) -> int:
-    """A version 1 recipe keeps its experiment, unless the first rules get much of this text wrong."""
-    if recipe_version > 1:
-        return SENTENCE_RULES
-    first, later = (
-        {
-            (number, len(text[:at].rstrip()))
-            for number, text in enumerate(sample)
-            for at in sentence_starts(text, language, rules)
-        }
-        for rules in (1, SENTENCE_RULES)
-    )
-    return SENTENCE_RULES if len(first ^ later) > WRONG_SHARE * len(first | later) else 1
 
 
 def _language_of(text: str) -> str:

@@ -5,56 +5,44 @@ from typing import Any
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.shards import sample_cost
+from mlm_recipe.migrate import PREPARING_VERSION
 
-MOST_TOKENS = {1: 8192, 2: 24576}  # by recipe_version
-FEWEST_MERGED, BYTES_PER_TOKEN = 256, 200
+MOST_TOKENS, FEWEST_MERGED, BYTES_PER_TOKEN = 24576, 256, 200
 CHARACTERS_FOR_MOST, GROWTH = 45e6, 0.8
 MOST_RESIDUES, CHARACTERS_PER_TOKEN = 32, 4.5
 
 
 def stated_settings(recipe: Recipe) -> tuple[Any, ...]:
-    """All that the choice takes from the recipe. It names the cache, so version 1's keeps its form."""
-    if recipe.recipe_version == 1:
-        return recipe.tokenizer_type or "bpe", recipe.vocab_size, bool(recipe.lowercase)
-    return recipe.tokenizer_type, recipe.vocab_size, recipe.lowercase, recipe.recipe_version
+    """All that the choice takes from the recipe. It names the cache."""
+    return recipe.tokenizer_type, recipe.vocab_size, recipe.lowercase, PREPARING_VERSION
 
 
 def chosen_settings(recipe: Recipe, texts: Sequence[str]) -> tuple[str, int, bool]:
     """The arguments of `train_tokenizer`."""
-    kind: str
-    if recipe.recipe_version == 1:
-        kind, lowercase = recipe.tokenizer_type or "bpe", bool(recipe.lowercase)
-    else:
-        usual = "character" if recipe.vocab_size is None and _has_no_words(texts) else "wordpiece"
-        kind = recipe.tokenizer_type or usual
-        lowercase = kind != "character" if recipe.lowercase is None else recipe.lowercase
-    return kind, recipe.vocab_size or _fitting_size(texts, kind, recipe.recipe_version), lowercase
+    usual = "character" if recipe.vocab_size is None and _has_no_words(texts) else "wordpiece"
+    kind = recipe.tokenizer_type or usual
+    lowercase = kind != "character" if recipe.lowercase is None else recipe.lowercase
+    return kind, recipe.vocab_size or _fitting_size(texts, kind), lowercase
 
 
-def _fitting_size(texts: Sequence[str], kind: str, recipe_version: int) -> int:
+def _fitting_size(texts: Sequence[str], kind: str) -> int:
     """In a small text most of a large vocabulary is seen once or twice, and can only be learned by heart."""
-    most, size = MOST_TOKENS[recipe_version], sum(len(text.encode()) for text in texts)
-    learnable = _learnable(size, sum(map(sample_cost, texts)), recipe_version)
-    if learnable >= most:
-        return most
+    learnable = _learnable(sum(len(text.encode()) for text in texts), sum(map(sample_cost, texts)))
+    if learnable >= MOST_TOKENS:
+        return MOST_TOKENS
     alphabet = 256 if kind == "bpe" else len(set().union(*texts)) * (2 if kind == "wordpiece" else 1)
-    return min(most, alphabet + max(FEWEST_MERGED, learnable))
+    return min(MOST_TOKENS, alphabet + max(FEWEST_MERGED, learnable))
 
 
-def likely_vocab_size(corpus_tokens: int, recipe_version: int) -> int:
+def likely_vocab_size(corpus_tokens: int) -> int:
     """For English text that is not at hand."""
     characters = round(CHARACTERS_PER_TOKEN * corpus_tokens)
-    return min(
-        MOST_TOKENS[recipe_version], FEWEST_MERGED + _learnable(characters, characters, recipe_version)
-    )
+    return min(MOST_TOKENS, FEWEST_MERGED + _learnable(characters, characters))
 
 
-def _learnable(size: int, characters: float, recipe_version: int) -> int:
-    """`size` is in bytes."""
-    if recipe_version == 1:
-        return size // BYTES_PER_TOKEN
-    # Fewer, since endings that are pieces of their own carry over to new words.
-    return min(size // BYTES_PER_TOKEN, round(MOST_TOKENS[2] * (characters / CHARACTERS_FOR_MOST) ** GROWTH))
+def _learnable(size: int, characters: float) -> int:
+    """`size` is in bytes. Few, since endings that are pieces of their own carry over to new words."""
+    return min(size // BYTES_PER_TOKEN, round(MOST_TOKENS * (characters / CHARACTERS_FOR_MOST) ** GROWTH))
 
 
 def _has_no_words(texts: Sequence[str]) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from mlm_recipe.corpus.boundaries.sentences import SENTENCE_RULES, sentence_starts
+from mlm_recipe.corpus.boundaries.sentences import sentence_starts
 from mlm_recipe.corpus.store import TokenStore
 from mlm_recipe.corpus.tokenization.python_backend import PythonBackend
 
@@ -92,9 +92,7 @@ class DocumentEncoder:
         by_word, whole = (self._tokens([text], cut)[0][:2] for cut in (True, False))
         return np.array_equal(by_word, whole)
 
-    def encode(
-        self, texts: Sequence[str], language: str | None = None, sentence_rules: int = SENTENCE_RULES
-    ) -> TokenStore:
+    def encode(self, texts: Sequence[str], language: str | None = None) -> TokenStore:
         """One document for each text, even if it has no tokens."""
         if len(self.numbers) > MOST_WORDS or self.tokens.shape[1] > MOST_TOKENS:
             self._forget()
@@ -105,7 +103,7 @@ class DocumentEncoder:
         characters = [
             first + at
             for first, text in zip(firsts, texts, strict=False)
-            for at in sentence_starts(text, language, sentence_rules)
+            for at in sentence_starts(text, language)
         ]
         sentences = np.union1d(
             np.searchsorted(ends, np.array(characters, ends.dtype), side="right"), documents

@@ -2,7 +2,6 @@
 #
 #   make study-causal-mask
 
-recipe_version: 1
 objective: clm
 model_type: bert
 model_config: {num_hidden_layers: 2, hidden_size: 128, is_decoder: true}
@@ -13,3 +12,13 @@ softmax_candidates: 512
 global_batch_size: 16
 max_tokens: 2e6
 eval_steps: 0.25
+
+# As in the other studies, so that only the question differs.
+tokenizer_type: bpe
+vocab_size: 8192
+lowercase: false
+start_at_sentences: false
+ready_for_finetuning: false
+pair_task: none
+epoch_limit: 0
+weight_decay: 0.05

@@ -2,7 +2,6 @@
 #
 #   make study-signal-density
 
-recipe_version: 1
 objective: mlm
 mlm_probability: 0.15
 model_type: bert
@@ -11,3 +10,15 @@ softmax_candidates: 512
 global_batch_size: 16
 max_flops: 6e12
 eval_steps: 0.25
+
+# As in the other studies, so that only the question differs.
+tokenizer_type: bpe
+vocab_size: 8192
+lowercase: false
+start_at_sentences: false
+attention_init: neighbours
+embedding_init: counts
+ready_for_finetuning: false
+pair_task: none
+epoch_limit: 0
+weight_decay: 0.05

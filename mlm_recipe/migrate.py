@@ -1,0 +1,172 @@
+"""Turns what an earlier release stored into today's form, as it is opened. Nothing else knows a version.
+
+No file is rewritten. A change to a format takes a new number here, and a step from the one before.
+"""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mlm_recipe.files import damaged, digest, read_json
+from mlm_recipe.messages import RecipeError
+
+RECIPE_VERSION, RUN_VERSION, CHECKPOINT_VERSION, CORPUS_VERSION, TASK_VERSION = 2, 2, 1, 1, 1
+FINDINGS_VERSION, COMPARISON_VERSION = 1, 1
+# In a prepared corpus's name: how text is held out, sentences are found and a tokenizer is sized.
+PREPARING_VERSION = 2
+
+# What a version 1 recipe meant by leaving a key out.
+FIRST_DEFAULTS = {"max_seq_length": 128, "copy_share": 0.0, "contrast_share": 0.0, "epoch_limit": 0.0}
+FIRST_NEW_MODEL = {
+    "attention_init": "neighbours",
+    "embedding_init": "counts",
+    "start_at_sentences": False,
+    "ready_for_finetuning": False,
+    "weight_decay": 0.05,
+}
+FIRST_TRAINED_MODEL = {"softmax_candidates": 0, "mined_words": 0}
+FIRST_TOKENIZER = {"tokenizer_type": "bpe", "lowercase": False}
+FIRST_MODERNBERT = {"norm_eps": 1e-5, "mlp_dropout": 0.0}
+
+# What the first release did not record.
+LATER_RUN_KEYS = {"start_at_sentences": False, "ready_for_finetuning": False}
+LATER_STATISTICS = {"first_document": "", "stretch": None, "dropped_share": 0.0, "doubts": []}
+
+
+def recipe_keys(keys: dict[str, Any]) -> dict[str, Any]:
+    """With the keys that its version implied. Today's planner chooses those that are still open."""
+    if (version := keys.get("recipe_version", RECIPE_VERSION)) > RECIPE_VERSION:
+        raise RecipeError(
+            f"This recipe has recipe_version {version}, and this mlm-recipe reads up to {RECIPE_VERSION}. "
+            "Upgrade mlm-recipe."
+        )
+    return (_from_first_recipe(keys) if version == 1 else keys) | {"recipe_version": RECIPE_VERSION}
+
+
+def _from_first_recipe(keys: dict[str, Any], has_tokenizer_name: bool = False) -> dict[str, Any]:
+    origin = keys.get("model_name_or_path")
+    implied = FIRST_DEFAULTS | (FIRST_TRAINED_MODEL if origin else FIRST_NEW_MODEL)
+    if origin and keys.get("objective", "mlm") == "mlm":
+        implied["mlm_probability"] = 0.15
+    keys = implied | keys
+    keeps_tokenizer = origin and not (keys.get("tokenizer_type") or keys.get("vocab_size"))
+    if not (has_tokenizer_name or keys.get("tokenizer_name") or keeps_tokenizer):
+        keys |= {key: value for key, value in FIRST_TOKENIZER.items() if keys.get(key) is None}
+    if keys.get("model_type") == "modernbert" and not (origin or keys.get("config_name")):
+        keys["model_config"] = FIRST_MODERNBERT | keys.get("model_config", {})
+    return keys
+
+
+def begun_with(run: Path) -> dict[str, Any]:
+    """The keys under which a recipe means what it did when the run in that folder began."""
+    with suppress(OSError, RecipeError):  # whoever takes the folder up says what is wrong with it
+        if (record := run_record(run)) and record["recipe_version"] < RECIPE_VERSION:
+            return {"recipe_version": record["recipe_version"]}
+    return {}
+
+
+def run_record(run: Path) -> dict[str, Any] | None:
+    """None if the folder's `run.json` is some other program's."""
+    stored = read_json(path := run / "run.json")
+    if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
+        return None
+    _refuse_newer(run, stored["format_version"], RUN_VERSION)
+    if not all(isinstance(stored.get(part), dict) for part in ("corpus", "asked", "chosen")):
+        raise damaged(path)
+    if stored["format_version"] == 1:
+        return _from_first_run(run, stored)
+    if not stored.keys() >= {"recipe_version", "prepared", "has_other_sentences"}:
+        raise damaged(path)
+    return stored
+
+
+def _from_first_run(run: Path, stored: dict[str, Any]) -> dict[str, Any]:
+    version = stored["chosen"].get("recipe_version", 1)
+    fingerprint = {part: each for part, each in stored["corpus"].items() if not part.startswith("starting")}
+    record = stored | {
+        "format_version": RUN_VERSION,
+        "recipe_version": version,
+        "prepared": first_corpus_name(fingerprint) if version == 1 else corpus_name(fingerprint),
+        "has_other_sentences": 1 in stored.get("sentence_rules", [1]),
+    }
+    record.pop("sentence_rules", None)
+    if version == 1:
+        # Only the recipe has the keys that hold paths.
+        paths = _run_recipe(run)
+        for part in ("asked", "chosen"):
+            origin = {"model_name_or_path": paths.get("model_name_or_path")}
+            keys = _from_first_recipe(stored[part] | origin, bool(paths.get("tokenizer_name")))
+            record[part] = LATER_RUN_KEYS | {key: keys[key] for key in keys if key not in origin}
+    for part in ("asked", "chosen"):
+        record[part] = {key: value for key, value in record[part].items() if key != "recipe_version"}
+    return record
+
+
+def _run_recipe(run: Path) -> dict[str, Any]:
+    with suppress(OSError, RecursionError, yaml.YAMLError):
+        if isinstance(recipe := yaml.safe_load((run / "recipe.yaml").read_bytes()), dict):
+            return recipe
+    return {}  # a run that goes on writes it anew
+
+
+def checkpoint_manifest(path: Path) -> dict[str, Any] | None:
+    """None if it cannot be read."""
+    try:
+        stored = json.loads(path.read_bytes())
+        version = int(stored["format_version"])
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return None
+    _refuse_newer(path.parent, version, CHECKPOINT_VERSION)
+    return dict(stored)
+
+
+def corpus_name(fingerprint: dict[str, str]) -> str:
+    return f"corpus-v{CORPUS_VERSION}-{digest([fingerprint, PREPARING_VERSION])}"
+
+
+def first_corpus_name(fingerprint: dict[str, str]) -> str:
+    return f"corpus-v1-{digest(fingerprint)}"
+
+
+def first_tokenizer_settings(settings: tuple[Any, ...]) -> tuple[Any, ...]:
+    """As a fingerprint had them under version 1, which left neither the kind nor the case open."""
+    return settings[:3]
+
+
+def corpus_statistics(path: Path) -> dict[str, Any]:
+    stored = read_json(path)
+    texts = [LATER_STATISTICS | {"whole_documents": text["documents"]} | text for text in stored["texts"]]
+    return dict(stored, texts=texts)
+
+
+def is_first_corpus_whole(folder: Path, id_type: str) -> bool:
+    """The first release stored no checksum, so its tokens are counted again."""
+    import numpy as np  # only here, so that `--help` stays quick
+
+    np.load(folder / "held_out_hashes.npy")
+    for path in folder.glob("*/token_counts.npy"):
+        left = np.load(path)
+        with (path.parent / "train/ids.bin").open("rb") as stream:
+            while len(ids := np.fromfile(stream, id_type, 2**24)):
+                left -= np.bincount(ids, minlength=len(left))
+        if left.any():
+            return False
+    return True
+
+
+def task_results(stored: Any, path: Path) -> dict[str, Any]:
+    """`stored` is a task model's parsed `task_results.json`, and `path` that file."""
+    if not isinstance(stored, dict) or not isinstance(version := stored.get("format_version", 1), int):
+        raise damaged(path)
+    _refuse_newer(path.parent, version, TASK_VERSION)
+    return stored | {"format_version": TASK_VERSION}
+
+
+def _refuse_newer(folder: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise RecipeError(
+            f"{folder} has format version {version}, from a newer mlm-recipe. Upgrade to open it."
+        )

@@ -1,0 +1,16 @@
+# The lowest masked loss in a given time, for a model whose job is to fill in masks.
+#
+#   mlm-recipe train fill_mask --train_files TEXT --max_seconds 300
+#
+# It is `fast` without all that gives up loss for task scores. Its tokenizer keeps case and every character.
+
+tokenizer_type: bpe
+vocab_size: 8192
+lowercase: false
+start_at_sentences: false
+
+attention_init: neighbours
+embedding_init: counts
+ready_for_finetuning: false
+
+pair_task: none  # which also leaves out copies and contrast

@@ -1,0 +1,57 @@
+"""Defaults that depend on other keys, and recipes that state a version."""
+
+import pytest
+
+from mlm_recipe.config.loading import bundled_recipes, load_recipe
+from mlm_recipe.config.recipe import SHARE_KEYS
+from tests.helpers import ROOT
+
+
+def shares(recipe):
+    return [getattr(recipe, key) for key in SHARE_KEYS]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"pair_task": "none"},
+        {"pair_task": "sop"},
+        {"objective": "rtd"},
+        {"model_name_or_path": "origin", "tokenizer_type": "bpe"},
+    ],
+)
+def test_what_gets_no_auxiliary_objective(keys):
+    assert shares(load_recipe("fast", **keys)) == [0, 0] and shares(load_recipe("fast")) == [None, None]
+
+
+def test_a_trained_model_leaves_only_copies_to_the_plan():
+    assert shares(load_recipe("fast", model_name_or_path="origin")) == [None, 0]
+
+
+def test_fill_mask_has_no_auxiliary_objective():
+    assert shares(load_recipe("fill_mask")) == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *(
+            bundled_recipes()[name]
+            for name in ("bert", "roberta", "albert", "electra", "modernbert", "decoder")
+        ),
+        *sorted((ROOT / "recipes/studies").rglob("*.yaml")),
+    ],
+    ids=lambda path: path.stem,
+)
+def test_papers_and_studies_state_all_that_version_1_implied(path):
+    assert "recipe_version" not in path.read_text()
+    assert load_recipe(path) == load_recipe(path, recipe_version=1)
+
+
+def test_a_recipe_that_states_version_1_gets_that_releases_defaults():
+    new = load_recipe("fast", recipe_version=1, weight_decay=0.2)
+    assert (new.tokenizer_type, new.lowercase, new.attention_init) == ("bpe", False, "neighbours")
+    assert (shares(new), new.weight_decay, new.has_open_length) == ([0, 0], 0.2, False)
+    adapted = load_recipe("adapt", recipe_version=1)
+    assert (adapted.tokenizer_type, adapted.mlm_probability, adapted.mined_words) == (None, 0.15, 0)
+    assert (shares(adapted), adapted.attention_init) == ([0, 0], "stock")
