@@ -15,10 +15,10 @@ from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
 from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.planning.batches import BatchSchedule
 from mlm_recipe.planning.plan import Plan
-from mlm_recipe.planning.teaching import advise_on_text
+from mlm_recipe.planning.regularisation import advise_on_text
 from mlm_recipe.pretrain import Pretraining
 from mlm_recipe.run_folder import RunFolder
-from mlm_recipe.training.announcing import announce
+from mlm_recipe.training.callbacks.progress import announce
 from mlm_recipe.training.distributed import ProcessGroup
 from mlm_recipe.training.process_settings import borrowed_torch
 from mlm_recipe.training.run import Run

@@ -18,24 +18,23 @@ from mlm_recipe.files import filling
 from mlm_recipe.finetune.run_tasks import task_metrics, watched_tasks
 from mlm_recipe.messages import log
 from mlm_recipe.models.backbones import longest_sequence
-from mlm_recipe.models.exporting import export
-from mlm_recipe.models.finishing import ready_for_finetuning
+from mlm_recipe.models.builder import starting_model
 from mlm_recipe.models.pooling import with_length_limit
-from mlm_recipe.models.starting import starting_model
-from mlm_recipe.models.vocabulary import extends
+from mlm_recipe.models.resize import extends
+from mlm_recipe.models.saving import export, ready_for_finetuning
 from mlm_recipe.planning.budget import Budget
 from mlm_recipe.planning.mining import can_learn_words
 from mlm_recipe.planning.plan import Plan, make_plan
 from mlm_recipe.planning.planner import Workload, with_sequence_length
-from mlm_recipe.planning.teaching import advise_on_text
+from mlm_recipe.planning.regularisation import advise_on_text
 from mlm_recipe.publishing.describing import describe_run
 from mlm_recipe.publishing.tracking import Tracking, check_trackers
 from mlm_recipe.run_folder import RunFolder
-from mlm_recipe.training.announcing import announce
 from mlm_recipe.training.arguments import training_arguments
 from mlm_recipe.training.batches import PlannedBatches
 from mlm_recipe.training.branching import keep_parent_records, parent_checkpoint
 from mlm_recipe.training.callbacks.best import check_best_metric
+from mlm_recipe.training.callbacks.progress import announce
 from mlm_recipe.training.candidates import candidate_sampler
 from mlm_recipe.training.checking import Checked, check_run
 from mlm_recipe.training.checkpoints import Checkpoint, agreed_checkpoint, check_budget_left

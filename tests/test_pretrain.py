@@ -14,7 +14,7 @@ from transformers import (
     pipeline,
 )
 
-from mlm_recipe.models import pretraining
+from mlm_recipe.models import model as pretraining
 from mlm_recipe.training import devices
 from tests.helpers import MODEL_TYPES, TINY, logged, snapshot, tiny_config, weights, word_tokenizer
 

@@ -2,9 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from mlm_recipe.collation.mixing import MixedStream
 from mlm_recipe.collation.pairs import lone_document
-from mlm_recipe.collation.sampler import ShuffledStream, Stream, held_out_streams, training_stream
+from mlm_recipe.collation.sampler import (
+    MixedStream,
+    ShuffledStream,
+    Stream,
+    held_out_streams,
+    training_stream,
+)
 from mlm_recipe.collation.streamed import StreamedSequences, StreamedText
 from mlm_recipe.config.keys import GENERAL
 from mlm_recipe.config.recipe import Recipe

@@ -20,7 +20,7 @@ def plan(recipe: str | None, keys: dict[str, Any], options: PlanOptions, as_json
         )
     from mlm_recipe.planning.estimate import SHOWN_KEYS, estimate_run
     from mlm_recipe.planning.hardware import named_hardware
-    from mlm_recipe.planning.teaching import advise_on_text
+    from mlm_recipe.planning.regularisation import advise_on_text
     from mlm_recipe.training import devices
 
     if options.device:

@@ -1,20 +1,32 @@
-"""A few sentences with one token hidden, and the model's guesses."""
+"""A few sentences with one token hidden, and the model's guesses. Reading a recorded one needs no torch."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.store import TokenStore
-from mlm_recipe.evaluation.guesses import FilledMask
-from mlm_recipe.models.pretraining import PretrainingModel
 
 SHORTEST, LONGEST, MOST_TRIES = 8, 28, 2000
 
 
-def best_guesses(logits: torch.Tensor, tokenizer: Any, number: int) -> list[tuple[str, float]]:
+class FilledMask(NamedTuple):
+    before: str
+    answer: str
+    after: str
+    guesses: list[tuple[str, float]]
+
+    @property
+    def text(self) -> str:
+        return " ".join(f"{self.before}[MASK]{self.after}".split())
+
+    @property
+    def guess_list(self) -> str:
+        return ", ".join(f"{word} {probability:.0%}" for word, probability in self.guesses)
+
+
+def best_guesses(logits: Any, tokenizer: Any, number: int) -> list[tuple[str, float]]:
     best = logits.float().softmax(0)[: len(tokenizer)].topk(min(number, len(tokenizer)))
     return [
         (spelt(int(index), tokenizer), float(probability)) for probability, index in zip(*best, strict=True)
@@ -27,16 +39,18 @@ def spelt(index: int, tokenizer: Any) -> str:
     return str(decoded if decoded and "\ufffd" not in decoded else tokenizer.convert_ids_to_tokens(index))
 
 
-@torch.no_grad()
-def filled_masks(model: PretrainingModel, tokenizer: Any, store: TokenStore, number: int) -> list[FilledMask]:
+def filled_masks(model: Any, tokenizer: Any, store: TokenStore, number: int) -> list[FilledMask]:
     """Drawn with a fixed seed, before the model sees them. A decoder guesses from the left alone."""
+    import torch
+
     template, stock = Template.of(tokenizer, pair=False), model.networks[-1].stock.eval()
     longest = min(LONGEST, template.room(tokenizer.model_max_length))
     examples = []
     for (ids, at), _ in zip(_passages(store, tokenizer, longest), range(number), strict=False):
         is_causal = model.objective == "clm"
         seen = ids if is_causal else [*ids[:at], tokenizer.mask_token_id, *ids[at + 1 :]]
-        logits = stock(input_ids=torch.tensor([template.start + seen + template.end], device=stock.device))[0]
+        with torch.no_grad():
+            logits = stock(torch.tensor([template.start + seen + template.end], device=stock.device))[0]
         guesses = best_guesses(logits[0, max(0, len(template.start) + at - is_causal)], tokenizer, 3)
         before, through, whole = (tokenizer.decode(part) for part in (ids[:at], ids[: at + 1], ids))
         space = " " * through.startswith(f"{before} ")

@@ -19,7 +19,7 @@ from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.backbones import backbone_of, is_causal, longest_sequence
 from mlm_recipe.models.flops import flops_per_token
 from mlm_recipe.models.pretrained import pretrained_model, stored_config
-from mlm_recipe.models.vocabulary import extends, own_tokenizer
+from mlm_recipe.models.resize import extends, own_tokenizer
 from mlm_recipe.run_outputs import GENERATOR_FOLDER
 from mlm_recipe.training import devices
 from mlm_recipe.training.held_out import HeldOutScorer

@@ -22,7 +22,7 @@ from mlm_recipe.finetune.task_models import decoded, last_layer, task_class, tas
 from mlm_recipe.machine import world_size
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import longest_sequence, shape_of
-from mlm_recipe.models.dropout import use_quick_dropout
+from mlm_recipe.models.kernels.pointwise import use_quick_dropout
 from mlm_recipe.models.pretrained import load_stock, missing_heads, stored_config
 from mlm_recipe.training import devices
 

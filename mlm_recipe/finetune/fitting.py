@@ -10,8 +10,8 @@ from tqdm.auto import tqdm
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from mlm_recipe.training.arguments import quiet_arguments
+from mlm_recipe.training.compatibility import use_one_gpu
 from mlm_recipe.training.distributed import is_main_process
-from mlm_recipe.training.hooks import use_one_gpu
 
 WARM_UP_SHARE = 0.1
 

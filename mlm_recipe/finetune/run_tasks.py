@@ -12,7 +12,7 @@ from mlm_recipe.finetune.finetuning import TaskFitter
 from mlm_recipe.finetune.loading import Task, load_task
 from mlm_recipe.finetune.records import task_files
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.models.exporting import export
+from mlm_recipe.models.saving import export
 from mlm_recipe.training.distributed import ProcessGroup
 from mlm_recipe.training.run import Run
 

@@ -13,8 +13,8 @@ from mlm_recipe.finetune.predicting import prediction
 from mlm_recipe.finetune.saved import PREDICTIONS_FILE, TASK_FILE
 from mlm_recipe.messages import log
 from mlm_recipe.migrate import TASK_VERSION
-from mlm_recipe.models.exporting import finish_stock_folder
 from mlm_recipe.models.portability import version_4_trouble
+from mlm_recipe.models.saving import finish_stock_folder
 
 
 def save_task_model(folder: Path, fitter: TaskFitter, fit: Fit) -> None:

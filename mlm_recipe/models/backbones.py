@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import gelu
 
 from mlm_recipe.messages import RecipeError, suggestion
-from mlm_recipe.models.last_layer import Narrowed, distilbert_layer, post_norm_layer, pre_norm_layer
+from mlm_recipe.models.kernels.layers import Narrowed, distilbert_layer, post_norm_layer, pre_norm_layer
 
 DEFAULT_MODEL_TYPES = {"mlm": "modernbert", "rtd": "electra", "clm": "gpt2"}
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, ElectraForPreTraining
 
-from mlm_recipe.models.cross_entropy import Sampling
 from mlm_recipe.models.inputs import Inputs
+from mlm_recipe.models.kernels.cross_entropy import Sampling
 from mlm_recipe.models.language import LanguageModel
-from mlm_recipe.models.pretraining import PretrainingModel, SideHead, Sums
+from mlm_recipe.models.model import PretrainingModel, SideHead, Sums
 from mlm_recipe.run_outputs import GENERATOR_FOLDER
 
 

@@ -2,11 +2,11 @@
 
 import torch
 
-from mlm_recipe.models.compiling import compiled
-from mlm_recipe.models.cross_entropy import Sampling, Scores
 from mlm_recipe.models.inputs import Inputs
+from mlm_recipe.models.kernels.cross_entropy import Sampling, Scores
+from mlm_recipe.models.kernels.layers import compiled
 from mlm_recipe.models.language import LanguageModel
-from mlm_recipe.models.pretraining import Sums
+from mlm_recipe.models.model import Sums
 
 
 class GeneralLanguageModel(LanguageModel):

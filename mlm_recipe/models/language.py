@@ -9,16 +9,16 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelFo
 
 from mlm_recipe.config.recipe import TARGET_KINDS
 from mlm_recipe.models.backbones import backbone_of, is_causal
-from mlm_recipe.models.cross_entropy import (
+from mlm_recipe.models.inputs import Inputs
+from mlm_recipe.models.kernels.cross_entropy import (
     Sampling,
     Scores,
     compiled_scorer,
     linear_cross_entropy,
     plain_cross_entropy,
 )
-from mlm_recipe.models.inputs import Inputs
-from mlm_recipe.models.last_layer import pick
-from mlm_recipe.models.pretraining import PretrainingModel, Sums
+from mlm_recipe.models.kernels.layers import pick
+from mlm_recipe.models.model import PretrainingModel, Sums
 
 CHECKED_ONE_IN = 32
 ROW_MULTIPLE = (

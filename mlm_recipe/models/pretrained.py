@@ -16,18 +16,18 @@ from transformers import (
 )
 from transformers.utils import cached_file, logging
 
-from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.config.recipe import CONTRAST_LOSS_WEIGHT, COPY_LOSS_WEIGHT, Recipe
+from mlm_recipe.corpus.tokenization.tokenizer import ordinary_table
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError, log, suggestion, summary
 from mlm_recipe.models.backbones import BACKBONES, backbone_of
-from mlm_recipe.models.building import with_objective
-from mlm_recipe.models.configuring import SIZE_FIELDS, check_use, generator_config
-from mlm_recipe.models.detection import discriminator_class
-from mlm_recipe.models.language import language_class
+from mlm_recipe.models.configs import SIZE_FIELDS, check_use, generator_config
+from mlm_recipe.models.detection import ReplacedTokenDetector, discriminator_class
+from mlm_recipe.models.general import GeneralLanguageModel
+from mlm_recipe.models.language import LanguageModel, language_class
+from mlm_recipe.models.model import PretrainingModel, SideHead
 from mlm_recipe.models.pooling import stored_pooling_files
-from mlm_recipe.models.pretraining import PretrainingModel, SideHead
-from mlm_recipe.models.reshaping import longer_config, reshaped
-from mlm_recipe.models.vocabulary import extends, with_vocabulary
+from mlm_recipe.models.resize import extends, longer_config, reshaped, with_vocabulary
 from mlm_recipe.run_outputs import GENERATOR_FOLDER
 
 PAIR_HEADS = ("seq_relationship", "sop_classifier")
@@ -161,6 +161,25 @@ def pretrained_model(recipe: Recipe, name: str, tokenizer: Any, own_tokenizer: A
     with _loading(name):
         model.pooling_files = stored_pooling_files(name)
     model.untrained_heads = untrained_heads + _load_side_heads(model, name)
+    return model
+
+
+def with_objective(recipe: Recipe, tokenizer: Any, stock: Any, generator: Any = None) -> PretrainingModel:
+    """Wraps stock models, new or trained."""
+    mask_id = tokenizer.mask_token_id
+    model: PretrainingModel
+    if recipe.objective == "rtd":
+        filler = LanguageModel(generator, "mlm", "none", mask_id)
+        model = ReplacedTokenDetector(
+            stock, filler, recipe.rtd_loss_weight, recipe.pair_task, ordinary_table(tokenizer)
+        )
+    else:
+        kind = GeneralLanguageModel if backbone_of(stock.config.model_type).is_general else LanguageModel
+        model = kind(stock, recipe.objective, recipe.pair_task, mask_id)
+    model.add_pair_heads(
+        (recipe.copy_loss_weight or COPY_LOSS_WEIGHT) * bool(recipe.copy_share),
+        (recipe.contrast_loss_weight or CONTRAST_LOSS_WEIGHT) * bool(recipe.contrast_share),
+    )
     return model
 
 

@@ -12,7 +12,7 @@ from mlm_recipe.corpus.tokenization.choosing import likely_vocab_size
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
 from mlm_recipe.corpus.tokenization.training import SPECIALS
 from mlm_recipe.models.backbones import shape_of
-from mlm_recipe.models.building import new_model
+from mlm_recipe.models.builder import new_model
 from mlm_recipe.models.language import language_class
 from mlm_recipe.planning.hardware import Hardware
 from mlm_recipe.planning.plan import make_plan

@@ -15,12 +15,12 @@ from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
 from mlm_recipe.corpus.tokenization.tokenizer import id_count
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import backbone_of, shape_of
-from mlm_recipe.models.configuring import generator_fields
+from mlm_recipe.models.configs import generator_fields
 from mlm_recipe.models.flops import flops_per_token, layer_weights
-from mlm_recipe.optim.building import BASE_ADAM_ONLY_LEARNING_RATE, learning_rates, width_scale
+from mlm_recipe.optim.optimizers import BASE_ADAM_ONLY_LEARNING_RATE, learning_rates, width_scale
 from mlm_recipe.planning.hardware import Hardware
+from mlm_recipe.planning.regularisation import with_pair_tasks, with_regularisation
 from mlm_recipe.planning.shapes import SHAPES, with_shape
-from mlm_recipe.planning.teaching import with_pair_tasks, with_regularisation
 
 DEFAULT_SECONDS, MOST_DEFAULT_EPOCHS = 600.0, 40.0
 MOST_ADAPTING_EPOCHS = 15.0

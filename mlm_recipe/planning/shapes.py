@@ -5,7 +5,7 @@ from typing import Any
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.backbones import DEFAULT_MODEL_TYPES, backbone_of, known_backbone
-from mlm_recipe.models.configuring import check_sizes, named_config, network_configs
+from mlm_recipe.models.configs import check_sizes, named_config, network_configs
 from mlm_recipe.models.pretrained import pretrained_configs, stored_config
 
 # Layers and width.

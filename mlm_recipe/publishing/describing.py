@@ -4,8 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from mlm_recipe.corpus.statistics import troubles
-from mlm_recipe.evaluation.examples import filled_masks
-from mlm_recipe.evaluation.guesses import FilledMask
+from mlm_recipe.evaluation.examples import FilledMask, filled_masks
 from mlm_recipe.files import read_json, write_json, write_text
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.migrate import FINDINGS_VERSION

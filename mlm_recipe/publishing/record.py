@@ -9,7 +9,7 @@ from typing import Any, Self
 import yaml
 
 from mlm_recipe.config.recipe import RECIPE_FILE
-from mlm_recipe.evaluation.guesses import FilledMask
+from mlm_recipe.evaluation.examples import FilledMask
 from mlm_recipe.files import damaged, read_json
 from mlm_recipe.messages import RecipeError, summary
 from mlm_recipe.run_outputs import FINDINGS_FILE, METRICS_FILE, RESULTS_FILE

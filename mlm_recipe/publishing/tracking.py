@@ -9,7 +9,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.evaluation.guesses import FilledMask
+from mlm_recipe.evaluation.examples import FilledMask
 from mlm_recipe.messages import RecipeError, log, summary
 from mlm_recipe.training.scores import is_closing_summary
 

@@ -10,7 +10,7 @@ from transformers.training_args import OptimizerNames
 from mlm_recipe.collation.run_data import HeldOut
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import RecipeError, suggestion, summary
-from mlm_recipe.optim.building import OWN_OPTIMIZERS
+from mlm_recipe.optim.optimizers import OWN_OPTIMIZERS
 from mlm_recipe.planning.plan import Plan
 from mlm_recipe.training import devices
 

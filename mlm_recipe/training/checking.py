@@ -11,15 +11,15 @@ from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.corpus.tokenization.tokenizer import maskable_table
 from mlm_recipe.messages import RecipeError, suggestion
 from mlm_recipe.models.backbones import backbone_of, shape_of
-from mlm_recipe.models.flash import has_attention_dropout
 from mlm_recipe.models.flops import layer_weights
-from mlm_recipe.models.vocabulary import own_tokenizer
+from mlm_recipe.models.kernels.flash import has_attention_dropout
+from mlm_recipe.models.resize import own_tokenizer
 from mlm_recipe.optim.schedules import stock_shape
 from mlm_recipe.planning.planner import stated_batch_size
 from mlm_recipe.planning.shapes import checked_configs, with_supported_packing
 from mlm_recipe.training import devices, sharding
 from mlm_recipe.training.arguments import check_trainer_options
-from mlm_recipe.training.hooks import check_hooks
+from mlm_recipe.training.compatibility import check_hooks
 
 
 class Checked(NamedTuple):

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from mlm_recipe.collation.masking import UNSCORED
 from mlm_recipe.config.recipe import FAST_PATHS
 from mlm_recipe.messages import log, summary
-from mlm_recipe.models import attention, flash
 from mlm_recipe.models.backbones import is_causal
 from mlm_recipe.models.inputs import Inputs
+from mlm_recipe.models.kernels import attention, flash
 from mlm_recipe.models.language import LanguageModel
-from mlm_recipe.models.pretraining import PORTABLE_PATHS, PretrainingModel
+from mlm_recipe.models.model import PORTABLE_PATHS, PretrainingModel
 from mlm_recipe.training import devices
 from mlm_recipe.training.process_settings import step_settings
 

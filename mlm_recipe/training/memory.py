@@ -13,7 +13,7 @@ from mlm_recipe.collation.packing import CROP_LENGTH, Sequences
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenization.tokenizer import ordinary_table
 from mlm_recipe.messages import RecipeError, count, log
-from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.planning.plan import Plan
 from mlm_recipe.training import devices, sharding
 from mlm_recipe.training.distributed import ProcessGroup

@@ -9,8 +9,8 @@ from transformers.trainer import DEFAULT_PROGRESS_CALLBACK, PrinterCallback
 
 from mlm_recipe.collation.run_data import RunData
 from mlm_recipe.messages import RecipeError, Stopped
-from mlm_recipe.optim.building import recipe_optimizer
 from mlm_recipe.optim.muon import MuonWithAdamW
+from mlm_recipe.optim.optimizers import recipe_optimizer
 from mlm_recipe.optim.schedules import learning_rate_factor
 from mlm_recipe.planning.plan import Plan
 from mlm_recipe.run_outputs import METRICS_FILE

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.models.model import PretrainingModel
 
 # Muon gathers its matrices, and the rest treat each number alone. LAMB and its like need a whole matrix.
 SHARDABLE_OPTIMIZERS = ("muon", "adamw_torch_fused", "adamw_torch", "sgd")

@@ -15,15 +15,20 @@ from transformers.trainer_utils import PredictionOutput
 from mlm_recipe.collation.collator import FixedExamples, PretrainingCollator, limit_length
 from mlm_recipe.collation.masking import Batch
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.models.exporting import export
-from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.models.model import PretrainingModel
+from mlm_recipe.models.saving import export
 from mlm_recipe.training import sharding
-from mlm_recipe.training.agreement import check_agreement, check_arguments, default_collator
 from mlm_recipe.training.batches import PlannedBatches
 from mlm_recipe.training.callbacks.steps import TritonOnGpusOnly
+from mlm_recipe.training.compatibility import (
+    check_agreement,
+    check_arguments,
+    check_hooks,
+    default_collator,
+    use_one_gpu,
+)
 from mlm_recipe.training.fast_paths import take_fast_paths, usual_paths
 from mlm_recipe.training.held_out import HeldOutScorer, HeldOutTexts
-from mlm_recipe.training.hooks import check_hooks, use_one_gpu
 from mlm_recipe.training.metrics import LogInterval, TokenCounter, count_scored, to_metrics
 from mlm_recipe.training.process_settings import step_settings
 

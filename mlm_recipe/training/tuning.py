@@ -4,7 +4,7 @@ import torch
 
 from mlm_recipe.collation.collator import PretrainingCollator
 from mlm_recipe.messages import log
-from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.planning.plan import Plan
 from mlm_recipe.training import devices, sharding
 from mlm_recipe.training.distributed import ProcessGroup

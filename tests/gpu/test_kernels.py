@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mlm_recipe.models import attention
+from mlm_recipe.models.kernels import attention
 from mlm_recipe.training import devices
 from mlm_recipe.training.fast_paths import path_problems, usual_paths
 from mlm_recipe.training.process_settings import step_settings

@@ -8,7 +8,7 @@ from transformers import TrainingArguments
 
 from mlm_recipe import PretrainingCollator, PretrainingTrainer, build_model
 from mlm_recipe.config.recipe import FAST_PATHS
-from mlm_recipe.models import activations, cross_entropy, flash, rotary
+from mlm_recipe.models.kernels import cross_entropy, flash, pointwise, rotary
 from mlm_recipe.training import devices
 from mlm_recipe.training.fast_paths import take_fast_paths
 from mlm_recipe.training.process_settings import step_settings
@@ -175,7 +175,7 @@ FAULTS = {
         lambda values, own, *_, out=None: torch.mul(values, own, out=out),
     ),
     "padding": ("loss", cross_entropy, "NEVER", 1.0),
-    "norm": ("bf16_activations", activations.Bfloat16Norm, "forward", lambda self, values: values),
+    "norm": ("bf16_activations", pointwise.Bfloat16Norm, "forward", lambda self, values: values),
 }
 
 

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from mlm_recipe import build_model
-from mlm_recipe.models.finishing import ready_for_finetuning
+from mlm_recipe.models.saving import ready_for_finetuning
 from tests.helpers import MODEL_TYPES, TINY, tiny_config
 
 IDS = torch.randint(5, 100, (3, 20), generator=torch.Generator().manual_seed(0))

@@ -9,10 +9,10 @@ from mlm_recipe import PretrainingCollator, RecipeError, build_model
 from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.sampler import training_stream
 from mlm_recipe.config.loading import load_recipe
-from mlm_recipe.models import cross_entropy as fused
-from mlm_recipe.models.attention import TUNED
+from mlm_recipe.models.init.attention import look_at_neighbours
 from mlm_recipe.models.init.counts import start_from_counts
-from mlm_recipe.models.init.neighbours import look_at_neighbours
+from mlm_recipe.models.kernels import cross_entropy as fused
+from mlm_recipe.models.kernels.attention import TUNED
 from tests.helpers import CLS, MODEL_TYPES, SEP, numbered_store, tiny_config, word_tokenizer
 
 EXAMPLES = [{"input_ids": [CLS, *range(6 + n, 6 + 5 * n), SEP]} for n in range(1, 7)]

@@ -20,8 +20,8 @@ from mlm_recipe.collation.collator import FixedExamples, recipe_collator
 from mlm_recipe.collation.sampler import training_stream
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.config.recipe import SCHEMES
-from mlm_recipe.models.attention import TUNED
-from mlm_recipe.models.cross_entropy import Sampling, linear_cross_entropy
+from mlm_recipe.models.kernels.attention import TUNED
+from mlm_recipe.models.kernels.cross_entropy import Sampling, linear_cross_entropy
 from tests.helpers import MASK, MODEL_TYPES, logged, numbered_store, tiny_config, weights, within_chance
 from tests.models.test_models import EXAMPLES, assert_same_gradients, tiny_model
 

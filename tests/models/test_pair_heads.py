@@ -9,7 +9,7 @@ from torch.nn import functional
 from transformers import AutoModelForMaskedLM
 
 from mlm_recipe import PretrainingCollator, RecipeError, build_model
-from mlm_recipe.models.init.topics import topic_vectors
+from mlm_recipe.models.init.counts import topic_vectors
 from tests.helpers import CLS, MASK, MODEL_TYPES, PAD, SEP, TINY, logged, tiny_config, weights, word_tokenizer
 from tests.training.test_resume import interrupt
 from tests.training.test_trainer import trainer_for

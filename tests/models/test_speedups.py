@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_mask
 
 from mlm_recipe import PretrainingCollator, build_model, machine
-from mlm_recipe.models import attention
-from mlm_recipe.models.dropout import dropout
 from mlm_recipe.models.flops import flops_per_token
+from mlm_recipe.models.kernels import attention
+from mlm_recipe.models.kernels.pointwise import dropout
 from mlm_recipe.training.candidates import CandidateSampler
 from mlm_recipe.training.process_settings import borrowed_torch
 from tests.helpers import CLS, SEP, logged, tiny_config, within_chance

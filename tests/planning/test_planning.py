@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlm_recipe.config.loading import dump_recipe, load_recipe
-from mlm_recipe.models.configuring import build_config
+from mlm_recipe.models.configs import build_config
 from mlm_recipe.planning.batches import BatchSchedule
 from mlm_recipe.planning.hardware import Hardware
 from mlm_recipe.planning.planner import Workload, choose_open_keys

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from mlm_recipe.models.configuring import build_config
+from mlm_recipe.models.configs import build_config
 from tests.helpers import logged
 from tests.planning.test_planning import GPU, LAPTOP, TOKENIZER, planned
 

@@ -17,7 +17,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from mlm_recipe import cli
 from mlm_recipe.corpus.preparing import CorpusRequest
-from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.run_outputs import checkpoints_in
 
 RANK = int(os.environ.get("RANK", 0))

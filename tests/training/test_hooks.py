@@ -6,7 +6,7 @@ import pytest
 from transformers import Trainer
 
 from mlm_recipe import PretrainingTrainer, RecipeError, build_model
-from mlm_recipe.training.hooks import OVERRIDDEN
+from mlm_recipe.training.compatibility import OVERRIDDEN
 from tests.helpers import TINY
 from tests.training.test_trainer import trainer_for
 

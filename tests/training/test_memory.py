@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.training import devices, fast_paths, memory
 from tests.helpers import logged
 

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.crashes import crash_test
 from mlm_recipe import PretrainingTrainer, cli
-from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.training import devices
 from mlm_recipe.training.callbacks import skipping
 from tests.helpers import TINY, logged, snapshot, tiny_config, weights

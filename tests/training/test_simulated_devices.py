@@ -11,7 +11,7 @@ import yaml
 from transformers import TrainerCallback
 
 import mlm_recipe
-from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.planning.hardware import Hardware
 from mlm_recipe.training import devices, fast_paths
 from mlm_recipe.training.callbacks import skipping

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from mlm_recipe.models.init.counts import counted_vectors, smoothed_counts
-from mlm_recipe.models.pretraining import PretrainingModel
-from mlm_recipe.models.reshaping import scale_head
+from mlm_recipe.models.model import PretrainingModel
+from mlm_recipe.models.resize import scale_head
 
 TRUSTED_COUNT = 10  # a known token seen this often counts half in the fit
 PIECES_WEIGHT, COUNTS_WEIGHT = 0.7, 1.2

@@ -8,7 +8,7 @@ import torch
 from transformers import TrainerCallback, TrainerState
 
 from mlm_recipe.collation.run_data import RunData
-from mlm_recipe.models.exporting import export
+from mlm_recipe.models.saving import export
 from mlm_recipe.planning.budget import Budget
 from mlm_recipe.training import sharding
 from mlm_recipe.training.callbacks.best import BestCheckpoint

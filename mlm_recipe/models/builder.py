@@ -1,27 +1,29 @@
-"""The public model builder."""
+"""Builds a model: a new one for a user's script, or the one that a run starts or resumes with."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoModelForMaskedLM
+from transformers import AutoModelForMaskedLM, set_seed
 
 from mlm_recipe.collation.examples import as_examples
 from mlm_recipe.config.checks import check_mix, check_shares
 from mlm_recipe.config.keys import checked_value
 from mlm_recipe.config.recipe import CONTRAST_LOSS_WEIGHT, COPY_LOSS_WEIGHT, Recipe
+from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.corpus.tokenization.tokenizer import check_tokenizer, ordinary_table
-from mlm_recipe.messages import RecipeError
-from mlm_recipe.models.backbones import backbone_of, known_backbone
-from mlm_recipe.models.configuring import network_configs
-from mlm_recipe.models.detection import ReplacedTokenDetector, discriminator_class
-from mlm_recipe.models.general import GeneralLanguageModel
+from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.models.backbones import known_backbone
+from mlm_recipe.models.configs import network_configs
+from mlm_recipe.models.detection import discriminator_class
+from mlm_recipe.models.init.attention import look_at_neighbours, match_tokens
 from mlm_recipe.models.init.counts import MOST_TOKENS, start_from_counts
-from mlm_recipe.models.init.matching import match_tokens
-from mlm_recipe.models.init.neighbours import look_at_neighbours
-from mlm_recipe.models.language import LanguageModel, language_class
+from mlm_recipe.models.init.new_tokens import place_new_tokens
+from mlm_recipe.models.language import language_class
+from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.models.pair_heads import hide_dimensions
-from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.models.pretrained import pretrained_model, with_objective
 
 
 def build_model(
@@ -135,20 +137,33 @@ def new_model(recipe: Recipe, tokenizer: Any, max_seq_length: int | None) -> Pre
     return with_objective(recipe, tokenizer, stock, AutoModelForMaskedLM.from_config(*generator_config))
 
 
-def with_objective(recipe: Recipe, tokenizer: Any, stock: Any, generator: Any = None) -> PretrainingModel:
-    """Wraps stock models, new or trained."""
-    mask_id = tokenizer.mask_token_id
-    model: PretrainingModel
-    if recipe.objective == "rtd":
-        filler = LanguageModel(generator, "mlm", "none", mask_id)
-        model = ReplacedTokenDetector(
-            stock, filler, recipe.rtd_loss_weight, recipe.pair_task, ordinary_table(tokenizer)
-        )
+def starting_model(
+    recipe: Recipe, corpus: Corpus, own_tokenizer: Any, checkpoint: Path | None
+) -> PretrainingModel:
+    set_seed(recipe.seed)
+    tokenizer, texts = corpus.tokenizer, [(text.train.ids, text.weight) for text in corpus.trained]
+    if recipe.model_name_or_path and checkpoint is not None:
+        model = pretrained_model(recipe, str(checkpoint), tokenizer, tokenizer)
+        model.load_side_heads(checkpoint)
+    elif recipe.model_name_or_path:
+        model = pretrained_model(recipe, recipe.model_name_or_path, tokenizer, own_tokenizer)
+        model.favour_rare_tokens(corpus.token_counts)
+        if model.is_retokenized:
+            shared = f"{len(tokenizer) - len(model.new_ids):,} of its {len(tokenizer):,} tokens"
+            log.info(f"The model gets a new tokenizer. It knows {shared}, which keep their embeddings.")
+        if model.is_retokenized or model.new_ids:
+            place_new_tokens(model, texts, corpus.token_counts)
+        if heads := model.untrained_heads:
+            advice = " For an ELECTRA discriminator, try objective rtd." * ("generator_predictions" in heads)
+            log.warning(
+                f"The model's files lack weights of {', '.join(heads)}, which start untrained.{advice}"
+            )
     else:
-        kind = GeneralLanguageModel if backbone_of(stock.config.model_type).is_general else LanguageModel
-        model = kind(stock, recipe.objective, recipe.pair_task, mask_id)
-    model.add_pair_heads(
-        (recipe.copy_loss_weight or COPY_LOSS_WEIGHT) * bool(recipe.copy_share),
-        (recipe.contrast_loss_weight or CONTRAST_LOSS_WEIGHT) * bool(recipe.contrast_share),
-    )
+        model = new_model(recipe, tokenizer, recipe.max_seq_length)
+        if checkpoint is not None:
+            model.load_weights(checkpoint)
+    if recipe.attn_implementation != "auto":
+        model.set_attention(recipe.attn_implementation)
+    if checkpoint is None and not recipe.model_name_or_path:
+        initialise(model, recipe, texts, corpus.token_counts)
     return model

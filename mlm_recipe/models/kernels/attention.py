@@ -11,8 +11,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 from mlm_recipe.models.backbones import is_causal
-from mlm_recipe.models.dropout import dropout as quick_dropout
-from mlm_recipe.models.flash import are_edges, flash_attention, window_of
+from mlm_recipe.models.kernels.flash import are_edges, flash_attention, window_of
+from mlm_recipe.models.kernels.pointwise import dropout as quick_dropout
 
 TUNED = "mlm_recipe"  # our name among the attention implementations of `transformers`
 SMALLEST_BLOCK, FEW_KEYS, QUERY_MULTIPLE = 32, 128, 8

@@ -6,9 +6,9 @@ from mlm_recipe.collation.template import Template
 from mlm_recipe.config.recipe import CONTRAST_LOSS_WEIGHT, COPY_LOSS_WEIGHT, Recipe
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.backbones import backbone_of, shape_of
-from mlm_recipe.models.init.matching import FEWEST_IDS
+from mlm_recipe.models.init.attention import FEWEST_IDS
 from mlm_recipe.models.pooling import has_pooling
-from mlm_recipe.optim.building import BASE_WEIGHT_DECAY
+from mlm_recipe.optim.optimizers import BASE_WEIGHT_DECAY
 
 COPY_SHARE, SHARE_FADES_FROM, WEIGHTS_FADE_FROM = 0.25, 1e6, 2e7  # tokens
 ADAPTING_COPY_SHARE, FORGETS_FROM_TOKENS, FORGETS_UP_TO_WIDTH = 0.1, 2e6, 256

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from transformers.models.modernbert.modeling_modernbert import ModernBertAttention
 
-from mlm_recipe.models.attention import TUNED, Band, attend_from, tuned_attention
-from mlm_recipe.models.cross_entropy import compute_dtype
-from mlm_recipe.models.flash import are_edges
-from mlm_recipe.models.last_layer import pick
+from mlm_recipe.models.kernels.attention import TUNED, Band, attend_from, tuned_attention
+from mlm_recipe.models.kernels.cross_entropy import compute_dtype
+from mlm_recipe.models.kernels.flash import are_edges
+from mlm_recipe.models.kernels.layers import pick
 
 LONGEST_NARROWED = 256  # in longer sequences, a few whole rows of scores cost more than a window's blocks
 DISTINCT_MULTIPLE = 64  # a CPU builds a kernel for each new size of product

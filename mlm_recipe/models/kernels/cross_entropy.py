@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear, pad
 
-from mlm_recipe.models.compiling import compiled, mark_varying
+from mlm_recipe.models.kernels.layers import compiled, mark_varying
 
 # Logits held at once: on a CPU, what stays in the cache; elsewhere, enough to keep the device busy.
 CPU_LOGITS, ACCELERATOR_LOGITS = 2**21, 2**28

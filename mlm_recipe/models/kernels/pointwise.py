@@ -1,10 +1,16 @@
-"""Dropout that is quick on a CPU, where PyTorch draws its random numbers one at a time."""
+"""Stand-ins for dropout and layer norm.
+
+On a CPU, PyTorch's dropout draws its random numbers one at a time. Autocast leaves the hidden states in
+fp32 at every norm.
+"""
 
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from mlm_recipe.models.kernels.cross_entropy import compute_dtype
 
 LEVELS = 2**16  # the probability is rounded to a multiple of 1 / LEVELS
 
@@ -44,3 +50,21 @@ def use_quick_dropout(model: nn.Module) -> None:
         for name, child in parent.named_children():
             if type(child) is nn.Dropout:
                 setattr(parent, name, Dropout(child.p).train(child.training))
+
+
+class Bfloat16Norm(nn.LayerNorm):
+    """Its kernel still takes the mean and the variance in fp32."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        if compute_dtype(values) != torch.bfloat16:  # fp16 has too little range for a residual stream
+            return super().forward(values)
+        dtype = torch.float32 if values.is_cpu else values.dtype  # only the CPU's kernel takes two types
+        weight, bias = (each if each is None else each.to(dtype) for each in (self.weight, self.bias))
+        with torch.autocast(values.device.type, enabled=False):
+            return nn.functional.layer_norm(values, self.normalized_shape, weight, bias, self.eps).bfloat16()
+
+
+def set_bfloat16_activations(model: nn.Module, is_on: bool) -> None:
+    for module in model.modules():
+        if type(module) in (nn.LayerNorm, Bfloat16Norm):
+            module.__class__ = Bfloat16Norm if is_on else nn.LayerNorm

@@ -1,15 +1,58 @@
-"""Refuses a model, collator and arguments that disagree, since one of them would be silently ignored."""
+"""Refuses a `transformers`, model, collator or arguments that would leave something silently ignored.
 
+If `transformers` renamed a method that we override, ours would never be called and nothing would fail.
+"""
+
+import inspect
 from typing import Any
 
+import transformers
 from torch.utils.data import IterableDataset
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 from mlm_recipe.collation.collator import PretrainingCollator
 from mlm_recipe.collation.examples import PAIR_LABEL_NAMES
 from mlm_recipe.corpus.tokenization.tokenizer import id_count
-from mlm_recipe.messages import RecipeError
-from mlm_recipe.models.pretraining import PretrainingModel
+from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.models.model import PretrainingModel
+
+# Each with the leading arguments that we take.
+OVERRIDDEN = {
+    "create_accelerator_and_postprocess": (),
+    "get_train_dataloader": (),
+    "get_batch_samples": ("epoch_iterator", "num_batches", "device"),
+    "compute_loss": ("model", "inputs", "return_outputs", "num_items_in_batch"),
+    "log": ("logs", "start_time"),
+    "evaluate": ("eval_dataset", "ignore_keys", "metric_key_prefix"),
+    "save_model": ("output_dir", "_internal_call"),
+    # No public hook replaces how a checkpoint is written or its weights are read.
+    "_save_checkpoint": ("model", "trial"),
+    "_load_from_checkpoint": ("resume_from_checkpoint",),
+    "_load_best_model": (),
+}
+
+
+def check_hooks() -> None:
+    for name, arguments in OVERRIDDEN.items():
+        method = getattr(Trainer, name, None)
+        if method is None or tuple(inspect.signature(method).parameters)[1 : 1 + len(arguments)] != arguments:
+            raise _unsupported(f"Trainer.{name}({', '.join(arguments)})")
+
+
+def use_one_gpu(args: TrainingArguments) -> None:
+    """Without a launcher, the Trainer would cut each batch up among all the GPUs."""
+    if args.n_gpu > 1:
+        log.warning(f"Using one of {args.n_gpu} GPUs. To use all, start with 'accelerate launch'.")
+        args._n_gpu = 1
+    if args.n_gpu > 1:
+        raise _unsupported("way to use one GPU of several")
+
+
+def _unsupported(missing: str) -> RecipeError:
+    return RecipeError(
+        f"transformers {transformers.__version__} has no {missing}, without which a run could go wrong "
+        "unnoticed. Upgrade mlm-recipe, or install an earlier transformers 5."
+    )
 
 
 def check_arguments(model: Any, args: TrainingArguments, tokenizer: Any, others: dict[str, Any]) -> None:

@@ -13,17 +13,15 @@ from transformers.utils import ModelOutput
 
 from mlm_recipe.collation.masking import UNSCORED
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.models.activations import set_bfloat16_activations
-from mlm_recipe.models.attention import TUNED, document_masks
 from mlm_recipe.models.backbones import Backbone, backbone_of, has_segment_embeddings, is_causal
-from mlm_recipe.models.cross_entropy import compute_dtype
-from mlm_recipe.models.dropout import use_quick_dropout
-from mlm_recipe.models.flash import document_edges, suits_flash
 from mlm_recipe.models.inputs import Inputs
-from mlm_recipe.models.last_layer import pick
-from mlm_recipe.models.layers import set_layer_forwards
+from mlm_recipe.models.kernels.attention import TUNED, document_masks
+from mlm_recipe.models.kernels.cross_entropy import compute_dtype
+from mlm_recipe.models.kernels.flash import document_edges, suits_flash
+from mlm_recipe.models.kernels.layers import pick, set_layer_forwards
+from mlm_recipe.models.kernels.pointwise import set_bfloat16_activations, use_quick_dropout
+from mlm_recipe.models.kernels.rotary import RotaryAttention
 from mlm_recipe.models.pair_heads import ContrastHead, CopyHead, log_rarity
-from mlm_recipe.models.rotary import RotaryAttention
 
 Sums = dict[str, Any]
 PORTABLE_PATHS = ("attention", "last_layer", "loss")  # the fast paths that every device can take

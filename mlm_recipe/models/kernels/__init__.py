@@ -1,0 +1,1 @@
+"""Faster ways to compute what the stock modules do. They change no weight and no saved file."""

@@ -1,0 +1,75 @@
+"""Saves a stock model with a tokenizer that fits it, and readies a final one for fine-tuning."""
+
+import contextlib
+import copy
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from mlm_recipe.models.backbones import has_segment_embeddings, longest_sequence, shape_of
+from mlm_recipe.models.model import PretrainingModel
+from mlm_recipe.models.pooling import new_pooling_files
+from mlm_recipe.models.portability import restate
+from mlm_recipe.models.resize import scale_head
+from mlm_recipe.run_outputs import GENERATOR_FOLDER
+
+DROPOUT, EMBEDDING_SIZE = 0.1, 0.045  # about those of the published BERTs
+
+
+@torch.no_grad()
+def ready_for_finetuning(model: PretrainingModel) -> None:
+    if model.objective == "mlm" and not model.backbone.is_general:
+        _shrink_embeddings(model)
+    # Fresh text needs no dropout, but a few thousand labelled examples are soon learned by heart.
+    for name in (*model.backbone.dropout_fields, "classifier_dropout"):
+        if getattr(model.config, name, None) == 0:
+            setattr(model.config, name, DROPOUT)
+
+
+def _shrink_embeddings(model: PretrainingModel) -> None:
+    """Fine-tuning takes steps of a fixed size, which move small embeddings further.
+
+    A norm follows the embeddings, so the body does not notice. A tied head's own norm makes up for the rest,
+    unless task models take that norm over, where it would inflate their logits. Such a head is untied.
+    """
+    stock, body = model.stock, set(model.stock.base_model.modules())
+    words, decoder = stock.get_input_embeddings().weight, stock.get_output_embeddings()
+    if not EMBEDDING_SIZE * 2**0.5 < words.std() < math.inf:
+        return
+    factor = 2 ** round(math.log2(words.std() / EMBEDDING_SIZE))  # a power of two rounds nothing
+    if model.backbone.tasks_reuse_head:
+        decoder.weight, stock.config.tie_word_embeddings = nn.Parameter(decoder.weight.clone()), False
+    for table in (module for module in body if isinstance(module, nn.Embedding)):
+        table.weight /= factor
+    if decoder.weight is words:
+        scale_head(stock, factor)
+
+
+def export(model: PretrainingModel, tokenizer: Any, folder: Path) -> None:
+    model.save_pretrained(folder)
+    for network, place in zip(model.networks, (folder, folder / GENERATOR_FOLDER), strict=False):
+        finish_stock_folder(place, network.config, tokenizer)
+    # NSP and SOP train the first position to stand for the text. Contrast trains the mean.
+    width, longest = shape_of(model.config).width, longest_sequence(model.config, tokenizer)
+    files = model.pooling_files or new_pooling_files(width, longest, takes_first=model.pair_task != "none")
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def finish_stock_folder(folder: Path, config: Any, tokenizer: Any) -> None:
+    """For a folder that holds a model's weights and config."""
+    fitted = copy.deepcopy(tokenizer)
+    fitted.model_max_length = longest_sequence(config, tokenizer)
+    segments = ["token_type_ids"] if has_segment_embeddings(config) else []
+    names = ["input_ids", *segments, "attention_mask"]
+    fitted.model_input_names = fitted.init_kwargs["model_input_names"] = names
+    fitted.save_pretrained(folder)
+    restate(folder)
+    for weights in folder.glob("*.safetensors"):  # which are written for their owner alone
+        with contextlib.suppress(OSError):  # some mounted disks have no modes
+            shutil.copymode(folder / "config.json", weights)
