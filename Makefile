@@ -65,10 +65,10 @@ test-quick: $(INSTALLED) ## Run the tests that are not slow
 test-lowest: $(LOWEST) ## Run the Trainer's tests on the lowest transformers and accelerate that are allowed
 	PYTHONPATH=$(abspath $(LOWEST)) $(PYTEST) --disable-plugin-autoload -p xdist.plugin -m trainer $(ARGS)
 
-bench: $(INSTALLED) ## Race the stock script, and with DATA score runs on real tasks too (see docs/benchmarks.md)
+bench: $(INSTALLED) ## Compare with a stock script, and with DATA score runs on real tasks too (see docs/benchmarks.md)
 	$(BIN)/python -m benchmarks $(if $(DATA),--data $(DATA)) $(if $(TOKENIZER),--tokenizer $(TOKENIZER)) $(ARGS)
 
-gpu-check: ## Run the GPU's tests and race the stock Trainer, in under 8 minutes; it installs nothing
+gpu-check: ## Run the GPU's tests and time it beside the stock Trainer, in under 8 minutes; it installs nothing
 	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 docs: $(INSTALLED) ## Write docs/keys.md from the commands and the options

@@ -29,7 +29,7 @@ class Data:
     def path(self, name: str) -> Path:
         if self.root is None or not (self.root / name).exists():
             raise SystemExit(
-                f"This part needs {name} in the folder that --data names. See docs/benchmarks.md."
+                f"This benchmark needs {name} in the folder that --data names. See docs/benchmarks.md."
             )
         return self.root / name
 

@@ -15,14 +15,12 @@ from typing import Any
 import psutil
 
 from benchmarks.data import Data
-from mlm_recipe.config.recipe import RECIPE_VERSION
 
 
 @dataclass(frozen=True)
 class Bench:
     data: Data
     work: Path
-    recipe_version: int = RECIPE_VERSION
 
     @property
     def corpus(self) -> dict[str, Any]:
@@ -35,9 +33,8 @@ class Bench:
         ]
         return run_python("-m", "mlm_recipe", *words, "--json", *flags)
 
-    def product(self, name: str, **keys: Any) -> dict[str, Any]:
-        keys |= {"recipe_version": self.recipe_version}
-        return self.command("train", "fast", output_dir=self.work / name, **keys)
+    def product(self, name: str, recipe: str = "fast", **keys: Any) -> dict[str, Any]:
+        return self.command("train", recipe, output_dir=self.work / name, **keys)
 
     def stock(self, name: str, *switches: str, **options: Any) -> dict[str, Any]:
         options = {"text": self.data.train, "tokenizer": self.data.tokenizer} | options
@@ -50,7 +47,7 @@ class Bench:
 
     def score(self, name: str) -> dict[str, Any]:
         flags = f"--text={self.data.held_out}", f"--tokenizer={self.data.tokenizer}"
-        return run_python("-m", "benchmarks.judges.loss", self.work / name, *flags)
+        return run_python("-m", "benchmarks.scorers.loss", self.work / name, *flags)
 
 
 def run_python(*words: Any, threads: int | None = None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 
-def plot_race(rows: list[dict[str, Any]], hardware: dict[str, Any], path: Path) -> None:
+def plot_losses(rows: list[dict[str, Any]], hardware: dict[str, Any], path: Path) -> None:
     """Each point is a whole run with that budget, since a schedule does its best only at its end."""
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()

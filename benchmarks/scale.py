@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Bench, compared, run_python
-from benchmarks.judges.examples import read_examples
+from benchmarks.scorers.examples import read_examples
 
 Row = dict[str, Any]
 COPIES, RENAMED_SHARE, RARE_LETTERS = 10, 0.2, 7

@@ -1,11 +1,11 @@
-"""What `evaluate` says of a `fast` model and of BERT-base, and how `finetune` compares with the judge."""
+"""What `evaluate` says of a small model and of BERT-base, and how `finetune` compares with stock classes."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.data import BERT_TINY, SUITE
 from benchmarks.harness import Bench
-from benchmarks.usefulness import judged
+from benchmarks.usefulness import task_scores
 
 EVALUATED = (
     "mlm_loss",
@@ -18,8 +18,8 @@ EVALUATED = (
 
 def scores(bench: Bench) -> Iterator[dict[str, Any]]:
     """On samples, so that two cores can score BERT-base in minutes."""
-    bench.product("scored", **bench.corpus, max_tokens=8_000_000)
-    models = {"fast": bench.work / "scored", "BERT-base": "google-bert/bert-base-uncased"}
+    bench.product("scored", "fill_mask", **bench.corpus, max_tokens=8_000_000)
+    models = {"fill_mask": bench.work / "scored", "BERT-base": "google-bert/bert-base-uncased"}
     text = {
         "eval_files": bench.data.held_out,
         "max_eval_samples": 256,
@@ -32,7 +32,7 @@ def scores(bench: Bench) -> Iterator[dict[str, Any]]:
 
 
 def finetuning(bench: Bench) -> Iterator[dict[str, Any]]:
-    """`finetune` with its defaults, beside the judge."""
+    """`finetune` with its defaults, beside fine-tuning with stock classes."""
     bench.product("encoder", **bench.corpus, max_seconds=300)
     for label, model in (("fast", bench.work / "encoder"), ("BERT-tiny", BERT_TINY)):
         row: dict[str, Any] = {"Model": f"{label}, finetune"}
@@ -47,4 +47,4 @@ def finetuning(bench: Bench) -> Iterator[dict[str, Any]]:
             )
             row[task] = 100 * found["model"][found["metric"]]["mean"]
         yield row
-        yield {"Model": f"{label}, the judge"} | judged(bench, model, SUITE, 1, with_vectors=False)
+        yield {"Model": f"{label}, stock classes"} | task_scores(bench, model, SUITE, 1, with_vectors=False)

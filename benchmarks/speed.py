@@ -54,6 +54,7 @@ def same_model(bench: Bench) -> Iterator[Row]:
         dropout = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
         ours = bench.product(
             name,
+            "fill_mask",
             **corpus,
             model_type="bert",
             model_config=shape | dropout,
@@ -113,12 +114,12 @@ def _collating(bench: Bench, scheme: str, sequences: int, length: int) -> Row:
 
 
 class BareLoop(TrainerCallback):
-    """Between stretches of real training, times the same steps with no Trainer and the batches at hand.
+    """Between turns of real training, times the same steps with no Trainer and the batches at hand.
 
     Taking turns cancels the drift of a shared machine's speed.
     """
 
-    STRETCH = 50
+    STEPS = 50  # in a turn
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, self.started = trainer, 0.0
@@ -126,13 +127,13 @@ class BareLoop(TrainerCallback):
         self.bare: list[float] = []
 
     def on_step_end(self, args: Any, state: Any, control: Any, **__: Any) -> None:
-        if state.global_step % self.STRETCH:
+        if state.global_step % self.STEPS:
             return
         real = self._now() - self.started
         trainer, model, optimizer = self.trainer, self.trainer.model, self.trainer.optimizer.optimizer
         budget, steps = (
             trainer.train_dataset.budget,
-            range(state.global_step, state.global_step + self.STRETCH),
+            range(state.global_step, state.global_step + self.STEPS),
         )
         micro_batches = MicroBatches(budget.streams, trainer.data_collator, in_a_step=1)
         batches = [micro_batches[budget.step_settings(step), 0] for step in steps]
@@ -145,7 +146,7 @@ class BareLoop(TrainerCallback):
             torch.nn.utils.clip_grad_norm_(parameters, args.max_grad_norm)
             optimizer.step()
             optimizer.zero_grad()
-        if self.started:  # the first stretch warms up
+        if self.started:  # the first turn warms up
             self.real.append(real)
             self.bare.append(self._now() - started)
         self.started = self._now()
@@ -174,5 +175,5 @@ def overhead(bench: Bench) -> Iterator[Row]:
         run = pretraining.build(pretraining.plan())
         run.add_callbacks([loop := BareLoop(run.trainer)])
         run.train()
-    bare, real = (1000 * statistics.median(times) / loop.STRETCH for times in (loop.bare, loop.real))
+    bare, real = (1000 * statistics.median(times) / loop.STEPS for times in (loop.bare, loop.real))
     yield compared("A step of fast 2 × 128, against a bare loop: ms", bare, real)

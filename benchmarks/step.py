@@ -1,4 +1,4 @@
-"""The speed of one pinned recipe, against the first release's."""
+"""The speed of one pinned recipe, against the last release's."""
 
 import io
 import json
@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.harness import Bench, compared
 
-RELEASE, ROOT = "6879519", Path(__file__).resolve().parents[1]
+RELEASE, ROOT = "8c24112", Path(__file__).resolve().parents[1]
 SEQUENCES, LENGTH, TURN_SECONDS, POLL_SECONDS = (16, 32), 128, 1.0, 0.05
 FIRST_STEP, TIMED_SEQUENCES, LOGGING_STEPS = 100, 9600, 50
 
@@ -58,7 +58,7 @@ def step(bench: Bench) -> Iterator[dict[str, Any]]:
     released = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(released)) as archive:
         archive.extractall(bench.work / "release", filter="data")
-    keys = bench.corpus | {"recipe_version": 1, "max_steps": 10**5, "logging_steps": LOGGING_STEPS}
+    keys = bench.corpus | {"max_steps": 10**5, "logging_steps": LOGGING_STEPS, "max_seq_length": LENGTH}
     keys |= {"model_config": json.dumps({"num_hidden_layers": 2, "hidden_size": 128})}
     keys |= {"softmax_candidates": 512, "eval_strategy": "no", "save_strategy": "no"}
     keys |= {"learning_rate": 0.004, "muon_learning_rate": 0.01, "warmup_steps": 20}

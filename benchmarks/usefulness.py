@@ -1,4 +1,4 @@
-"""What a run is worth on real tasks, by judges that load it with stock classes."""
+"""What a run is worth on real tasks, by scorers that load it with stock classes."""
 
 import gzip
 import os
@@ -16,9 +16,9 @@ UNSEEN = ("cola", "wnut17", "ohsumed")  # no default of `fast` was chosen by the
 QUICK = ("sst2", "stsb", "uner_ewt")
 SEEDS = 3
 OTHER_TEXT = {"ud_russian": "russian-prose.jsonl.gz", "promoters": "ecoli.fna.gz"}
-LEVER_SHAPE = {"num_hidden_layers": 2, "hidden_size": 128}
-LEVER_RUN: dict[str, Any] = {"max_tokens": 1_500_000, "softmax_candidates": 512, "model_config": LEVER_SHAPE}
-LEVERS: dict[str, dict[str, Any]] = {
+SMALL_SHAPE = {"num_hidden_layers": 2, "hidden_size": 128}
+SMALL_RUN: dict[str, Any] = {"max_tokens": 1_500_000, "softmax_candidates": 512, "model_config": SMALL_SHAPE}
+CHANGED_DEFAULTS: dict[str, dict[str, Any]] = {
     "The defaults": {},
     "No copies": {"copy_share": 0, "contrast_share": 0.77},
     "No contrast": {"contrast_share": 0},
@@ -36,7 +36,7 @@ LEVERS: dict[str, dict[str, Any]] = {
 TAGGING_RUNS: dict[str, dict[str, Any]] = {
     "The defaults": {},
     "Cased": {"lowercase": False},
-    "No pair task": {"pair_task": "none"},
+    "No auxiliary objective": {"pair_task": "none"},
     "Both": {"lowercase": False, "pair_task": "none"},
 }
 SCARCE_ARTICLES = {"train_files": ("train/part-0.jsonl.gz", 4), "eval_files": ("dev.jsonl.gz", 20)}
@@ -44,23 +44,23 @@ SCARCE_RUNS: dict[str, dict[str, Any]] = {
     "150,000 tokens": {"max_tokens": 150_000},
     "600,000 tokens": {"max_tokens": 600_000},
     "The epoch limit": {},
-    "A larger model": {"model_config": LEVER_SHAPE},
-    "It, unregularised": {"weight_decay": 0.05, "model_config": LEVER_SHAPE | {"mlp_dropout": 0.0}},
-    "It, regularised more": {"weight_decay": 0.5, "model_config": LEVER_SHAPE | {"mlp_dropout": 0.1}},
+    "A larger model": {"model_config": SMALL_SHAPE},
+    "It, unregularised": {"weight_decay": 0.05, "model_config": SMALL_SHAPE | {"mlp_dropout": 0.0}},
+    "It, regularised more": {"weight_decay": 0.5, "model_config": SMALL_SHAPE | {"mlp_dropout": 0.1}},
 }
 
 
-def judged(bench: Bench, model: Any, tasks: Sequence[str], seeds: int, with_vectors: bool = True) -> Row:
-    """Each judge gets one thread, so that a score does not depend on the number of cores."""
+def task_scores(bench: Bench, model: Any, tasks: Sequence[str], seeds: int, with_vectors: bool = True) -> Row:
+    """Each scorer gets one thread, so that a score does not depend on the number of cores."""
     jobs = [("tasks", f"--tasks={task}", f"--seeds={seeds}") for task in tasks]
 
-    def judge(script: str, *flags: str) -> dict[str, Any]:
+    def score(script: str, *flags: str) -> dict[str, Any]:
         return run_python(
-            "-m", f"benchmarks.judges.{script}", model, f"--data={bench.data.root}", *flags, threads=1
+            "-m", f"benchmarks.scorers.{script}", model, f"--data={bench.data.root}", *flags, threads=1
         )
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        found = list(pool.map(lambda job: judge(*job), jobs + [("vectors",)] * with_vectors))
+        found = list(pool.map(lambda job: score(*job), jobs + [("vectors",)] * with_vectors))
     row: Row = {task: scores[task] for task, scores in zip(tasks, found, strict=False)}
     if set(SUITE) <= row.keys():
         row["Mean of eight"] = statistics.mean(row[task] for task in SUITE)
@@ -75,12 +75,12 @@ def _trained(bench: Bench, name: str, text: Any, seconds: int) -> Row:
 
 
 def _unseen(bench: Bench, model: Any) -> Row:
-    return judged(bench, model, UNSEEN, 1, with_vectors=False)
+    return task_scores(bench, model, UNSEEN, 1, with_vectors=False)
 
 
 def _on_wikipedia(bench: Bench, seconds: int) -> Row:
     row = _trained(bench, name := f"tasks-{seconds}", bench.data.train, seconds)
-    return row | judged(bench, bench.work / name, SUITE, SEEDS) | _unseen(bench, bench.work / name)
+    return row | task_scores(bench, bench.work / name, SUITE, SEEDS) | _unseen(bench, bench.work / name)
 
 
 def tasks(bench: Bench) -> Iterator[Row]:
@@ -91,33 +91,35 @@ def tasks_long(bench: Bench) -> Iterator[Row]:
     yield _on_wikipedia(bench, 1800)
 
 
-def rivals(bench: Bench) -> Iterator[Row]:
-    yield {"Model": "TF-IDF"} | judged(bench, TF_IDF, SUITE, 1) | _unseen(bench, TF_IDF)
-    yield {"Model": "BERT-tiny"} | judged(bench, BERT_TINY, SUITE, SEEDS) | _unseen(bench, BERT_TINY)
+def baselines(bench: Bench) -> Iterator[Row]:
+    yield {"Model": "TF-IDF"} | task_scores(bench, TF_IDF, SUITE, 1) | _unseen(bench, TF_IDF)
+    yield {"Model": "BERT-tiny"} | task_scores(bench, BERT_TINY, SUITE, SEEDS) | _unseen(bench, BERT_TINY)
 
 
 def other_text(bench: Bench) -> Iterator[Row]:
     for task, file in OTHER_TEXT.items():
         row = _trained(bench, task, bench.data.path("other") / file, 300)
-        ours, linear = (judged(bench, model, [task], SEEDS, False) for model in (bench.work / task, TF_IDF))
+        ours, linear = (
+            task_scores(bench, model, [task], SEEDS, False) for model in (bench.work / task, TF_IDF)
+        )
         yield {"Task": task} | row | {"Score": ours[task], "Linear model": linear[task]}
 
 
-def levers(bench: Bench) -> Iterator[Row]:
+def defaults(bench: Bench) -> Iterator[Row]:
     """One default changed at a time, at equal tokens."""
-    for number, (label, keys) in enumerate(LEVERS.items()):
-        name = f"lever-{number}"
-        bench.product(name, train_files=bench.data.train, **LEVER_RUN | keys)
-        yield {"Run": label} | judged(bench, bench.work / name, QUICK, 1)
+    for number, (label, keys) in enumerate(CHANGED_DEFAULTS.items()):
+        name = f"default-{number}"
+        bench.product(name, train_files=bench.data.train, **SMALL_RUN | keys)
+        yield {"Run": label} | task_scores(bench, bench.work / name, QUICK, 1)
 
 
 def tagging(bench: Bench) -> Iterator[Row]:
     """What the defaults cost a tagger of Russian."""
     text = bench.data.path("other") / OTHER_TEXT["ud_russian"]
-    common = LEVER_RUN | {"train_files": text, "max_tokens": 2_500_000}
+    common = SMALL_RUN | {"train_files": text, "max_tokens": 2_500_000}
     for number, (label, keys) in enumerate(TAGGING_RUNS.items()):
         bench.product(name := f"tagging-{number}", **common | keys)
-        yield {"Run": label} | judged(bench, bench.work / name, ["ud_russian"], 1, with_vectors=False)
+        yield {"Run": label} | task_scores(bench, bench.work / name, ["ud_russian"], 1, with_vectors=False)
 
 
 def scarce_text(bench: Bench) -> Iterator[Row]:

@@ -28,7 +28,7 @@ def test_it_runs_whole_in_a_bare_container():
     done = subprocess.run(words, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr + Path("out/gpu-check.log").read_text()
     tables = json.loads(Path("out/gpu-check.json").read_text())
-    assert [row["Trainer"] for row in tables["Speed"] + tables["Race"]] == [
+    assert [row["Trainer"] for row in tables["Speed"] + tables["Loss"]] == [
         "stock",
         "ours",
         "stock",

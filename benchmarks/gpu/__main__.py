@@ -1,4 +1,4 @@
-"""Runs the GPU's tests, checks each fast path against the plain one, and races the stock Trainer."""
+"""Runs the GPU's tests, checks each fast path against the plain one, and times the stock Trainer too."""
 
 import argparse
 import multiprocessing
@@ -25,9 +25,9 @@ LOG_CHARACTERS = 6000
 def setting_for(work: Path, is_rehearsal: bool) -> Setting:
     if is_rehearsal:
         shapes = {"base": (1, 32, 2, 32)}
-        return Setting(work, shapes, (64,), 256, 100_000, 400, 0.1, race_seconds=1, backend="eager")
+        return Setting(work, shapes, (64,), 256, 100_000, 400, 0.1, budget_seconds=1, backend="eager")
     shapes = {"base": (22, 768, 12, 1152), "small": (4, 256, 4, 384)}
-    return Setting(work, shapes, (1024, 128, 8192), 2**16, 50_000_000, 50_368, 3, race_seconds=60)
+    return Setting(work, shapes, (1024, 128, 8192), 2**16, 50_000_000, 50_368, 3, budget_seconds=60)
 
 
 def stages(setting: Setting) -> list[list[Job]]:
@@ -44,7 +44,10 @@ def stages(setting: Setting) -> list[list[Job]]:
         [Job("Machine", measures.machine, (), 60), Job("Corpus", measures.corpus, (), 60)],
         [*checks, Job("Tests", measures.tests, (), 120)],
         *speeds,
-        *([Job("Race", measures.race, side, 40 + setting.race_seconds * side[1])] for side in sides),
+        *(
+            [Job("Loss", measures.time_to_loss, side, 40 + setting.budget_seconds * side[1])]
+            for side in sides
+        ),
     ]
 
 

@@ -50,7 +50,7 @@ class Setting:
     characters: int
     vocab_size: int
     timed_seconds: float
-    race_seconds: float
+    budget_seconds: float
     backend: str = "inductor"
 
     @property
@@ -239,9 +239,9 @@ class Clock(TrainerCallback):
         control.should_training_stop = spent >= 1
 
 
-def race(setting: Setting, side: str, share: float) -> Iterator[Row]:
+def time_to_loss(setting: Setting, side: str, share: float) -> Iterator[Row]:
     """The stock Trainer has the base model. `fast` chooses its own, and has that share of the time."""
-    seconds, given, length = share * setting.race_seconds, setting.corpus, setting.lengths[0]
+    seconds, given, length = share * setting.budget_seconds, setting.corpus, setting.lengths[0]
     if side == "stock":
         trainer = _stock_trainer(
             setting, "base", length, max(1, setting.step_tokens // length), Clock(seconds)
@@ -250,7 +250,7 @@ def race(setting: Setting, side: str, share: float) -> Iterator[Row]:
         model = trainer.model
     else:
         keys = {"pair_task": "none", "attention_init": "neighbours", "embedding_init": "counts"}
-        folder = setting.work / f"race-{seconds:g}"
+        folder = setting.work / f"timed-{seconds:g}"
         results = train_on(given, **keys, max_seconds=seconds, max_eval_samples=32, output_dir=folder)
         model, seconds = AutoModelForMaskedLM.from_pretrained(folder), results["train_runtime"]
     shape = f"{model.config.num_hidden_layers} × {model.config.hidden_size}"

@@ -16,7 +16,7 @@ from transformers import (
     set_seed,
 )
 
-from benchmarks.judges.examples import Example
+from benchmarks.scorers.examples import Example
 
 BATCH, LENGTH, EPOCHS, FEWEST_STEPS, UNSCORED = 32, 128, 3, 400, -100
 LEARNING_RATE, BASE_WIDTH, HEAD_FACTOR, TOP_SIMILARITY = 5e-4, 128, 3, 5

@@ -12,8 +12,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from transformers import AutoModel, AutoTokenizer, logging
 
 from benchmarks.data import TF_IDF
-from benchmarks.judges.examples import Example, read_examples
-from benchmarks.judges.finetuning import BATCH, LENGTH
+from benchmarks.scorers.examples import Example, read_examples
+from benchmarks.scorers.finetuned import BATCH, LENGTH
 
 DEPTH = 10
 
@@ -57,7 +57,7 @@ def _retrieval(name: str, documents: list[Example], queries: list[Example]) -> f
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.judges.vectors", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scorers.vectors", description=__doc__)
     parser.add_argument("model", help=f"A folder or a Hub name, or '{TF_IDF}' for TF-IDF.")
     parser.add_argument("--data", type=Path, required=True, help="Holds tasks/; see docs/benchmarks.md.")
     options = parser.parse_args()

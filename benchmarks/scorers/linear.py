@@ -7,7 +7,7 @@ from sklearn.feature_extraction import DictVectorizer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.svm import LinearSVC
 
-from benchmarks.judges.examples import Example
+from benchmarks.scorers.examples import Example
 
 
 def linear_guesses(train: list[Example], test: list[Example]) -> list[Any]:

@@ -8,13 +8,13 @@ from pathlib import Path
 from transformers import logging
 
 from benchmarks.data import SUITE, TF_IDF
-from benchmarks.judges.examples import task_score, task_splits
-from benchmarks.judges.finetuning import tuned_guesses
-from benchmarks.judges.linear import linear_guesses
+from benchmarks.scorers.examples import task_score, task_splits
+from benchmarks.scorers.finetuned import tuned_guesses
+from benchmarks.scorers.linear import linear_guesses
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.judges.tasks", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scorers.tasks", description=__doc__)
     parser.add_argument("model", help=f"A folder or a Hub name, or '{TF_IDF}' for a linear model.")
     parser.add_argument("--data", type=Path, required=True, help="Holds tasks/; see docs/benchmarks.md.")
     parser.add_argument("--tasks", default=",".join(SUITE))

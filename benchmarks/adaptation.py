@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.data import BERT_TINY, SUITE
 from benchmarks.harness import Bench
-from benchmarks.usefulness import OTHER_TEXT, judged
+from benchmarks.usefulness import OTHER_TEXT, task_scores
 
 Row = dict[str, Any]
 MEDICAL, SECONDS = ("ohsumed", "ncbi_disease"), 300
@@ -16,7 +16,7 @@ def adapting(bench: Bench) -> Iterator[Row]:
     results = bench.product("adapted", model_name_or_path=BERT_TINY, train_files=text, max_seconds=SECONDS)
     for label, model, when in (("BERT-tiny", BERT_TINY, "initial_"), ("Adapted", bench.work / "adapted", "")):
         row = {"Model": label, "Loss on general text": results[f"{when}eval_general_mlm_loss"]}
-        yield row | judged(bench, model, (*MEDICAL, *SUITE), 1, with_vectors=False)
+        yield row | task_scores(bench, model, (*MEDICAL, *SUITE), 1, with_vectors=False)
 
 
 def new_tokenizer(bench: Bench) -> Iterator[Row]:
@@ -25,4 +25,4 @@ def new_tokenizer(bench: Bench) -> Iterator[Row]:
     bench.product("swapped", **common, model_name_or_path=BERT_TINY, tokenizer_type="wordpiece")
     models = {"BERT-tiny": BERT_TINY, "From nothing": bench.work / "from-nothing"}
     for label, model in (models | {"BERT-tiny with a new tokenizer": bench.work / "swapped"}).items():
-        yield {"Model": label} | judged(bench, model, ["ud_russian"], 1, with_vectors=False)
+        yield {"Model": label} | task_scores(bench, model, ["ud_russian"], 1, with_vectors=False)

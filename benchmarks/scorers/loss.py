@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
-from benchmarks.judges.examples import read_examples
+from benchmarks.scorers.examples import read_examples
 
 BODY, TARGETS, BATCH, SEQUENCES = 126, 19, 32, 1024
 
@@ -49,7 +49,7 @@ def masked_loss(name: str, text: Path, tokenizer_name: str) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.judges.loss", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scorers.loss", description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--text", type=Path, required=True, help="JSON Lines with the field 'text'.")
     parser.add_argument("--tokenizer", required=True, help="The one that all the compared models use.")
