@@ -33,7 +33,7 @@ class Bench:
         ]
         return run_python("-m", "mlm_recipe", *words, "--json", *flags)
 
-    def product(self, name: str, recipe: str = "fast", **keys: Any) -> dict[str, Any]:
+    def product(self, name: str, recipe: str = "fast", /, **keys: Any) -> dict[str, Any]:
         return self.command("train", recipe, output_dir=self.work / name, **keys)
 
     def stock(self, name: str, *switches: str, **options: Any) -> dict[str, Any]:

@@ -18,8 +18,8 @@ ABLATIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def _product_row(bench: Bench, label: str, name: str, **keys: Any) -> Row:
-    results = bench.product(name, **bench.corpus | keys)
+def _product_row(bench: Bench, label: str, name: str, recipe: str = "fast", **keys: Any) -> Row:
+    results = bench.product(name, recipe, **bench.corpus | keys)
     seconds, speed = results["train_runtime"], results["tokens_per_second"]
     return _row(label, bench.shape(name), seconds, speed, bench.score(name))
 
