@@ -15,11 +15,12 @@ from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.config.recipe import SCHEMES
 from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
-from mlm_recipe.pretrain import Pretraining
 from mlm_recipe.run_folder import RunFolder
 from mlm_recipe.training.batches import MicroBatches
 from mlm_recipe.training.distributed import ProcessGroup
 from mlm_recipe.training.process_settings import borrowed_torch
+from mlm_recipe.training.run import Run
+from mlm_recipe.training.start import checked_setup, plan_run, prepare_start
 
 Row = dict[str, Any]
 BERT_VOCABULARY = 30_522
@@ -171,8 +172,9 @@ def overhead(bench: Bench) -> Iterator[Row]:
         output_dir=bench.work / "overhead",
     )
     with borrowed_torch(), RunFolder(recipe, request := CorpusRequest(recipe), lambda: True) as folder:
-        pretraining = Pretraining(request, folder, ProcessGroup(recipe))
-        run = pretraining.build(pretraining.plan())
+        group = ProcessGroup(recipe)
+        start = prepare_start(checked_setup(request, folder, group), request, folder, group)
+        run = Run(start, plan_run(start))
         run.add_callbacks([loop := BareLoop(run.trainer)])
         run.train()
     bare, real = (1000 * statistics.median(times) / loop.STEPS for times in (loop.bare, loop.real))

@@ -324,7 +324,8 @@ def test_a_diverging_run_stops_and_saves_nothing_broken(command, small_run):
     [
         ("auto", "", True, "bf16"),
         ("auto", "", False, "fp32"),
-        ("auto", "no", True, "fp32"),
+        ("auto", "no", True, "bf16"),  # which a launcher also says when it was told nothing
+        ("fp32", "no", True, "fp32"),
         ("auto", "bf16", False, "bf16"),
         ("fp32", "bf16", True, "fp32"),
     ],

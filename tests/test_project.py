@@ -7,7 +7,7 @@ from tests.helpers import ROOT
 STAGES = ["messages", "files", "machine", "migrate", "config", "run_outputs", "run_folder", "corpus"]
 STAGES += ["collation", "models", "optim", "objectives", "planning", "training"]
 STAGES += ["evaluation", "publishing", "finetune"]
-STAGES += ["pretrain", "dry_run", "comparison", "api", "commands", "cli", "__main__"]
+STAGES += ["pretrain", "comparison", "api", "commands", "cli", "__main__"]
 
 
 def imports():

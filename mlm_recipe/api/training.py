@@ -84,17 +84,17 @@ def train(
 def train_recipe(recipe: Recipe, callbacks: Sequence[Any] = (), is_dry_run: bool = False) -> TrainResult:
     with ProcessGroup(recipe) as group:
         if is_dry_run:
-            from mlm_recipe.dry_run import estimate
+            from mlm_recipe.pretrain import dry_run
 
-            return TrainResult(estimate(recipe, group), recipe.folder, None)
-        request = group.each(lambda: CorpusRequest(recipe))
-        with group.each(lambda: RunFolder(recipe, request, partial(_can_pack, recipe))) as folder:
+            return TrainResult(dry_run(recipe, group), recipe.folder, None)
+        request = group.each(CorpusRequest, recipe)
+        with group.each(RunFolder, recipe, request, partial(_can_pack, recipe)) as folder:
             results = group.first(folder.read)
             repo_id = recipe.hub_model_id or recipe.folder.resolve().name
             if recipe.push_to_hub:
                 from mlm_recipe.publishing.hub import check_login, push_model
 
-                group.first(lambda: check_login(repo_id))
+                group.first(check_login, repo_id)
             if results is None:
                 from mlm_recipe.pretrain import pretrain
 

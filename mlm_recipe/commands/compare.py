@@ -23,7 +23,7 @@ from mlm_recipe.planning.shapes import can_pack
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import REPORT_FILE, render_report
 from mlm_recipe.run_folder import RunFolder
-from mlm_recipe.training.checking import check_run
+from mlm_recipe.training.preflight import check_run
 from mlm_recipe.training.process_settings import borrowed_torch
 
 

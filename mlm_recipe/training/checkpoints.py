@@ -1,15 +1,21 @@
-"""Checkpoint folders: a manifest is written when one is whole, and verified before use."""
+"""Checkpoints to resume or branch from: a manifest is written when one is whole, and verified before use."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mlm_recipe.config.branching import PARENT_FOLDER
+from mlm_recipe.config.recipe import RECIPE_FILE, RUN_FILE, Recipe
+from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.files import (
     atomic_folder,
     checksum,
     discard,
+    read_json,
+    user_path,
     wait_until_visible,
     write_json,
     writing,
@@ -17,6 +23,7 @@ from mlm_recipe.files import (
 from mlm_recipe.messages import RecipeError, count, log
 from mlm_recipe.migrate import CHECKPOINT_VERSION, checkpoint_manifest
 from mlm_recipe.planning.plan import Plan
+from mlm_recipe.run_folder import RunFolder
 from mlm_recipe.run_outputs import checkpoint_step, checkpoints_in
 from mlm_recipe.training.distributed import ProcessGroup
 
@@ -57,10 +64,8 @@ def new_checkpoint(
             for path in sorted(draft.rglob("*"))
             if path.is_file()
         }
-        write_json(
-            draft / MANIFEST_FILE,
-            {"format_version": CHECKPOINT_VERSION, "progress": asdict(progress), "files": files},
-        )
+        manifest = {"format_version": CHECKPOINT_VERSION, "progress": asdict(progress), "files": files}
+        write_json(draft / MANIFEST_FILE, manifest)
     # Any with a later step are damaged ones that a resume passed over, and must not count as kept.
     older = [each for each in checkpoints_in(run) if checkpoint_step(each) <= progress.step]
     for each in older[:-keep] if keep else []:
@@ -70,8 +75,8 @@ def new_checkpoint(
 
 def agreed_checkpoint(run: Path, group: ProcessGroup) -> Checkpoint | None:
     """The one to resume from, once every process can see it."""
-    if (checkpoint := group.first(lambda: _newest_whole(run))) is not None:
-        group.each(lambda: wait_until_visible(checkpoint.folder))
+    if (checkpoint := group.first(_newest_whole, run)) is not None:
+        group.each(wait_until_visible, checkpoint.folder)
     return checkpoint
 
 
@@ -94,8 +99,12 @@ def verified_progress(folder: Path) -> Progress | None:
     return None
 
 
-def check_budget_left(plan: Plan, checkpoint: Checkpoint, may_be_spent: bool) -> None:
-    """For a branch, or a run whose budget has changed."""
+def check_budget_left(plan: Plan, checkpoint: Checkpoint, folder: RunFolder) -> None:
+    """Of a branch, or a run whose budget has changed."""
+    is_branch = checkpoint.folder.parent != folder.path
+    if not (is_branch or folder.has_new_budget):
+        return
+    may_be_spent = not (is_branch or folder.is_finished)  # then only the export is left
     done, seconds = checkpoint.progress, plan.recipe.max_seconds
     if plan.batches.steps + may_be_spent <= done.step or (seconds and seconds <= done.seconds):
         tokens = done.tokens + int(done.unlogged.get("real_tokens", 0))
@@ -104,3 +113,24 @@ def check_budget_left(plan: Plan, checkpoint: Checkpoint, may_be_spent: bool) ->
             f"{done.seconds:,.0f} seconds, and a budget includes those. Give a larger one, or another "
             "--output_dir."
         )
+
+
+def parent_checkpoint(recipe: Recipe, corpus: Corpus) -> Checkpoint:
+    """Other text is read from its start."""
+    folder = user_path(str(recipe.resume_from_checkpoint))
+    if (progress := verified_progress(folder)) is None:
+        raise RecipeError(f"{folder} is missing, damaged or incomplete. Branch from another checkpoint.")
+    parent = read_json(Path(str(recipe.parent_records), RUN_FILE))
+    is_read_alike = parent["chosen"].get("streaming", False) == recipe.streaming
+    if parent["token_digest"] == corpus.stats["token_digest"] and is_read_alike:
+        return Checkpoint(folder, progress)
+    length = progress.length_changes[-1][1]
+    return Checkpoint(folder, replace(progress, rows=0, length_changes=[(0, length)]), False)
+
+
+def keep_parent_records(recipe: Recipe, corpus: Corpus) -> None:
+    if recipe.parent_records and not (kept := recipe.folder / PARENT_FOLDER).exists():
+        with atomic_folder(kept) as draft:
+            corpus.tokenizer.save_pretrained(draft)
+            for name in (RECIPE_FILE, RUN_FILE):
+                shutil.copyfile(Path(recipe.parent_records, name), draft / name)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
@@ -14,7 +15,6 @@ from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.machine import memory_quota, world_size
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.planning.hardware import Hardware
-from mlm_recipe.training.launcher import launcher_precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PROBE_SECONDS = 0.004  # a product that takes this long is large enough to show the top speed
@@ -52,6 +52,16 @@ def memory_bytes(device: torch.device) -> float:
     return total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def peak_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def has_fast_bf16(device: str) -> bool:
     if device == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
@@ -62,11 +72,12 @@ def choose_precision(asked: str, device: str) -> str:
     precision = asked
     if asked == "auto":
         fastest = "bf16" if has_fast_bf16(device) else "fp16" if device == "cuda" else "fp32"
-        precision = launcher_precision() or fastest
-        if precision == "fp32" != fastest:
-            log.warning(
-                f"The launcher's mixed_precision is 'no', so this runs in fp32, though {fastest} is much "
-                f"faster on this {device}. Add --precision {fastest}, or --precision fp32 if you mean it."
+        launchers = os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower()
+        precision = fastest if launchers in ("", "no") else launchers
+        if launchers == "no" and fastest != "fp32":
+            log.info(
+                f"The launcher's mixed_precision 'no' is also its default, so this runs in {fastest}. Add "
+                "--precision fp32 if you mean it."
             )
     if precision not in ("fp32", "bf16", "fp16") or (precision == "fp16" and device == "cpu"):
         raise RecipeError(

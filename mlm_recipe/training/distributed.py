@@ -76,44 +76,37 @@ class ProcessGroup:
         return values
 
     def largest(self, *values: float) -> list[float]:
-        if self.group is None:
-            return list(values)
-        import torch
-
-        shared = torch.tensor(values, dtype=torch.float64)
-        torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX, self.group)
-        return shared.tolist()
+        return list(values) if self.group is None else self._maximum(values, "float64").tolist()
 
     def any(self, flags: Any) -> Any:
         """A NumPy array of which flags are set in any process."""
-        if self.group is None:
-            return flags
+        return flags if self.group is None else self._maximum(flags, "uint8").bool().numpy()
+
+    def _maximum(self, values: Any, dtype: str) -> Any:
         import torch
 
-        shared = torch.from_numpy(flags).byte()
+        shared = torch.tensor(values, dtype=getattr(torch, dtype))
         torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX, self.group)
-        return shared.bool().numpy()
+        return shared
 
-    def each(self, work: Callable[[], Result]) -> Result:
+    def each(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """Does the work in every process. If it fails in one it fails in all, with one message."""
         if self.group is None:
-            return work()
+            return work(*arguments)
         problem = None
         try:
-            result = work()
+            result = work(*arguments)
         except (RecipeError, OSError) as error:
             message = describe_error(error) + ("" if self.is_main else f" (In process {self.rank}.)")
-            is_machines = isinstance(error, MachineError | OSError) and not isinstance(
-                error, FileNotFoundError
-            )
-            problem = message, MachineError if is_machines else RecipeError
+            is_users = isinstance(error, FileNotFoundError) or not isinstance(error, MachineError | OSError)
+            problem = message, RecipeError if is_users else MachineError
         if problems := [found for found in self.gather(problem) if found]:
             raise self.shared_error(*problems[0])
         return result
 
-    def first(self, work: Callable[[], Result]) -> Result:
+    def first(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """Does the work in the main process, and gives its result to all."""
-        result: Any = self.each(work if self.is_main else lambda: None)
+        result: Any = self.each(work if self.is_main else lambda *_: None, *arguments)
         return self.gather(result)[0]
 
     def shared_error(self, message: str, kind: type[RecipeError] = RecipeError) -> RecipeError:

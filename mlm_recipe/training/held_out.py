@@ -87,14 +87,20 @@ class HeldOutScorer:
 class HeldOutTexts:
     """A run's `eval_dataset`: each corpus's held-out sequences, and the controls that they are judged by."""
 
-    def __init__(self, data: RunData, recipe: Recipe, is_at_end: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        data: RunData,
+        recipe: Recipe,
+        is_at_end: Callable[[], bool],
+        score_tasks: Callable[[], dict[str, float]],
+    ) -> None:
         self.texts, self.is_at_end = data.held_out, is_at_end
         self.task = "clm" if recipe.objective == "clm" else "mlm"
         self.unigram_loss = unigram_loss(data.corpus, None if self.task == "clm" else recipe.never_mask)
         # Not where a "word" is a phrase or a gene, whose inside is much of what there is to learn.
         has_words = data.corpus.texts[0].stats["pieces_per_word"] < MOST_PIECES_PER_WORD
         self.checks_word_order = has_words and not recipe.model_name_or_path
-        self.score_tasks: Callable[[], dict[str, float]] = dict
+        self.score_tasks = score_tasks
 
     def __len__(self) -> int:
         return len(self.texts)

@@ -1,61 +1,143 @@
-"""Makes the Trainer follow a plan, by giving it an optimizer, a schedule and callbacks."""
+"""Builds a run from its plan, and trains it."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from accelerate.utils import release_memory
 from torch.distributed.device_mesh import init_device_mesh
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK, PrinterCallback
 
-from mlm_recipe.collation.run_data import RunData
-from mlm_recipe.messages import RecipeError, Stopped
+from mlm_recipe.collation.collator import PretrainingCollator, recipe_collator
+from mlm_recipe.config.recipe import RECIPE_FILE, Recipe
+from mlm_recipe.messages import RecipeError, Stopped, log
+from mlm_recipe.models.backbones import longest_sequence
+from mlm_recipe.models.builder import starting_model
+from mlm_recipe.models.model import PretrainingModel
+from mlm_recipe.models.pooling import with_length_limit
 from mlm_recipe.optim.muon import MuonWithAdamW
 from mlm_recipe.optim.optimizers import recipe_optimizer
 from mlm_recipe.optim.schedules import learning_rate_factor
+from mlm_recipe.planning.budget import Budget
 from mlm_recipe.planning.plan import Plan
+from mlm_recipe.planning.regularisation import advise_on_text
 from mlm_recipe.run_outputs import METRICS_FILE
+from mlm_recipe.training import sharding
+from mlm_recipe.training.arguments import training_arguments
+from mlm_recipe.training.batches import PlannedBatches
 from mlm_recipe.training.callbacks.best import SaveTheBest
 from mlm_recipe.training.callbacks.checkpointing import Checkpointing
 from mlm_recipe.training.callbacks.health import Health
 from mlm_recipe.training.callbacks.logs import MetricsFile, RunMetrics
 from mlm_recipe.training.callbacks.pacing import Pacing
-from mlm_recipe.training.callbacks.progress import ProgressDisplay
+from mlm_recipe.training.callbacks.progress import ProgressDisplay, announce
 from mlm_recipe.training.callbacks.skipping import SkipNonFinite
 from mlm_recipe.training.callbacks.steps import DropoutSeeds, LearningRates
-from mlm_recipe.training.checkpoints import Checkpoint, verified_progress
-from mlm_recipe.training.distributed import ProcessGroup
+from mlm_recipe.training.candidates import candidate_sampler
+from mlm_recipe.training.checkpoints import keep_parent_records, verified_progress
+from mlm_recipe.training.held_out import HeldOutTexts
+from mlm_recipe.training.memory import is_out_of_memory, smaller_plan, tuned_plan
+from mlm_recipe.training.metrics import position_bands
 from mlm_recipe.training.scores import is_closing_summary
+from mlm_recipe.training.start import Start
 from mlm_recipe.training.trainer import PretrainingTrainer
+
+TaskScorer = Callable[["Run"], dict[str, float]]
+
+
+def train_plan(
+    start: Start,
+    plan: Plan,
+    callbacks: Sequence[Any] = (),
+    score_tasks: TaskScorer | None = None,
+    stands_for: Plan | None = None,
+) -> "Run":
+    """After running out of memory, it goes on from the last checkpoint with smaller micro-batches.
+
+    A dry run's few steps stand for a longer plan.
+    """
+    run: Run | None
+    while True:
+        try:
+            run = Run(start, plan, score_tasks)
+            plan = run.plan
+            if stands_for:
+                announce(stands_for.within(plan.micro_batch_size), run.trainer.model, None)
+            else:
+                announce(plan, run.trainer.model, start.checkpoint)
+                advise_on_text(plan.recipe, plan.epochs)
+                log.info(f"Every setting is in {start.folder.path / RECIPE_FILE}.")
+                run.add_callbacks([run.health, *callbacks])
+            run.train()
+            return run
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            plan, run = smaller_plan(plan), None
+        release_memory()
+        start = start.again()
+
+
+def _starting_parts(start: Start, recipe: Recipe) -> tuple[PretrainingModel, PretrainingCollator]:
+    """The folder is claimed once the model stands."""
+    corpus, setup, group, resumed = start.data.corpus, start.setup, start.group, start.checkpoint
+    model = group.each(starting_model, recipe, corpus, setup.trained_tokenizer, resumed and resumed.folder)
+    group.first(start.folder.claim, recipe, corpus.stats["token_digest"], corpus.folder.name)
+    group.first(keep_parent_records, recipe, corpus)
+    tokenizer, length = copy.copy(corpus.tokenizer), recipe.max_seq_length
+    known = (
+        longest_sequence(setup.configs[0], setup.trained_tokenizer) if recipe.model_name_or_path else length
+    )
+    tokenizer.model_max_length = max(length, known)
+    if length > known:
+        model.pooling_files = with_length_limit(model.pooling_files, length)
+        model.networks[-1].position_bands = position_bands(length)
+        log.info(f"The model's context grows from {known:,} to {length:,} tokens.")
+    return model, recipe_collator(tokenizer, recipe)
+
+
+def _optimizer(model: PretrainingModel, plan: Plan) -> Any:
+    hardware = plan.hardware
+    optimizer = recipe_optimizer(model, plan.recipe, hardware.precision)
+    if isinstance(optimizer, MuonWithAdamW) and hardware.processes > 1 and not sharding.is_requested():
+        optimizer.replicas = init_device_mesh(hardware.device, (hardware.processes,))
+    return optimizer
 
 
 class Run:
-    def __init__(
-        self,
-        trainer: PretrainingTrainer,
-        plan: Plan,
-        data: RunData,
-        group: ProcessGroup,
-        resumed: Checkpoint | None,
-    ) -> None:
-        recipe, budget, held_out = plan.recipe, trainer.train_dataset.budget, trainer.eval_dataset
-        self.trainer, self.plan, self.budget, self.corpus = trainer, plan, budget, data.corpus
+    """The collator, the model and the Trainer, with the callbacks that make them follow a plan."""
+
+    def __init__(self, start: Start, plan: Plan, score_tasks: TaskScorer | None = None) -> None:
+        recipe, data, group, resumed = plan.recipe, start.data, start.group, start.checkpoint
+        model, collator = _starting_parts(start, recipe)
+        self.plan = plan = tuned_plan(plan, model, collator, group)
+        self.corpus, self.group = data.corpus, group
+        self.budget = budget = Budget(recipe, plan.batches, data.streams, start.time)
+        candidates = candidate_sampler(recipe, data.corpus, model.config.vocab_size, group)
+        held_out = HeldOutTexts(
+            data, recipe, self._is_at_end, partial(score_tasks, self) if score_tasks else dict
+        )
+        arguments = training_arguments(plan, data.held_out, is_resumed=resumed is not None)
+        learning_rates = LearningRates(learning_rate_factor(recipe, plan.batches.steps, budget.progress))
+        self.trainer = trainer = PretrainingTrainer(
+            model,
+            arguments,
+            collator,
+            PlannedBatches(budget, resumed.progress.step if resumed else 0, candidates),
+            held_out,
+            optimizers=(_optimizer(model, plan), learning_rates),
+            checkpoint_writer=self._save,
+        )
         self.skipping = SkipNonFinite(trainer.interval, group)
         self.checkpointing = Checkpointing(trainer, data, budget, self.skipping, resumed)
         self.pacing, self.display = Pacing(budget, group, bool(held_out)), ProgressDisplay(budget)
         self.metrics_file = MetricsFile(recipe.folder / METRICS_FILE)
-        self.health = Health(
-            recipe, budget, held_out.unigram_loss, trainer.model.config.vocab_size, bool(held_out)
-        )
-        trainer.optimizer = recipe_optimizer(trainer.model, recipe, plan.hardware.precision)
-        if isinstance(trainer.optimizer, MuonWithAdamW) and group.size > 1 and not trainer.is_fsdp_enabled:
-            trainer.optimizer.replicas = init_device_mesh(plan.hardware.device, (group.size,))
-        trainer.lr_scheduler = LearningRates(
-            learning_rate_factor(recipe, plan.batches.steps, budget.progress)
-        )
-        trainer.checkpoint_writer = self.checkpointing.save
-        trainer.remove_callback(PrinterCallback if trainer.args.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
+        self.health = Health(recipe, budget, held_out.unigram_loss, model.config.vocab_size, bool(held_out))
+        trainer.remove_callback(PrinterCallback if arguments.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
         in_order = [
-            trainer.lr_scheduler,  # which notes the peaks before a checkpoint replaces them
+            learning_rates,  # which notes the peaks before a checkpoint replaces them
             self.checkpointing,
             DropoutSeeds(),
             self.skipping,
@@ -63,12 +145,17 @@ class Run:
             RunMetrics(trainer, plan, self.skipping),  # before all that read a log
             self.metrics_file,
             self.display,
-            self.health,
         ]
         if recipe.load_best_model_at_end:
             in_order.append(SaveTheBest(self.checkpointing.best, group))
         self.add_callbacks(in_order)
         self.best_step: int | None = None
+
+    def _is_at_end(self) -> bool:
+        return self.budget.progress(self.trainer.state.global_step) >= 1
+
+    def _save(self) -> None:
+        self.checkpointing.save()
 
     def add_callbacks(self, callbacks: Sequence[Any]) -> None:
         """Instances or classes, as a Trainer takes them."""
@@ -106,12 +193,8 @@ class Run:
 
     def results(self) -> dict[str, Any]:
         """The last log, the evaluation of the exported weights, and the run's totals."""
-        trainer, plan, budget, tokens = (
-            self.trainer,
-            self.plan,
-            self.budget,
-            self.trainer.interval.tokens_before,
-        )
+        trainer, plan, budget = self.trainer, self.plan, self.budget
+        tokens = trainer.interval.tokens_before
         latest: dict[str, Any] = {}
         for entry in trainer.state.log_history:
             if not is_closing_summary(entry):

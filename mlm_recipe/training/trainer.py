@@ -51,6 +51,8 @@ class PretrainingTrainer(Trainer):
         train_dataset: Any = None,
         eval_dataset: Any = None,
         processing_class: Any = None,
+        *,
+        checkpoint_writer: Callable[[], None] | None = None,  # in place of the stock one
         **kwargs: Any,
     ) -> None:
         check_hooks()
@@ -74,13 +76,17 @@ class PretrainingTrainer(Trainer):
             args.torch_compile, args.torch_compile_backend, args.torch_compile_mode = False, None, None
         self._pretraining_model, self._own_collator = model, ours
         self._is_planned = isinstance(train_dataset, PlannedBatches)
+        # The stock one refuses optimizers under FSDP, though accelerate points them at the shards.
+        planned_optimizers = kwargs.pop("optimizers") if self._is_planned else None
         super().__init__(model, args, collator, train_dataset, eval_dataset, tokenizer, **kwargs)
+        if planned_optimizers:
+            self.optimizer, self.lr_scheduler = planned_optimizers
         # Together with a count of items, this tells older Trainers not to divide the loss again.
         self.model_accepts_loss_kwargs = True
         self._count_tokens = TokenCounter(tokenizer)
         self.interval = LogInterval()
         self.add_callback(TritonOnGpusOnly)
-        self.checkpoint_writer: Callable[[], None] | None = None  # in place of the stock one
+        self.checkpoint_writer = checkpoint_writer
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()

@@ -8,11 +8,9 @@ import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 from accelerate.commands import launch
-from accelerate.commands.config import config_args
 from torch.distributed import run as distributed_run
 
 from mlm_recipe.config.loading import load_recipe
@@ -61,42 +59,12 @@ def test_the_wheel_trains_the_quick_start_outside_the_checkout(tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    ("flags", "config", "expected"),
-    [
-        ([], None, "bf16"),
-        (["--mixed_precision", "no"], None, "fp32"),
-        ([], "cpu", "bf16"),
-        ([], "stated", "fp32"),
-    ],
-)
-def test_only_a_launcher_that_names_fp32_gets_it_and_never_silently(
-    monkeypatch, caplog, flags, config, expected
-):
-    bundled = (ROOT / "accelerate_configs/cpu.yaml").read_text()
-    Path("cpu.yaml").write_text(bundled)
-    Path("stated.yaml").write_text(bundled + "mixed_precision: 'no'\n")
-    words = [
-        "python",
-        "/bin/accelerate",
-        "launch",
-        *flags,
-        *["--config_file", f"{config}.yaml"] * bool(config),
-    ]
-    parent = SimpleNamespace(
-        cmdline=lambda: [*words, "-m", "mlm_recipe", "train", "--max_steps", "1"], cwd=os.getcwd
+def test_a_bare_launch_leaves_the_precision_to_the_device():
+    Path("show.py").write_text(
+        "from mlm_recipe.training import devices; devices.has_fast_bf16 = lambda device: True; "
+        "print(devices.choose_precision('auto', 'cuda'))"
     )
-    monkeypatch.setattr(psutil, "Process", lambda pid: parent)
-    monkeypatch.setattr(config_args, "default_config_file", "absent.yaml")
-    monkeypatch.setattr(devices, "has_fast_bf16", lambda device: True)
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    assert devices.choose_precision("auto", "cuda") == expected
-    assert ("Add --precision bf16" in caplog.text) == (expected == "fp32")
-
-
-def test_a_real_bare_launch_names_no_precision():
-    Path("show.py").write_text("from mlm_recipe.training.launcher import *; print(launcher_precision())")
-    assert python("-m", "accelerate.commands.launch", "show.py", HF_HOME="none").split() == ["None"]
+    assert python("-m", "accelerate.commands.launch", "show.py", HF_HOME="none").split() == ["bf16"]
 
 
 @pytest.mark.parametrize("config", ["multi_gpu", "fsdp"])

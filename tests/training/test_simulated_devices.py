@@ -45,7 +45,7 @@ def simulate(small_run, monkeypatch):
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "meta")
     monkeypatch.setattr(devices, "device_type", lambda recipe: "meta")
     monkeypatch.setattr(devices, "memory_bytes", lambda device: 1e12)
-    monkeypatch.setattr("mlm_recipe.pretrain.measure_hardware", lambda *given: Hardware(*given, 1e14))
+    monkeypatch.setattr(devices, "measure_hardware", lambda *given: Hardware(*given, 1e14))
     monkeypatch.setattr(torch, "get_device_module", lambda device: torch.random)
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda weight: None)
 

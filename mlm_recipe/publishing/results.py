@@ -1,17 +1,21 @@
-"""Writes a finished run's findings, model card and report."""
+"""Writes what a finished run leaves: its model, findings, card, report and results."""
 
 from contextlib import suppress
 from typing import Any
 
 from mlm_recipe.corpus.statistics import troubles
 from mlm_recipe.evaluation.examples import FilledMask, filled_masks
-from mlm_recipe.files import read_json, write_json, write_text
+from mlm_recipe.evaluation.working_length import working_length
+from mlm_recipe.files import filling, read_json, write_json, write_text
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.migrate import FINDINGS_VERSION
 from mlm_recipe.models.portability import version_4_trouble
+from mlm_recipe.models.saving import export, ready_for_finetuning
 from mlm_recipe.publishing.card import render_card, replace_card
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import REPORT_FILE, render_report
+from mlm_recipe.publishing.tracking import Tracking
+from mlm_recipe.run_folder import RunFolder
 from mlm_recipe.run_outputs import FINDINGS_FILE
 from mlm_recipe.training.run import Run
 from mlm_recipe.training.scores import forgetting
@@ -19,7 +23,28 @@ from mlm_recipe.training.scores import forgetting
 RECORDED_EXAMPLES = 10
 
 
-def describe_run(run: Run, results: dict[str, Any]) -> list[FilledMask]:
+def publish(run: Run, folder: RunFolder, tracking: Tracking) -> dict[str, Any]:
+    """Work for the main process, whose results all get."""
+    return run.group.first(_publish, run, folder, tracking)
+
+
+def _publish(run: Run, folder: RunFolder, tracking: Tracking) -> dict[str, Any]:
+    model, tokenizer, recipe = run.checkpointing.whole_model, run.trainer.processing_class, run.plan.recipe
+    run.load_best()
+    results = run.results()
+    if not recipe.model_name_or_path:
+        tokenizer.model_max_length = working_length(model, run.corpus, recipe)
+    if recipe.ready_for_finetuning:
+        ready_for_finetuning(model)
+    with filling(folder.path) as draft:
+        export(model, tokenizer, draft)
+    examples = _describe(run, results)
+    folder.finish(results)
+    tracking.finish(results, examples)
+    return results
+
+
+def _describe(run: Run, results: dict[str, Any]) -> list[FilledMask]:
     """Returns the examples, if they are of held-out text."""
     corpus, recipe, trainer = run.corpus, run.plan.recipe, run.trainer
     text, folder = corpus.trained[0], recipe.folder

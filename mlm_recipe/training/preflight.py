@@ -1,6 +1,8 @@
 """Checks all that can be checked before the long work, and writes nothing."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from transformers import MODEL_MAPPING
@@ -15,6 +17,7 @@ from mlm_recipe.models.flops import layer_weights
 from mlm_recipe.models.kernels.flash import has_attention_dropout
 from mlm_recipe.models.resize import own_tokenizer
 from mlm_recipe.optim.schedules import stock_shape
+from mlm_recipe.planning.hardware import Hardware
 from mlm_recipe.planning.planner import stated_batch_size
 from mlm_recipe.planning.shapes import checked_configs, with_supported_packing
 from mlm_recipe.training import devices, sharding
@@ -22,38 +25,52 @@ from mlm_recipe.training.arguments import check_trainer_options
 from mlm_recipe.training.compatibility import check_hooks
 
 
-class Checked(NamedTuple):
-    """What checking has found out."""
+@dataclass
+class Setup:
+    """What a recipe comes to with its starting model, on this machine."""
 
-    recipe: Recipe  # with any earlier choices, and without packing where the model has none
+    recipe: Recipe  # without packing where the model has none
+    configs: list[Any]  # a trained model's own, or the smallest shape's
+    trained_tokenizer: Any  # the one that a continued model's weights know
     device: str
     precision: str
-    can_pack: bool
-    trained_configs: list[Any] | None
-    trained_tokenizer: Any  # the one that a continued model's weights know
+    processes: int
+
+    @classmethod
+    def of(cls, asked: Recipe, request: CorpusRequest, processes: int) -> Self:
+        recipe, device = with_supported_packing(asked), devices.device_type(asked)
+        precision = devices.choose_precision(recipe.precision, device)
+        configs, trained = checked_configs(recipe, request.given_tokenizer), None
+        if recipe.model_name_or_path:
+            trained = own_tokenizer(recipe, request.given_tokenizer, configs[0].vocab_size)
+            if recipe.has_open_length:  # only a stated length extends a model
+                most = backbone_of(configs[0].model_type).most_positions(configs[0])
+                recipe = recipe.replace(max_seq_length=min(recipe.max_seq_length, most))
+        return cls(recipe, configs, trained, device, precision, processes)
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        return devices.measure_hardware(self.device, self.precision, self.processes)
+
+    @property
+    def can_pack(self) -> bool:
+        return not backbone_of(self.configs[0].model_type).is_general
 
 
-def check_run(asked: Recipe, request: CorpusRequest, processes: int) -> Checked:
+def check_run(asked: Recipe, request: CorpusRequest, processes: int) -> Setup:
     check_hooks()
-    recipe, device = with_supported_packing(asked), devices.device_type(asked)
-    precision = devices.choose_precision(recipe.precision, device)
-    sharding.check_launcher(recipe, processes)
-    check_trainer_options(recipe, device, precision)
-    stated_batch_size(recipe, processes)
-    stock_shape(recipe, steps=1000)
-    tokenizer, name = request.given_tokenizer, recipe.model_name_or_path
-    configs = checked_configs(recipe, tokenizer)
-    if name and recipe.has_open_length:  # only a stated length extends a model
-        most = backbone_of(configs[0].model_type).most_positions(configs[0])
-        recipe = recipe.replace(max_seq_length=min(recipe.max_seq_length, most))
-    _check_computation(recipe, configs[0], device)
-    _check_memory(configs)
-    trained = own_tokenizer(recipe, tokenizer, configs[0].vocab_size) if name else None
+    sharding.check_launcher(asked, processes)
+    stated_batch_size(asked, processes)
+    stock_shape(asked, steps=1000)
+    setup = Setup.of(asked, request, processes)
+    recipe, tokenizer = setup.recipe, request.given_tokenizer
+    check_trainer_options(recipe, setup.device, setup.precision)
+    _check_computation(recipe, setup.configs[0], setup.device)
+    _check_memory(setup.configs)
     if tokenizer is not None:
         Template.of(tokenizer, recipe.pair_task != "none").room(recipe.phases[0][0])
         maskable_table(tokenizer, None if request.adds_words else recipe.never_mask)
-    can_pack = not backbone_of(configs[0].model_type).is_general
-    return Checked(recipe, device, precision, can_pack, configs if name else None, trained)
+    return setup
 
 
 def _check_memory(configs: list[Any]) -> None:
