@@ -87,9 +87,8 @@ def _starting_parts(start: Start, recipe: Recipe) -> tuple[PretrainingModel, Pre
     group.first(start.folder.claim, recipe, corpus.stats["token_digest"], corpus.folder.name)
     group.first(keep_parent_records, recipe, corpus)
     tokenizer, length = copy.copy(corpus.tokenizer), recipe.max_seq_length
-    known = (
-        longest_sequence(setup.configs[0], setup.trained_tokenizer) if recipe.model_name_or_path else length
-    )
+    own = setup.trained_tokenizer
+    known = length if own is None else longest_sequence(setup.configs[0], own)
     tokenizer.model_max_length = max(length, known)
     if length > known:
         model.pooling_files = with_length_limit(model.pooling_files, length)
@@ -116,9 +115,8 @@ class Run:
         self.corpus, self.group = data.corpus, group
         self.budget = budget = Budget(recipe, plan.batches, data.streams, start.time)
         candidates = candidate_sampler(recipe, data.corpus, model.config.vocab_size, group)
-        held_out = HeldOutTexts(
-            data, recipe, self._is_at_end, partial(score_tasks, self) if score_tasks else dict
-        )
+        task_scores = partial(score_tasks, self) if score_tasks else dict
+        held_out = HeldOutTexts(data, recipe, self._is_at_end, task_scores)
         arguments = training_arguments(plan, data.held_out, is_resumed=resumed is not None)
         learning_rates = LearningRates(learning_rate_factor(recipe, plan.batches.steps, budget.progress))
         self.trainer = trainer = PretrainingTrainer(

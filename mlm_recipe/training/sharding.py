@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from mlm_recipe.config.recipe import Recipe
@@ -60,31 +60,23 @@ def whole(value: Any) -> Any:
     return value.full_tensor() if isinstance(value, DTensor) else value
 
 
-@torch.no_grad()
 def copy_weights(sharded: PretrainingModel, plain: PretrainingModel | None) -> None:
-    for module in sharded.modules():
-        if isinstance(module, FSDPModule):  # an evaluation leaves the root gathered
-            module.reshard()
-    targets = {} if plain is None else dict(plain.named_parameters(remove_duplicate=False))
-    for name, parameter in sharded.named_parameters():
-        gathered = whole(parameter)
-        if plain is not None:
-            targets[name].copy_(gathered)
+    """Every process must call this, and the main one gives the model to fill."""
+    weights = get_model_state_dict(sharded, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    if plain is not None:
+        plain.load_state_dict(weights)
 
 
 def whole_optimizer_state(optimizer: Any, is_kept: bool) -> dict[str, Any]:
-    """Gathered one tensor at a time, and held only by the process that writes it."""
+    """Gathered one tensor at a time, and held only by the process that writes it.
 
-    def gathered(value: Any) -> Any:
-        return (
-            (whole(value).cpu() if is_kept else whole(value).shape) if isinstance(value, DTensor) else value
-        )
-
-    saved = optimizer.state_dict()
-    states = {
-        index: {name: gathered(value) for name, value in each.items()}
-        for index, each in saved["state"].items()
-    }
+    `get_optimizer_state_dict` would key it by names, where checkpoints hold a stock optimizer's numbers.
+    """
+    saved, states = optimizer.state_dict(), {}
+    for index, state in saved["state"].items():
+        gathered = {name: whole(value).cpu() for name, value in state.items() if isinstance(value, DTensor)}
+        if is_kept:
+            states[index] = state | gathered
     return saved | {"state": states}
 
 

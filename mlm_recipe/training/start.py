@@ -77,10 +77,10 @@ def settle_mined_words(
         return recipe
     if is_resumed or recipe.parent_records or not recipe.model_name_or_path:
         mines = recipe.mined_words is None
-    elif not (
-        mines := group.first(can_learn_words, recipe, setup.configs, setup.hardware, request.text_bytes)
-    ):
-        log.info("This run is too short to learn new words, so none are mined.")
+    else:
+        mines = group.first(can_learn_words, recipe, setup.configs, setup.hardware, request.text_bytes)
+        if not mines:
+            log.info("This run is too short to learn new words, so none are mined.")
     if mines:
         return recipe
     request.mine_no_words()
@@ -109,26 +109,17 @@ def _run_data(recipe: Recipe, setup: Setup, corpus: Corpus, group: ProcessGroup)
 
 
 def workload(recipe: Recipe, setup: Setup, data: RunData) -> Workload:
-    tokenizer, own, stream = (
-        data.corpus.tokenizer,
-        setup.trained_tokenizer,
-        data.streams[recipe.max_seq_length],
-    )
+    tokenizer, own = data.corpus.tokenizer, setup.trained_tokenizer
+    stream = data.streams[recipe.max_seq_length]
     configs = setup.configs if recipe.model_name_or_path else None
     is_retokenized = own is not None and not extends(tokenizer, own)
     return Workload(tokenizer, stream, data.held_out_sequences, setup.hardware, configs, is_retokenized)
 
 
 def plan_run(start: Start) -> Plan:
-    recipe, data, folder, group, resumed = (
-        start.recipe,
-        start.data,
-        start.folder,
-        start.group,
-        start.checkpoint,
-    )
+    recipe, data, group, resumed = start.recipe, start.data, start.group, start.checkpoint
     resumed_at = (resumed.progress.step, resumed.progress.rows) if resumed else (0, 0)
     plan = group.first(make_plan, recipe, workload(recipe, start.setup, data), data.streams, resumed_at)
     if resumed is not None:
-        group.first(check_budget_left, plan, resumed, folder)
+        group.first(check_budget_left, plan, resumed, start.folder)
     return plan
