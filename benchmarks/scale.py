@@ -29,7 +29,7 @@ STOCK = TIMED.format(
 )
 OURS = TIMED.format(
     imports="from transformers import AutoTokenizer\nfrom mlm_recipe.config.loading import load_recipe\n"
-    "from mlm_recipe.corpus.preparing import CorpusRequest",
+    "from mlm_recipe.corpus.request import CorpusRequest",
     work="CorpusRequest(load_recipe(**json.loads(sys.argv[1]))).prepare()",
 )
 EVALUATE = TIMED.format(

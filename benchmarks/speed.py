@@ -13,7 +13,7 @@ from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.run_data import RunData
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.config.recipe import SCHEMES
-from mlm_recipe.corpus.preparing import CorpusRequest
+from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
 from mlm_recipe.run_folder import RunFolder
 from mlm_recipe.training.batches import MicroBatches

@@ -33,7 +33,8 @@ FIRST_MODERNBERT = {"norm_eps": 1e-5, "mlp_dropout": 0.0}
 
 # What the first release did not record.
 LATER_RUN_KEYS = {"start_at_sentences": False, "ready_for_finetuning": False}
-LATER_STATISTICS = {"first_document": "", "stretch": None, "dropped_share": 0.0, "doubts": []}
+LATER_STATISTICS = {"first_document": "", "stretch": None, "doubts": []}
+LATER_STATISTICS |= {"dropped_share": 0.0, "stripped_share": 0.0}
 
 
 def recipe_keys(keys: dict[str, Any]) -> dict[str, Any]:

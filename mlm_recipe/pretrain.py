@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
-from mlm_recipe.corpus.preparing import CorpusRequest
+from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.finetune.run_tasks import task_metrics, watched_tasks
 from mlm_recipe.planning.batches import BatchSchedule
 from mlm_recipe.planning.plan import Plan

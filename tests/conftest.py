@@ -154,7 +154,7 @@ def speeches():
 
 @pytest.fixture(scope="session")
 def trained_tokenizers(speeches):
-    from mlm_recipe.corpus.tokenization.training import train_tokenizer
+    from mlm_recipe.corpus.tokenization.trainer import train_tokenizer
 
     texts = [path.read_text(encoding="utf-8") for path in speeches[-12:]]
     return {kind: train_tokenizer(texts, kind, 1200, False) for kind in ("wordpiece", "bpe", "unigram")}

@@ -13,9 +13,9 @@ from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus import statistics
 from mlm_recipe.corpus.prepared import Corpus, Text
-from mlm_recipe.corpus.preparing import CorpusRequest
+from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.corpus.store import Document, TokenStore
-from mlm_recipe.corpus.tokenization.training import train_tokenizer
+from mlm_recipe.corpus.tokenization.trainer import train_tokenizer
 from mlm_recipe.pretrain import pretrain
 from mlm_recipe.run_folder import RunFolder
 from mlm_recipe.training.distributed import ProcessGroup

@@ -11,7 +11,7 @@ from mlm_recipe.api.texts import FILE_KEYS, given_texts, saved_texts
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.config.values import coerce
-from mlm_recipe.corpus.preparing import CorpusRequest
+from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.run_folder import RunFolder

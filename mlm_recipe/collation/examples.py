@@ -12,9 +12,9 @@ from mlm_recipe.collation.randomness import Purpose, below, hashed
 from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.boundaries.collocations import Collocations
 from mlm_recipe.corpus.readers.decoding import tidy
-from mlm_recipe.corpus.store import Document, Stretch, TokenStore
-from mlm_recipe.corpus.tokenization.spelling import Spelling
-from mlm_recipe.corpus.tokenization.tokenizer import as_text, text_table
+from mlm_recipe.corpus.store import Document, TokenSpan, TokenStore
+from mlm_recipe.corpus.tokenization.tokenizer import as_text
+from mlm_recipe.corpus.tokenization.vocabulary import Spelling, text_table
 from mlm_recipe.messages import RecipeError
 
 Example = Mapping[str, Any]
@@ -73,7 +73,7 @@ class ExampleWords:
             opens = np.diff([-1 if word is None else word for word in example["word_ids"]], prepend=-2) != 0
         if self.collocations is None:
             return opens
-        return self.collocations.unit_starts(Stretch(ids, opens, np.zeros_like(opens)))
+        return self.collocations.unit_starts(TokenSpan(ids, opens, np.zeros_like(opens)))
 
 
 def padded(examples: Sequence[Example], name: str, fill: int, default: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from mlm_recipe.collation.collator import PretrainingCollator, held_out_collator
 from mlm_recipe.collation.masking import Batch
 from mlm_recipe.collation.randomness import Purpose, hashed
 from mlm_recipe.collation.sampler import ShuffledStream
-from mlm_recipe.corpus.tokenization.spelling import Spelling
+from mlm_recipe.corpus.tokenization.vocabulary import Spelling
 
 JOINERS = ("'", "’", "-")
 

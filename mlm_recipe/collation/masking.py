@@ -10,7 +10,7 @@ import torch
 from mlm_recipe.collation.packing import Sequences
 from mlm_recipe.collation.randomness import Purpose, below, hashed, uniform
 from mlm_recipe.collation.schemes import Scheme, Targets, choose_tokens, scheme_for
-from mlm_recipe.corpus.tokenization.tokenizer import maskable_table
+from mlm_recipe.corpus.tokenization.vocabulary import maskable_table
 
 UNSCORED = -100
 Batch = dict[str, torch.Tensor]

@@ -8,8 +8,7 @@ import numpy as np
 
 from mlm_recipe.collation.randomness import Purpose, below
 from mlm_recipe.collation.template import Template
-from mlm_recipe.corpus.cached_arrays import cached_table
-from mlm_recipe.corpus.store import TokenStore
+from mlm_recipe.corpus.store import TokenStore, cached_table
 
 DOCUMENTS_AT_ONCE = 2**18
 CROP_LENGTH = 96

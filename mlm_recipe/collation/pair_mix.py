@@ -13,7 +13,7 @@ from mlm_recipe.collation.masking import UNSCORED, Batch
 from mlm_recipe.collation.packing import Sequences
 from mlm_recipe.collation.randomness import Purpose, below, hashed, uniform
 from mlm_recipe.collation.template import Template
-from mlm_recipe.corpus.tokenization.tokenizer import text_table
+from mlm_recipe.corpus.tokenization.vocabulary import text_table
 
 Text = tuple[np.ndarray, np.ndarray]  # what `PairMix._text` returns
 PAIR_LENGTHS = (21, 32, 42, 64)  # a sequence draws one, and holds as many such pairs as fit

@@ -14,8 +14,7 @@ from mlm_recipe.collation.chunks import first_sentences, sentence_chunks
 from mlm_recipe.collation.packing import Sequences, word_starts, write_tokens
 from mlm_recipe.collation.randomness import Purpose, below, hashed, uniform
 from mlm_recipe.collation.template import Template
-from mlm_recipe.corpus.cached_arrays import cached_file, cached_table, keep_newest
-from mlm_recipe.corpus.store import TokenStore, map_array
+from mlm_recipe.corpus.store import TokenStore, cached_file, cached_table, keep_newest, map_array
 from mlm_recipe.messages import RecipeError, count
 
 LONGEST_WORD = 8  # pieces that a cut inside a sentence moves back to reach a word's start

@@ -13,11 +13,11 @@ from mlm_recipe.collation.sampler import (
 from mlm_recipe.collation.streamed import StreamedSequences, StreamedText
 from mlm_recipe.config.keys import GENERAL
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.boundaries.units import corpus_units
+from mlm_recipe.corpus.boundaries.words import corpus_units
 from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.corpus.store import TokenStore
-from mlm_recipe.corpus.streaming import BlockReader
-from mlm_recipe.corpus.workers import Alone, Processes
+from mlm_recipe.corpus.stream import BlockReader
+from mlm_recipe.corpus.workers import ALONE, Processes
 from mlm_recipe.messages import log
 
 
@@ -48,7 +48,7 @@ class RunData:
                 raise lone_document()  # its other stretches would not do
             own = recipe.replace(data_seed=recipe.order_seed + number * 2**33)  # past any seed of a user's
             if recipe.streaming and text.source is not None:
-                reader = BlockReader(text, corpus, own.order_seed, group or Alone())
+                reader = BlockReader(text, corpus, own.order_seed, group or ALONE)
                 self.streamed.append(StreamedText(reader, units, corpus.tokenizer, own))
             for length, streams in by_length.items():
                 stream: Stream = training_stream(units.store, corpus.tokenizer, own, length)

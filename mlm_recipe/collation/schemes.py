@@ -10,7 +10,7 @@ import numpy as np
 from mlm_recipe.collation.packing import Sequences
 from mlm_recipe.collation.randomness import Purpose, below, hashed, lots, uniform
 from mlm_recipe.config.own_scheme import load_scheme
-from mlm_recipe.corpus.boundaries.units import LONGEST_UNIT
+from mlm_recipe.corpus.boundaries.words import LONGEST_UNIT
 from mlm_recipe.messages import RecipeError, summary
 
 # The odds of a span of 1, 2, 3, ... words. Under pmi the corpus marks a collocation as one word.

@@ -8,8 +8,8 @@ from mlm_recipe.collation.pairs import NoPairs
 from mlm_recipe.collation.randomness import Purpose, hashed
 from mlm_recipe.collation.sampler import ShuffledStream, Stream, training_layout
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.boundaries.units import MaskingUnits
-from mlm_recipe.corpus.streaming import BlockReader, Cursor
+from mlm_recipe.corpus.boundaries.words import MaskingUnits
+from mlm_recipe.corpus.stream import BlockReader, Cursor
 from mlm_recipe.messages import RecipeError
 
 UNKNOWN_SIZE = 10**13  # tokens

@@ -13,7 +13,7 @@ from mlm_recipe.commands.terminal import aligned
 from mlm_recipe.comparison import RunScorer, compare_scores, targets_of
 from mlm_recipe.config.command_options import CompareOptions
 from mlm_recipe.config.recipe import RUN_FILE, Recipe
-from mlm_recipe.corpus.preparing import CorpusRequest
+from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.evaluation.variants import budget_of, folder_name, variants
 from mlm_recipe.files import read_json, write_json, write_text
 from mlm_recipe.machine import world_size

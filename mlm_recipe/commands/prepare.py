@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.boundaries.units import corpus_units
-from mlm_recipe.corpus.preparing import CorpusRequest
+from mlm_recipe.corpus.boundaries.words import corpus_units
+from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.messages import count
 from mlm_recipe.training.distributed import ProcessGroup
 

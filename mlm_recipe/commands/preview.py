@@ -15,8 +15,8 @@ from mlm_recipe.collation.run_data import RunData
 from mlm_recipe.commands.terminal import printable
 from mlm_recipe.config.command_options import PreviewOptions
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.preparing import CorpusRequest
-from mlm_recipe.corpus.tokenization.tokenizer import special_ids
+from mlm_recipe.corpus.request import CorpusRequest
+from mlm_recipe.corpus.tokenization.vocabulary import special_ids
 from mlm_recipe.evaluation.examples import spelt
 from mlm_recipe.models.pretrained import pretrained_configs
 from mlm_recipe.planning.planner import Workload, choose_open_keys, with_sequence_length

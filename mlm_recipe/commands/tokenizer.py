@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from mlm_recipe.commands.terminal import printable
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.preparing import CorpusRequest
-from mlm_recipe.corpus.sampling import training_sample
+from mlm_recipe.corpus.request import CorpusRequest
+from mlm_recipe.corpus.samples import training_sample
 from mlm_recipe.corpus.tokenization.tokenizer import as_text
 from mlm_recipe.files import check_writable, filling, read_json
 from mlm_recipe.messages import RecipeError

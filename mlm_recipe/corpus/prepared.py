@@ -1,6 +1,7 @@
 """A prepared corpus, as a run uses it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,18 @@ import numpy as np
 
 from mlm_recipe import migrate
 from mlm_recipe.config.mixture import Entry
-from mlm_recipe.corpus import statistics as text_statistics
+from mlm_recipe.corpus.readers.digests import FileDigests
 from mlm_recipe.corpus.readers.sources import Source
-from mlm_recipe.corpus.store import TokenStore
-from mlm_recipe.corpus.writing import SIDES, store_folder
+from mlm_recipe.corpus.statistics import troubles
+from mlm_recipe.corpus.store import TokenStore, array_types
+from mlm_recipe.corpus.tokenization.vocabulary import maskable_table
 from mlm_recipe.files import read_json
 from mlm_recipe.messages import count, log
 
 STATISTICS_FILE, COUNTS_FILE, HASHES_FILE = "corpus.json", "token_counts.npy", "held_out_hashes.npy"
 HELD_OUT_FILE = "held_out.json"  # of each text: its first held-out documents
-SHOWN_TOKENS = 50
+CHECKSUM_FILE, SIDES = "content.sha256", ("train", "held_out")
+SHOWN_TOKENS, BASELINE_TOKENS = 50, 5_000_000
 
 
 @dataclass(frozen=True)
@@ -64,25 +67,53 @@ def read_texts(
 ) -> tuple[list[Text], dict[str, Any]]:
     """And the statistics of them all."""
     stats = migrate.corpus_statistics(folder / STATISTICS_FILE)
-    stores = [
-        [TokenStore.open(store_folder(folder, number, side), stats["id_type"]) for side in SIDES]
-        for number in range(len(entries))
-    ]
+    stores = [open_stores(folder / str(number), stats["id_type"]) for number in range(len(entries))]
     weights = [len(s[0].ids) if e.weight is None else e.weight for e, s in zip(entries, stores, strict=True)]
-    texts = [
-        Text(
-            entry.name,
-            weights[number] / sum(weights),
-            sources[number],
-            stores[number][0],
-            stores[number][1],
-            np.load(folder / str(number) / COUNTS_FILE),
-            stats["texts"][number],
-        )
-        for number, entry in enumerate(entries)
-    ]
-    totals = {key: sum(text.stats[key] for text in texts) for key in ("documents", "tokens")}
-    return texts, stats | totals
+    texts = []
+    for number, (train, held_out) in enumerate(stores):
+        name, weight = entries[number].name, weights[number] / sum(weights)
+        counts = np.load(folder / str(number) / COUNTS_FILE)
+        texts.append(Text(name, weight, sources[number], train, held_out, counts, stats["texts"][number]))
+    return texts, stats | {key: sum(text.stats[key] for text in texts) for key in ("documents", "tokens")}
+
+
+def open_stores(folder: Path, id_type: str) -> list[TokenStore]:
+    return [TokenStore.open(folder / side, id_type) for side in SIDES]
+
+
+def _checksum(folder: Path, digests: FileDigests) -> str:
+    """The files are read again only once one of them has been touched."""
+    names = [STATISTICS_FILE, HASHES_FILE, f"*/{COUNTS_FILE}", f"*/{HELD_OUT_FILE}", "tokenizer/*"]
+    names += [f"*/*/{name}.bin" for name in array_types("")]
+    return digests.of([path for name in names for path in sorted(folder.glob(name))], is_quick=False)
+
+
+def save_checksum(folder: Path, digests: FileDigests) -> None:
+    (folder / CHECKSUM_FILE).write_text(_checksum(folder, digests), encoding="ascii")
+
+
+def is_intact(corpus: Corpus, digests: FileDigests) -> bool:
+    if (path := corpus.folder / CHECKSUM_FILE).exists():
+        return path.read_bytes() == _checksum(corpus.folder, digests).encode()
+    if not migrate.is_first_corpus_whole(corpus.folder, corpus.stats["id_type"]):
+        return False
+    with suppress(OSError):  # it may be shared read-only
+        save_checksum(corpus.folder, digests)
+    return True
+
+
+def unigram_loss(corpus: Corpus, never_mask: list[str] | None = None) -> float:
+    """The loss of ignoring context and guessing by the training text's counts: on held-out text, if any."""
+    scored = maskable_table(corpus.tokenizer, never_mask)
+    counts, texts = corpus.token_counts[scored] + 1, [t for t in corpus.trained if t.held_out.documents]
+    if not texts:
+        return float(-(counts * np.log(counts / counts.sum())).sum() / counts.sum())
+    losses = []
+    for text in texts:
+        sample = text.held_out.ids[:: 1 + len(text.held_out.ids) // BASELINE_TOKENS]
+        seen = np.bincount(sample, minlength=len(scored))[scored]
+        losses.append(-(seen * np.log(counts / counts.sum())).sum() / max(1, seen.sum()))
+    return float(np.average(losses, weights=[text.weight for text in texts]))
 
 
 def describe(corpus: Corpus, entries: Sequence[Entry], is_tokenizer_given: bool) -> None:
@@ -105,5 +136,5 @@ def describe(corpus: Corpus, entries: Sequence[Entry], is_tokenizer_given: bool)
                 "of it is trained on and there are no held-out scores. For scores, give --eval_files, a "
                 "larger --validation_split_percentage or a finer --document_separator."
             )
-        for trouble in text_statistics.troubles(text.stats, is_tokenizer_given):
+        for trouble in troubles(text.stats, is_tokenizer_given):
             log.warning(name + trouble)

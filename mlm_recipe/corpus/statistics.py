@@ -1,20 +1,75 @@
 """What a prepared text is like, and what in that spells trouble."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from mlm_recipe.corpus.splitting import is_among
-from mlm_recipe.corpus.store import Stretch, TokenStore, run_hashes
+from mlm_recipe.corpus.shards import ShardedText
+from mlm_recipe.corpus.splits import CorpusSplit, is_among
+from mlm_recipe.corpus.store import TokenSpan, TokenStore, run_hashes, run_starts
+from mlm_recipe.corpus.tokenization.coverage import dropped_characters, stripped_share
 from mlm_recipe.machine import usable_cores
+from mlm_recipe.messages import count
 
 BLOCK, MOST_THREADS = 1_000_000, 16
 SHORTEST_SENTENCE, SAMPLED_SENTENCES = 5, 200_000  # shorter ones repeat in any text
 LENGTH_EDGES = 4 ** np.arange(1, 16)
-WORRYING = {"unknown_share": 0.02, "pieces_per_word": 2.5, "repeated_share": 0.25, "held_out_overlap": 0.1}
+SAMPLED_DOCUMENTS, SAMPLED_CHARACTERS, SHOWN_CHARACTERS = 200, 2000, 200
+FEW_DOCUMENTS, MANY_LINES, COMMON_SHARE = 20, 100, 0.005
+LOST_SHARE, MANY_PIECES, REPEATED_SHARE, OVERLAP_SHARE = 0.02, 2.5, 0.25, 0.1  # more is warned of
+
+
+def inspect_text(corpus_split: CorpusSplit, tokenizer: Any) -> dict[str, Any]:
+    """What only the text can tell, and not its tokens."""
+    first = corpus_split.texts[0]
+    source, recipe = first.source, first.source.recipe
+    documents = first.shards[0].documents()
+    sample = [text[:SAMPLED_CHARACTERS] for text in documents[:SAMPLED_DOCUMENTS]]
+    spread = [text[:SAMPLED_CHARACTERS] for text in documents[:: max(1, len(documents) // SAMPLED_DOCUMENTS)]]
+    dropped_share, dropped = dropped_characters(sample, tokenizer)
+    counted = [each for text in corpus_split.texts for each in text.findings.items()]
+    counted += [
+        ("Duplicate documents left out", corpus_split.duplicates * recipe.deduplicate),
+        ("Training documents left out because they are also held out", corpus_split.leaked),
+    ]
+    notes = [f"{finding}: {times:,}." for finding, times in counted if times]
+    if source.stretch:
+        notes.append(f"Long documents are cut into parts of {source.stretch:,} characters, to hold some out.")
+    return {
+        "first_document": sample[0][:SHOWN_CHARACTERS],
+        "whole_documents": first.whole_documents,
+        "stretch": source.stretch,
+        "dropped_share": dropped_share,
+        "dropped_characters": dropped,
+        "stripped_share": stripped_share(tokenizer, spread),
+        "duplicate_documents": corpus_split.duplicates,
+        "is_deduplicated": recipe.deduplicate,
+        "documents_also_held_out": corpus_split.leaked,
+        "is_sample": corpus_split.train is not None and source.is_sample,
+        "notes": notes,
+        "doubts": list(_signs_of_misreading(first, " ".join(sample))),
+    }
+
+
+def _signs_of_misreading(read: ShardedText, sample: str) -> Iterator[str]:
+    is_guessed = read.source.recipe.document_separator == "auto"
+    by_blank_lines = is_guessed and any("blank_line" in finding for finding in read.findings)
+    if by_blank_lines and read.whole_documents <= min(FEW_DOCUMENTS, read.lines / MANY_LINES):
+        yield (
+            f"Blank lines cut {count(read.lines, 'line')} into only "
+            f"{count(read.whole_documents, 'document')}. If each line is a document, set "
+            "--document_separator line. If this is right, set blank_line."
+        )
+    for mark in ("<unk>", "[UNK]"):
+        if (share := sample.count(mark) / len(re.findall(r"\S+", sample))) > COMMON_SHARE:
+            yield (
+                f"{mark} is common in the text: {share:.1%} of its words. It is learned as ordinary text, "
+                "so use a raw form of this corpus if there is one."
+            )
 
 
 def _in_threads(work: Callable[[Any], Any], blocks: Iterator[Any]) -> Iterator[Any]:
@@ -26,9 +81,7 @@ def _in_threads(work: Callable[[Any], Any], blocks: Iterator[Any]) -> Iterator[A
 
 def count_tokens(store: TokenStore, size: int) -> np.ndarray:
     blocks = (store.ids[start : start + BLOCK] for start in range(0, len(store.ids), BLOCK))
-    return sum(
-        _in_threads(lambda ids: np.bincount(ids, minlength=size), blocks), np.zeros(size, dtype=np.int64)
-    )
+    return sum(_in_threads(lambda ids: np.bincount(ids, minlength=size), blocks), np.zeros(size, np.int64))
 
 
 def measure(train: TokenStore, held_out: TokenStore, unknown_id: int | None) -> dict[str, Any]:
@@ -37,10 +90,10 @@ def measure(train: TokenStore, held_out: TokenStore, unknown_id: int | None) -> 
         for start in range(0, store.documents, BLOCK):
             sizes = np.diff(store.document_starts[start : start + BLOCK + 1])
             lengths += np.bincount(np.searchsorted(LENGTH_EDGES, sizes), minlength=len(lengths))
-        for stretch in store.stretches(BLOCK):
-            tokens += len(stretch.ids)
-            words += int(np.count_nonzero(stretch.opens_word))
-            unknown += 0 if unknown_id is None else int(np.count_nonzero(stretch.ids == unknown_id))
+        for span in store.spans(BLOCK):
+            tokens += len(span.ids)
+            words += int(np.count_nonzero(span.opens_word))
+            unknown += 0 if unknown_id is None else int(np.count_nonzero(span.ids == unknown_id))
     used = np.flatnonzero(lengths)
     return {
         "documents": train.documents + held_out.documents,
@@ -59,12 +112,12 @@ def measure(train: TokenStore, held_out: TokenStore, unknown_id: int | None) -> 
 def _sentences(store: TokenStore, most_tokens: int | None = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Hashes and sizes."""
 
-    def of(stretch: Stretch) -> tuple[np.ndarray, np.ndarray]:
-        starts = np.append(0, np.flatnonzero(stretch.opens_sentence[1:]) + 1)
-        sizes = np.diff(starts, append=len(stretch.ids))
-        return run_hashes(stretch.ids, starts)[sizes >= SHORTEST_SENTENCE], sizes[sizes >= SHORTEST_SENTENCE]
+    def of(span: TokenSpan) -> tuple[np.ndarray, np.ndarray]:
+        starts = run_starts(span.opens_sentence)
+        sizes = np.diff(starts, append=len(span.ids))
+        return run_hashes(span.ids, starts)[sizes >= SHORTEST_SENTENCE], sizes[sizes >= SHORTEST_SENTENCE]
 
-    return _in_threads(of, store.stretches(BLOCK, most_tokens))
+    return _in_threads(of, store.spans(BLOCK, most_tokens))
 
 
 def _repetition(train: TokenStore, held_out: TokenStore) -> dict[str, float]:
@@ -90,38 +143,37 @@ def _repetition(train: TokenStore, held_out: TokenStore) -> dict[str, float]:
 
 
 def troubles(stats: dict[str, Any], is_tokenizer_given: bool) -> Iterator[str]:
-    worries = {name for name, limit in WORRYING.items() if stats[name] > limit}
     yield from stats["doubts"]
-    if "unknown_share" in worries:
+    if stats["unknown_share"] > LOST_SHARE:
         yield (
             f"{stats['unknown_share']:.0%} of the tokens are unknown to the tokenizer and cannot be "
             "learned. --tokenizer_type bpe, with no tokenizer_name, trains one that knows every character."
         )
-    if (dropped := stats["dropped_share"]) > WORRYING["unknown_share"]:
+    if (dropped := stats["dropped_share"]) > LOST_SHARE:
         yield (
             f"The tokenizer drops {dropped:.0%} of the characters with no sign, such as "
             f"{' '.join(stats['dropped_characters'])}. --tokenizer_type bpe, with no tokenizer_name, "
             "trains one that keeps them."
         )
-    if (stripped := stats.get("stripped_share", 0)) > WORRYING["unknown_share"]:
+    if (stripped := stats["stripped_share"]) > LOST_SHARE:
         yield (
             f"The tokenizer strips marks: {stripped:.0%} of the letters lose one, so words that differ only "
             "by their marks become the same. --tokenizer_type wordpiece, with no tokenizer_name, trains a "
             "new tokenizer that keeps them."
         )
-    if "pieces_per_word" in worries and is_tokenizer_given:
+    if stats["pieces_per_word"] > MANY_PIECES and is_tokenizer_given:
         yield (
             f"The tokenizer cuts a word into {stats['pieces_per_word']:.1f} pieces on average, so it may not "
             "suit this text. Add words with --mined_words, or train one with --tokenizer_type bpe and no "
             "tokenizer_name."
         )
     copies = stats["duplicate_documents"] / max(1, stats["documents"]) if not stats["is_deduplicated"] else 0
-    if (share := max(stats["repeated_share"], copies)) > WORRYING["repeated_share"]:
+    if (share := max(stats["repeated_share"], copies)) > REPEATED_SHARE:
         yield (
             f"The text is {'mostly' if share > 0.5 else 'in part'} duplicates: {share:.0%} of it repeats "
             "earlier text, which the model will learn by heart. --deduplicate drops repeated documents."
         )
-    if "held_out_overlap" in worries:
+    if stats["held_out_overlap"] > OVERLAP_SHARE:
         yield (
             f"{stats['held_out_overlap']:.0%} of the held-out text is in sentences that are trained on "
             "too, so held-out scores will flatter the model. Give --eval_files from another source."

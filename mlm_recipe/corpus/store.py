@@ -1,12 +1,19 @@
-"""Tokenised documents as four flat arrays, on disk and memory-mapped."""
+"""Tokenised documents as four flat arrays, memory-mapped, and the arrays that are cached beside them."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from filelock import FileLock
 
+from mlm_recipe.files import atomic_file, checksum
+
+Blocks = Callable[[], Iterable[np.ndarray]]
 PLACE_WEIGHTS = np.random.PCG64(0).random_raw(4096).view(np.int64) | 1
 
 
@@ -16,7 +23,7 @@ class Document(NamedTuple):
     sentence_starts: np.ndarray
 
 
-class Stretch(NamedTuple):
+class TokenSpan(NamedTuple):
     """Consecutive tokens of a store, with two flags for each."""
 
     ids: np.ndarray
@@ -78,7 +85,7 @@ class TokenStore:
             starts("document_starts"),
         )
 
-    def stretches(self, size: int, most_tokens: int | None = None) -> Iterator[Stretch]:
+    def spans(self, size: int, most_tokens: int | None = None) -> Iterator[TokenSpan]:
         """All tokens or an even sample, at most `size` at once, cut between sentences where there are any."""
         start, total, edges = 0, len(self.ids), self.sentence_starts
         skipped = max(0, size * total // (most_tokens or total or 1) - size)
@@ -87,7 +94,7 @@ class TokenStore:
             end = int(inside[-1]) if len(inside) and inside[-1] > start else start + size
             opens_sentence = np.zeros(end - start, dtype=bool)
             opens_sentence[inside[inside < end] - start] = True
-            yield Stretch(self.ids[start:end], self.opens_word[start:end], opens_sentence)
+            yield TokenSpan(self.ids[start:end], self.opens_word[start:end], opens_sentence)
             start = end + skipped
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -95,6 +102,11 @@ class TokenStore:
         if self.folder is None:
             return super().__reduce_ex__(protocol)
         return type(self).open, (self.folder, self.ids.dtype.str, self.words_name)
+
+
+def run_starts(opens: np.ndarray) -> np.ndarray:
+    """Where the flags are set, and 0."""
+    return np.append(0, np.flatnonzero(opens[1:]) + 1)
 
 
 def run_hashes(ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
@@ -112,3 +124,53 @@ def map_array(path: Path, kind: str) -> np.ndarray:
     if path.stat().st_size == 0:
         return np.zeros(0, dtype=kind)
     return np.asarray(np.memmap(path, dtype=kind, mode="r"))
+
+
+def cached_file(store: TokenStore, name: str, blocks: Blocks) -> Path | None:
+    """None if it cannot be kept. A second file holds its checksum, so that a damaged one is made again."""
+    if store.folder is None:
+        return None
+    path, note = store.folder / f"{name}.bin", store.folder / f"{name}.checksum"
+
+    def is_whole() -> bool:
+        return path.exists() and note.exists() and note.read_bytes() == repr(checksum(path)).encode()
+
+    if not is_whole():
+        if not os.access(store.folder, os.W_OK):  # a corpus may be shared read-only
+            return None
+        with FileLock(path.with_name(f".{name}.lock")):
+            if not is_whole():
+                with atomic_file(path) as file:
+                    file.writelines(block.tobytes() for block in blocks())
+                note.write_bytes(repr(checksum(path)).encode())
+    return path
+
+
+@dataclass
+class Table:
+    """Rows of 64-bit integers. One on disk travels to a loader's worker as its path."""
+
+    source: Path | np.ndarray
+    columns: int
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        flat = map_array(self.source, "<i8") if isinstance(self.source, Path) else self.source
+        return flat.reshape(-1, self.columns)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"source": self.source, "columns": self.columns}
+
+
+def cached_table(store: TokenStore, name: str, columns: int, blocks: Blocks) -> Table:
+    is_large = store.documents + len(store.ids) // 100 >= 20_000  # or it is as quick to work out again
+    path = is_large and cached_file(store, name, lambda: (block.astype("<i8") for block in blocks()))
+    return Table(path or np.concatenate([block.ravel() for block in blocks()]), columns)
+
+
+def keep_newest(path: Path, pattern: str, most: int) -> None:
+    """Of the cached files beside it that match. A process that has mapped one keeps its view."""
+    with suppress(OSError):  # another process is doing the same
+        for old in sorted(path.parent.glob(f"{pattern}.bin"), key=lambda each: each.stat().st_mtime)[:-most]:
+            old.unlink()
+            old.with_suffix(".checksum").unlink()

@@ -5,11 +5,11 @@ import os
 import signal
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -20,49 +20,38 @@ Result = TypeVar("Result")
 _work: Callable[[Any], Any]  # in a worker
 
 
-class Processes(Protocol):
-    """As `ProcessGroup` has them."""
+class Processes:
+    """A process on its own. `ProcessGroup` does the same among those of a launch."""
 
-    rank: int
-    size: int
-
-    def each(self, work: Callable[[], Result]) -> Result: ...
-
-    def first(self, work: Callable[[], Result]) -> Result: ...
-
-    def gather(self, value: Result) -> list[Result]: ...
-
-
-class Alone:
     rank, size = 0, 1
 
     def each(self, work: Callable[[], Result]) -> Result:
         return work()
 
-    first = each
+    def first(self, work: Callable[[], Result]) -> Result:
+        return work()
 
     def gather(self, value: Result) -> list[Result]:
         return [value]
 
 
+ALONE = Processes()
+
+
 def in_workers(work: Callable[[Any], Result], jobs: Sequence[Any], workers: int, title: str) -> list[Result]:
     """In the order of the jobs. `work` is sent to each worker once."""
-    settings: dict[str, Any] = {
-        "desc": title,
-        "total": len(jobs),
-        "disable": None,
-        "delay": 2,
-        "leave": False,
-    }
+    progress = partial(tqdm, desc=title, total=len(jobs), disable=None, delay=2, leave=False)
     if (workers := min(workers, len(jobs))) <= 1:
-        return list(tqdm(map(work, jobs), **settings))
+        return list(progress(map(work, jobs)))
     # Forking a process that has threads or a GPU is not safe.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (work,))
-    others = set(multiprocessing.active_children())
+    others, main = set(multiprocessing.active_children()), sys.modules["__main__"]
     try:
-        with _without_main():  # a worker starts when it is first needed
-            results = pool.map(_do, jobs)
-        return list(tqdm(results, **settings))
+        # A worker starts with its first job, and would run the user's script again if it found one.
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        results = pool.map(_do, jobs)
+        sys.modules["__main__"] = main
+        return list(progress(results))
     except BrokenProcessPool:
         raise MachineError(
             "A preparing process was killed, most likely for lack of memory. Run the command again with a "
@@ -73,17 +62,8 @@ def in_workers(work: Callable[[Any], Result], jobs: Sequence[Any], workers: int,
             worker.kill()
         raise
     finally:
-        pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def _without_main() -> Iterator[None]:
-    """A new process would run the user's script again, and with it the call to `train`."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
-    try:
-        yield
-    finally:
         sys.modules["__main__"] = main
+        pool.shutdown(cancel_futures=True)
 
 
 def _start_worker(work: Callable[[Any], Any]) -> None:

@@ -14,13 +14,12 @@ from mlm_recipe.config.command_options import TEXT_KEYS, EvaluateOptions
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.config.mixture import Entry
 from mlm_recipe.config.recipe import RECIPE_FILE
-from mlm_recipe.corpus.integrity import is_intact
-from mlm_recipe.corpus.prepared import Corpus, read_texts
-from mlm_recipe.corpus.preparing import DIGESTS_FOLDER, CorpusRequest
+from mlm_recipe.corpus.prepared import Corpus, is_intact, read_texts
 from mlm_recipe.corpus.readers.digests import FileDigests
-from mlm_recipe.corpus.sampling import held_out_sample
+from mlm_recipe.corpus.request import DIGESTS_FOLDER, CorpusRequest
+from mlm_recipe.corpus.samples import held_out_sample
 from mlm_recipe.corpus.statistics import count_tokens
-from mlm_recipe.corpus.tokenization.tokenizer import id_count
+from mlm_recipe.corpus.tokenization.vocabulary import id_count
 from mlm_recipe.evaluation.likelihood import (
     minimal_pair_scores,
     minimal_pair_tokens,

@@ -16,7 +16,7 @@ from mlm_recipe.corpus.boundaries.words import UNSPACED
 from mlm_recipe.corpus.readers.labelled import read_records
 from mlm_recipe.corpus.readers.records import named_column
 from mlm_recipe.corpus.shards import text_hash
-from mlm_recipe.corpus.tokenization.encoding import segments
+from mlm_recipe.corpus.tokenization.encoder import segments
 from mlm_recipe.evaluation.scorer import Scorer
 from mlm_recipe.messages import RecipeError
 

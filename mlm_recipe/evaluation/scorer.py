@@ -12,8 +12,9 @@ from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.masking import UNSCORED
 from mlm_recipe.collation.sampler import ShuffledStream
 from mlm_recipe.config.loading import load_recipe
-from mlm_recipe.corpus.tokenization.encoding import DocumentEncoder
-from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer, ordinary_table
+from mlm_recipe.corpus.tokenization.encoder import DocumentEncoder
+from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
+from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.backbones import backbone_of, is_causal, longest_sequence

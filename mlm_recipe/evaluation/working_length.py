@@ -7,7 +7,7 @@ from mlm_recipe.collation.masking import UNSCORED
 from mlm_recipe.collation.template import Template
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.prepared import Corpus
-from mlm_recipe.corpus.tokenization.tokenizer import ordinary_table
+from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
 from mlm_recipe.models.model import PretrainingModel
 
 TOKENS, TARGET_EVERY, MOST_RISE = 2**14, 7, 0.1

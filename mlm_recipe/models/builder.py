@@ -12,7 +12,8 @@ from mlm_recipe.config.checks import check_mix, check_shares
 from mlm_recipe.config.keys import checked_value
 from mlm_recipe.config.recipe import CONTRAST_LOSS_WEIGHT, COPY_LOSS_WEIGHT, Recipe
 from mlm_recipe.corpus.prepared import Corpus
-from mlm_recipe.corpus.tokenization.tokenizer import check_tokenizer, ordinary_table
+from mlm_recipe.corpus.tokenization.tokenizer import check_tokenizer
+from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.backbones import known_backbone
 from mlm_recipe.models.configs import network_configs

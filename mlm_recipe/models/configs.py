@@ -7,7 +7,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.tokenization.tokenizer import id_count
+from mlm_recipe.corpus.tokenization.vocabulary import id_count
 from mlm_recipe.messages import RecipeError, log, suggestion, summary
 from mlm_recipe.models.backbones import backbone_of, is_causal, known_backbone
 from mlm_recipe.models.language import language_class

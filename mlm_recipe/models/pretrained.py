@@ -17,7 +17,7 @@ from transformers import (
 from transformers.utils import cached_file, logging
 
 from mlm_recipe.config.recipe import CONTRAST_LOSS_WEIGHT, COPY_LOSS_WEIGHT, Recipe
-from mlm_recipe.corpus.tokenization.tokenizer import ordinary_table
+from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError, log, suggestion, summary
 from mlm_recipe.models.backbones import BACKBONES, backbone_of

@@ -8,9 +8,8 @@ from torch import nn
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenization.new_words import pieces_of
-from mlm_recipe.corpus.tokenization.published import USUAL_SPELLINGS
-from mlm_recipe.corpus.tokenization.spelling import Spelling
-from mlm_recipe.corpus.tokenization.tokenizer import id_count, load_tokenizer
+from mlm_recipe.corpus.tokenization.tokenizer import USUAL_SPELLINGS, load_tokenizer
+from mlm_recipe.corpus.tokenization.vocabulary import Spelling, id_count
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import backbone_of, shape_of
 from mlm_recipe.models.configs import TOKEN_ID_FIELDS

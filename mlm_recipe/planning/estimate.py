@@ -8,9 +8,8 @@ import torch
 from transformers import BertTokenizer
 
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.tokenization.choosing import likely_vocab_size
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
-from mlm_recipe.corpus.tokenization.training import SPECIALS
+from mlm_recipe.corpus.tokenization.trainer import SPECIALS, likely_vocab_size
 from mlm_recipe.models.backbones import shape_of
 from mlm_recipe.models.builder import new_model
 from mlm_recipe.models.language import language_class

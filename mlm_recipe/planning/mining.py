@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.tokenization.choosing import CHARACTERS_PER_TOKEN
+from mlm_recipe.corpus.tokenization.trainer import CHARACTERS_PER_TOKEN
 from mlm_recipe.models.backbones import shape_of
 from mlm_recipe.models.flops import flops_per_token
 from mlm_recipe.planning.hardware import Hardware

@@ -12,7 +12,7 @@ from transformers import AutoConfig
 
 from mlm_recipe.collation.sampler import StreamSize
 from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
-from mlm_recipe.corpus.tokenization.tokenizer import id_count
+from mlm_recipe.corpus.tokenization.vocabulary import id_count
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import backbone_of, shape_of
 from mlm_recipe.models.configs import generator_fields

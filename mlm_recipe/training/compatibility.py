@@ -12,7 +12,7 @@ from transformers import Trainer, TrainingArguments
 
 from mlm_recipe.collation.collator import PretrainingCollator
 from mlm_recipe.collation.examples import PAIR_LABEL_NAMES
-from mlm_recipe.corpus.tokenization.tokenizer import id_count
+from mlm_recipe.corpus.tokenization.vocabulary import id_count
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.model import PretrainingModel
 

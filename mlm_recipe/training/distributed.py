@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.workers import Processes
 from mlm_recipe.machine import world_size
 from mlm_recipe.messages import MachineError, RecipeError, Stopped, describe_error, summary
 
@@ -30,7 +31,7 @@ def _part() -> None:
         distributed.destroy_process_group()
 
 
-class ProcessGroup:
+class ProcessGroup(Processes):
     """Talks over the CPU, so that no message makes a host wait for its accelerator."""
 
     def __init__(self, recipe: Recipe) -> None:

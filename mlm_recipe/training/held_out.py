@@ -16,7 +16,7 @@ from mlm_recipe.collation.masking import UNSCORED, Batch
 from mlm_recipe.collation.run_data import RunData
 from mlm_recipe.collation.sampler import ShuffledStream
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.unigram import unigram_loss
+from mlm_recipe.corpus.prepared import unigram_loss
 from mlm_recipe.models.inputs import Inputs
 from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.training.metrics import MetricSums, TokenCounter, mixed_metrics, position_metrics

@@ -11,7 +11,7 @@ from mlm_recipe.collation.collator import PretrainingCollator
 from mlm_recipe.collation.masking import Batch
 from mlm_recipe.collation.packing import CROP_LENGTH, Sequences
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.tokenization.tokenizer import ordinary_table
+from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
 from mlm_recipe.messages import RecipeError, count, log
 from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.planning.plan import Plan

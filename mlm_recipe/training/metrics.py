@@ -11,7 +11,7 @@ from torch import Tensor
 from mlm_recipe.collation.examples import PAIR_LABEL_NAMES
 from mlm_recipe.collation.masking import UNSCORED, Batch
 from mlm_recipe.config.recipe import TARGET_KINDS
-from mlm_recipe.corpus.tokenization.tokenizer import ordinary_table
+from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
 
 POSITION_BANDS = 5
 MEANS = ("mlm", "clm", "rtd", "pair", "copy", "contrast", *(f"mlm_{kind}" for kind in TARGET_KINDS))

@@ -9,8 +9,8 @@ from transformers import MODEL_MAPPING
 
 from mlm_recipe.collation.template import Template
 from mlm_recipe.config.recipe import FAST_PATHS, Recipe
-from mlm_recipe.corpus.preparing import CorpusRequest
-from mlm_recipe.corpus.tokenization.tokenizer import maskable_table
+from mlm_recipe.corpus.request import CorpusRequest
+from mlm_recipe.corpus.tokenization.vocabulary import maskable_table
 from mlm_recipe.messages import RecipeError, suggestion
 from mlm_recipe.models.backbones import backbone_of, shape_of
 from mlm_recipe.models.flops import layer_weights

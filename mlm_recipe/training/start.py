@@ -6,9 +6,9 @@ from typing import Self
 
 from mlm_recipe.collation.run_data import RunData
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.english import english_sample
 from mlm_recipe.corpus.prepared import Corpus
-from mlm_recipe.corpus.preparing import CorpusRequest
+from mlm_recipe.corpus.request import CorpusRequest
+from mlm_recipe.corpus.samples import english_sample
 from mlm_recipe.messages import log
 from mlm_recipe.models.resize import extends
 from mlm_recipe.planning.mining import can_learn_words

@@ -11,9 +11,8 @@ import torch
 
 from mlm_recipe.collation.run_data import RunData
 from mlm_recipe.config.loading import load_recipe
-from mlm_recipe.corpus import streaming
-from mlm_recipe.corpus.preparing import CorpusRequest
 from mlm_recipe.corpus.readers import sources
+from mlm_recipe.corpus.request import CorpusRequest
 from tests.helpers import MASK, logged, weights
 from tests.training.test_resume import interrupt
 
@@ -80,7 +79,7 @@ def test_a_bad_mixture_is_refused(command, mixed, entry, words):
 
 @pytest.fixture
 def streamed(small_run, monkeypatch):
-    monkeypatch.setattr(streaming, "BLOCK_CHARACTERS", 1500)
+    monkeypatch.setattr("mlm_recipe.corpus.stream.BLOCK_CHARACTERS", 1500)
     monkeypatch.setattr(sources, "SAMPLE_CHARACTERS", 3000)
     Path("set").mkdir()
     for part in range(3):

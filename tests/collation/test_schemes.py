@@ -18,11 +18,11 @@ from mlm_recipe.collation.sampler import training_stream
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.config.recipe import SCHEMES
 from mlm_recipe.corpus.boundaries import collocations, words
-from mlm_recipe.corpus.boundaries.units import corpus_units
+from mlm_recipe.corpus.boundaries.words import corpus_units
 from mlm_recipe.corpus.store import Document, TokenStore
-from mlm_recipe.corpus.tokenization.encoding import DocumentEncoder
-from mlm_recipe.corpus.tokenization.spelling import Spelling
+from mlm_recipe.corpus.tokenization.encoder import DocumentEncoder
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
+from mlm_recipe.corpus.tokenization.vocabulary import Spelling
 from tests.helpers import (
     CLS,
     MASK,

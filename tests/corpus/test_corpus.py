@@ -8,10 +8,11 @@ import pytest
 from transformers import AutoTokenizer
 
 from mlm_recipe.config.loading import load_recipe
-from mlm_recipe.corpus.preparing import CorpusRequest
-from mlm_recipe.corpus.tokenization.encoding import DocumentEncoder
-from mlm_recipe.corpus.tokenization.tokenizer import special_ids, tokenizer_fingerprint
-from mlm_recipe.corpus.tokenization.training import train_tokenizer
+from mlm_recipe.corpus.request import CorpusRequest
+from mlm_recipe.corpus.tokenization.encoder import DocumentEncoder
+from mlm_recipe.corpus.tokenization.tokenizer import tokenizer_fingerprint
+from mlm_recipe.corpus.tokenization.trainer import train_tokenizer
+from mlm_recipe.corpus.tokenization.vocabulary import special_ids
 from tests.helpers import documents_of, word_tokenizer
 
 KINDS = ["wordpiece", "bpe", "unigram"]

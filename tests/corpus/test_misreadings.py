@@ -153,11 +153,11 @@ def test_held_out_stretches_are_never_streamed_and_are_no_other_document(command
     Path("a.txt").write_text(" ".join(f"w{rng.randrange(90)} w{rng.randrange(90)} ." for _ in range(3000)))
     keys = small_run | {"train_files": "a.txt", "validation_split_percentage": 30}
     command("train", **keys, pair_task="nsp").refuses("only one document")
-    from mlm_recipe.corpus.streaming import BlockReader, Cursor
-    from mlm_recipe.corpus.workers import Alone
+    from mlm_recipe.corpus.stream import BlockReader, Cursor
+    from mlm_recipe.corpus.workers import ALONE
 
     corpus = prepared(**keys, streaming=True)
-    block, _ = BlockReader(corpus.texts[0], corpus, 0, Alone()).read(Cursor())
+    block, _ = BlockReader(corpus.texts[0], corpus, 0, ALONE).read(Cursor())
     assert documents(block) == documents(corpus.texts[0].train) and corpus.texts[0].held_out.documents
 
 

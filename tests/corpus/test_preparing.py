@@ -19,15 +19,14 @@ from transformers import AutoTokenizer
 from mlm_recipe.collation.packing import DocumentSequences
 from mlm_recipe.collation.template import Template
 from mlm_recipe.config.loading import load_recipe
-from mlm_recipe.corpus import preparing, shards, statistics
+from mlm_recipe.corpus import builder, shards, statistics
 from mlm_recipe.corpus.boundaries.sentences import sentence_starts
+from mlm_recipe.corpus.builder import StoreWriter
 from mlm_recipe.corpus.readers import digests
 from mlm_recipe.corpus.readers.sources import open_sources
 from mlm_recipe.corpus.shards import Shard
 from mlm_recipe.corpus.store import TokenStore
-from mlm_recipe.corpus.tokenization import encoding
-from mlm_recipe.corpus.tokenization.encoding import DocumentEncoder, segments
-from mlm_recipe.corpus.writing import ShardEncoder, StoreWriter
+from mlm_recipe.corpus.tokenization.encoder import LONGEST_SEGMENT, DocumentEncoder, segments
 from mlm_recipe.messages import MachineError, RecipeError
 from tests.corpus.test_corpus import KINDS, prepared
 from tests.helpers import documents_of, snapshot, word_tokenizer
@@ -86,13 +85,13 @@ def test_sentences_are_found_beyond_english(sentences, language):
 @pytest.mark.slow
 def test_a_book_on_one_line_and_a_genome_are_ordinary(speeches, trained_tokenizers):
     book = " ".join(" ".join(path.read_text(encoding="utf-8") for path in speeches[-20:]).split())
-    genome = "".join(random.Random(0).choices("ACGT", k=2 * encoding.LONGEST_SEGMENT + 7))
+    genome = "".join(random.Random(0).choices("ACGT", k=2 * LONGEST_SEGMENT + 7))
     Path("a.txt").write_text(f"{book}\n{genome}", encoding="utf-8")
     tokenizer = trained_tokenizers["bpe"]
     tokenizer.save_pretrained("t")
     corpus = prepared(train_files="a.txt", tokenizer_name="t", validation_split_percentage=0)
     first, second = documents_of(corpus.texts[0].train)
-    assert len(book) > 2 * encoding.LONGEST_SEGMENT and len(first.sentence_starts) > 1000
+    assert len(book) > 2 * LONGEST_SEGMENT and len(first.sentence_starts) > 1000
     assert first.ids.tolist() == tokenizer(book, add_special_tokens=False).input_ids
     assert tokenizer.decode(second.ids) == genome
 
@@ -117,14 +116,14 @@ def contents(corpus):
 
 @pytest.mark.slow
 def test_shards_workers_and_processes_build_the_same_corpus(text, monkeypatch):
-    monkeypatch.setattr(preparing, "SAMPLE_CHARACTERS", 3000)
+    monkeypatch.setattr("mlm_recipe.corpus.request.SAMPLE_CHARACTERS", 3000)
     whole = contents(prepared(**text, cache_dir="whole"))
     monkeypatch.setattr(shards, "SHARD_CHARACTERS", 600)
     assert contents(prepared(**text, cache_dir="cut")) == whole
     if text["train_files"] == "one.jsonl":
         assert contents(prepared(**text | {"preprocessing_num_workers": 2}, cache_dir="workers")) == whole
-        plain = ShardEncoder.__call__
-        monkeypatch.setattr(ShardEncoder, "__call__", lambda self, job: print("shard") or plain(self, job))
+        plain = builder.encode_shard
+        monkeypatch.setattr(builder, "encode_shard", lambda *job: print("shard") or plain(*job))
         logs = [
             err
             for _, err in launched(2, "prepare", "--train_files=one.jsonl", "--preprocessing_num_workers=1")
@@ -132,7 +131,7 @@ def test_shards_workers_and_processes_build_the_same_corpus(text, monkeypatch):
         assert min(log.count("shard\n") for log in logs) > 5 and contents(prepared(**text)) == whole
 
 
-@pytest.mark.parametrize("step", [(Shard, "write"), (ShardEncoder, "__call__"), (StoreWriter, "_record")])
+@pytest.mark.parametrize("step", [(Shard, "write"), (builder, "encode_shard"), (StoreWriter, "_record")])
 def test_an_interrupted_build_keeps_its_work_also_within_one_file(text, tokenizer_folder, monkeypatch, step):
     monkeypatch.setattr(shards, "SHARD_CHARACTERS", 600)
     keys, calls, plain = text | {"tokenizer_name": tokenizer_folder}, [], getattr(*step)

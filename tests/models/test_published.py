@@ -18,7 +18,7 @@ from transformers import (
 
 from mlm_recipe import PretrainingCollator
 from mlm_recipe.collation.template import Template
-from mlm_recipe.corpus.tokenization.encoding import DocumentEncoder
+from mlm_recipe.corpus.tokenization.encoder import DocumentEncoder
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
 from mlm_recipe.publishing.upload import files_to_upload
 from tests.helpers import SHARED, TINY, needs_shared

@@ -98,7 +98,7 @@ def test_a_longer_context_keeps_the_short_one_and_reports_by_position(command, f
 
 
 def test_forgetting_is_reported_with_no_general_files(command, flags, trained_tokenizers, speeches):
-    from mlm_recipe.corpus.tokenization.training import train_tokenizer
+    from mlm_recipe.corpus.tokenization.trainer import train_tokenizer
 
     save_stock(
         "bert", train_tokenizer([path.read_text("utf-8") for path in speeches[-16:]], "wordpiece", 4000, True)

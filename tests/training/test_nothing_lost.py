@@ -15,8 +15,6 @@ from hypothesis import strategies as st
 import mlm_recipe
 from mlm_recipe.config.keys import KEY_TYPES
 from mlm_recipe.config.loading import load_recipe
-from mlm_recipe.corpus import streaming
-from mlm_recipe.corpus.tokenization import training
 from tests.helpers import ROOT, TINY, logged, snapshot, weights
 from tests.training.test_resume import interrupt
 
@@ -100,7 +98,7 @@ def test_a_zeroed_cache_is_found_and_built_again(command, small_run, origin):
 
 
 def test_a_stream_that_is_edited_or_emptied_is_refused(command, small_run, monkeypatch):
-    monkeypatch.setattr(streaming, "BLOCK_CHARACTERS", 2000)
+    monkeypatch.setattr("mlm_recipe.corpus.stream.BLOCK_CHARACTERS", 2000)
     text = small_run["train_files"].read_text()
     Path("a.txt").write_text(long := "\n\n".join([text] * 30))
     keys = small_run | {"train_files": "a.txt", "streaming": True, "save_steps": 3}
@@ -138,7 +136,7 @@ def test_ctrl_c_is_heard_while_a_tokenizer_trains(command, text_file, monkeypatc
         os.kill(os.getpid(), signal.SIGINT)
         release.wait(60)
 
-    monkeypatch.setattr(training, "_wordpiece", deaf)
+    monkeypatch.setattr("mlm_recipe.corpus.tokenization.trainer._wordpiece", deaf)
     assert command("prepare", train_files=text_file).code == 130
     assert heard_in[0].is_alive() and heard_in[0] is not threading.main_thread()
     release.set()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from mlm_recipe.corpus.store import Stretch, TokenStore, run_hashes
+from mlm_recipe.corpus.store import TokenSpan, TokenStore, run_hashes, run_starts
 
 LONGEST, LEAST_COUNT, LEAST_SCORE = 5, 5, 1.0
 BLOCK, MOST_TOKENS = 1_000_000, 500_000_000
@@ -26,25 +26,25 @@ class Collocations:
         self.tables: list[np.ndarray] = []
         counts = []
         for _ in range(LONGEST):
-            keys = (self._walk(stretch)[1] for stretch in store.stretches(BLOCK, MOST_TOKENS))
+            keys = (self._walk(span)[1] for span in store.spans(BLOCK, MOST_TOKENS))
             table, seen = _frequent(found[found >= 0] for found in keys)
             self.tables.append(table)
             counts.append(seen)
-        words = sum(int(stretch.opens_word.sum()) for stretch in store.stretches(BLOCK, MOST_TOKENS))
+        words = sum(int(span.opens_word.sum()) for span in store.spans(BLOCK, MOST_TOKENS))
         self.ranks = [_ranked(scores) for scores in self._scores([np.log(n / words) for n in counts])]
 
     def __len__(self) -> int:
         return sum(int(np.count_nonzero(ranks)) for ranks in self.ranks)
 
-    def _walk(self, stretch: Stretch) -> tuple[list[np.ndarray], np.ndarray]:
+    def _walk(self, span: TokenSpan) -> tuple[list[np.ndarray], np.ndarray]:
         """For the run that starts at each word: its place in each table, and its key for the next one."""
-        starts = _word_starts(stretch)
-        is_word = np.logical_or.reduceat(self.is_wordlike[stretch.ids], starts)
-        keys = np.where(is_word, run_hashes(stretch.ids, starts), -1)
+        starts = run_starts(span.opens_word)
+        is_word = np.logical_or.reduceat(self.is_wordlike[span.ids], starts)
+        keys = np.where(is_word, run_hashes(span.ids, starts), -1)
         places: list[np.ndarray] = []
         for size, table in enumerate(self.tables, start=1):
             places.append(place := _find(table, keys))
-            can_grow = (place[:-1] >= 0) & (place[1:] >= 0) & ~stretch.opens_sentence[starts[size:]]
+            can_grow = (place[:-1] >= 0) & (place[1:] >= 0) & ~span.opens_sentence[starts[size:]]
             keys = np.where(can_grow, place[:-1] * len(self.tables[0]) + places[0][size:], -1)
         return places, keys
 
@@ -66,10 +66,10 @@ class Collocations:
             best.append(np.maximum(log_probabilities[n], split := np.max(splits, axis=0)))
             yield log_probabilities[n] - split
 
-    def unit_starts(self, stretch: Stretch) -> np.ndarray:
+    def unit_starts(self, span: TokenSpan) -> np.ndarray:
         """`opens_word`, with each collocation as one word. In an overlap the longer or stronger wins."""
-        starts, places = _word_starts(stretch), self._walk(stretch)[0]
-        is_taken, opens = np.zeros(len(starts), dtype=bool), stretch.opens_word.copy()
+        starts, places = run_starts(span.opens_word), self._walk(span)[0]
+        is_taken, opens = np.zeros(len(starts), dtype=bool), span.opens_word.copy()
         for n in range(LONGEST - 1, 0, -1):
             ranks = np.append(self.ranks[n], 0)[places[n]]
             found = np.flatnonzero(ranks)
@@ -86,10 +86,6 @@ class Collocations:
                 members = found[wins, None] + np.arange(n + 1)
                 is_taken[members], opens[starts[members[:, 1:]]] = True, False
         return opens
-
-
-def _word_starts(stretch: Stretch) -> np.ndarray:
-    return np.append(0, np.flatnonzero(stretch.opens_word[1:]) + 1)
 
 
 def _find(table: np.ndarray, keys: np.ndarray) -> np.ndarray:

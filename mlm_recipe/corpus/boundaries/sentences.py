@@ -39,11 +39,10 @@ def sentence_starts(text: str, language: str | None) -> Iterator[int]:
                 if not sentence["text"].strip():
                     continue
                 start = line_start + sentence["start_index"]
+                opening = NEXT_WORD.match(text, start)
                 if start == line_start:
                     yield start
-                elif (
-                    not (opening := NEXT_WORD.match(text, start)) or not opening[1].islower()
-                ):  # "Go!" she said.
+                elif not opening or not opening[1].islower():  # "Go!" she said.
                     yield _with_opening_marks(original, opening.start(1) if opening else start)
         line_start += len(line) + 1
 

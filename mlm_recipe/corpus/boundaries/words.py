@@ -1,45 +1,127 @@
-"""Finds the words of scripts that are written without spaces, with ICU's dictionaries."""
+"""Marks the units that word-level masking takes whole: words, also in unspaced scripts, or collocations."""
 
+import dataclasses
 import importlib.util
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 
-from mlm_recipe.corpus.store import Stretch, TokenStore
-from mlm_recipe.corpus.tokenization.spelling import Spelling
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.boundaries import collocations
+from mlm_recipe.corpus.store import Blocks, TokenSpan, TokenStore, cached_file, run_starts
+from mlm_recipe.corpus.tokenization.vocabulary import Spelling
+from mlm_recipe.messages import RecipeError, count, log
 
 HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
 # Thai, Lao, Burmese, Khmer and kana beside it.
 UNSPACED = re.compile(f"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3040-\u30ff{HAN}]+")
 BLOCK, SAMPLED_TOKENS = 100_000, 200_000
 INSTALL_ADVICE = "Install the word splitter with 'pip install icu4py'"
+LONGEST_UNIT = 32  # pieces; anything longer is masked piece by piece
+NOTABLE_SHARE = 0.01
+Splitter = Literal["icu", "none"]
+
+
+class MaskingUnits:
+    """`store` is the given one, with the units marked in its `opens_word`."""
+
+    def __init__(self, store: TokenStore, spelling: Any, masking: str, splitter: Splitter | None) -> None:
+        self.spelling, self.masking, self.splitter = spelling, masking, splitter
+        self._words = self._with_real_words(store)
+        self.store = self._with_collocations(self._words)
+        if masking != "token":
+            _warn_of_long_units(self.store)
+
+    def mark(self, other: TokenStore) -> TokenStore:
+        """The same for more text of the same corpus."""
+        return self._with_collocations(self._with_real_words(other))
+
+    def _with_real_words(self, store: TokenStore) -> TokenStore:
+        if self.masking == "token" or self.splitter != "icu":
+            return store
+        return _marked(store, "words_icu", lambda: _real_word_starts(store, self.spelling))
+
+    def _with_collocations(self, store: TokenStore) -> TokenStore:
+        if self.masking != "pmi":
+            return store
+        name, size = f"collocations_{self.splitter}", collocations.BLOCK
+        return _marked(store, name, lambda: map(self._collocations.unit_starts, store.spans(size)))
+
+    @cached_property
+    def _collocations(self) -> collocations.Collocations:
+        found = collocations.Collocations(self._words, self.spelling.has_letter_or_digit)
+        log.info(f"Found {count(len(found), 'collocation')} in the training text.")
+        if not len(found):
+            log.warning("With no collocations, masking pmi is masking whole_word. It needs more text.")
+        return found
+
+
+def corpus_units(stores: Sequence[TokenStore], tokenizer: Any, recipe: Recipe) -> list[MaskingUnits]:
+    spelling, splitter = None, recipe.word_splitter
+    if recipe.masking != "token":
+        spelling = Spelling(tokenizer)
+        splitter = splitter or _choose_splitter(stores, spelling, recipe.masking)
+    return [MaskingUnits(store, spelling, recipe.masking, splitter) for store in stores]
+
+
+def _choose_splitter(stores: Sequence[TokenStore], spelling: Spelling, masking: str) -> Splitter:
+    share = max(_unspaced_share(store, spelling) for store in stores)
+    if share < NOTABLE_SHARE:
+        return "none"
+    if has_splitter() or all(each.folder and (each.folder / "words_icu.bin").exists() for each in stores):
+        return "icu"
+    log.warning(
+        f"{share:.0%} of the text is in a script without spaces, such as Chinese, Japanese or Thai. There "
+        f"masking {masking} works per character or per phrase, not per word. {INSTALL_ADVICE}."
+    )
+    return "none"
+
+
+def _marked(store: TokenStore, name: str, find: Blocks) -> TokenStore:
+    if cached_file(store, name, find) is None or store.folder is None:
+        return dataclasses.replace(store, opens_word=np.concatenate(list(find())), folder=None)
+    return TokenStore.open(store.folder, store.ids.dtype.str, name)
+
+
+def _warn_of_long_units(store: TokenStore) -> None:
+    spans = store.spans(10_000, 1_000_000)
+    sizes = np.concatenate([np.diff(run_starts(span.opens_word), append=len(span.ids)) for span in spans])
+    if (share := sizes[sizes > LONGEST_UNIT].sum() / sizes.sum()) > 10 * NOTABLE_SHARE:
+        log.warning(
+            f"{share:.0%} of the tokens are in words of over {LONGEST_UNIT} pieces, where each piece counts "
+            "as a word."
+        )
 
 
 def has_splitter() -> bool:
     return importlib.util.find_spec("icu4py") is not None
 
 
-def unspaced_share(store: TokenStore, spelling: Spelling) -> float:
+def _unspaced_share(store: TokenStore, spelling: Spelling) -> float:
     """Of the characters in a sample that are not spaces."""
-    pieces = (spelling.pieces[i] for part in store.stretches(1000, SAMPLED_TOKENS) for i in part.ids.tolist())
+    pieces = (spelling.pieces[i] for part in store.spans(1000, SAMPLED_TOKENS) for i in part.ids.tolist())
     text = b"".join(pieces).decode(errors="ignore").replace(" ", "")
     return sum(map(len, UNSPACED.findall(text))) / max(1, len(text))
 
 
-def real_word_starts(store: TokenStore, spelling: Spelling) -> Iterator[np.ndarray]:
-    """`opens_word` anew, a block at a time. Text in other scripts keeps the tokenizer's words."""
+def _real_word_starts(store: TokenStore, spelling: Spelling) -> Iterator[np.ndarray]:
+    """`opens_word` anew, by ICU's dictionaries. Text in other scripts keeps the tokenizer's words."""
+    if not has_splitter():
+        raise RecipeError(f"word_splitter is icu. {INSTALL_ADVICE}, or set it to none.")
     han = re.compile(f"[{HAN}]")
     is_han = np.array([bool(han.search(piece.decode(errors="ignore"))) for piece in spelling.pieces])
-    for stretch in store.stretches(BLOCK):
-        pieces = [spelling.pieces[index] for index in stretch.ids.tolist()]
+    for span in store.spans(BLOCK):
+        pieces = [spelling.pieces[index] for index in span.ids.tolist()]
         if spelling.prefix:  # WordPiece puts spaces of its own around each Chinese character
-            for at in np.flatnonzero(is_han[stretch.ids] | is_han[np.roll(stretch.ids, 1)]).tolist():
+            for at in np.flatnonzero(is_han[span.ids] | is_han[np.roll(span.ids, 1)]).tolist():
                 pieces[at] = pieces[at].lstrip() or b" "
-        yield _split(stretch, pieces) | stretch.opens_sentence
+        yield _split(span, pieces) | span.opens_sentence
 
 
-def _split(stretch: Stretch, pieces: list[bytes]) -> np.ndarray:
+def _split(span: TokenSpan, pieces: list[bytes]) -> np.ndarray:
     from icu4py.breakers import WordBreaker
 
     text = b"".join(pieces).decode(errors="surrogateescape")
@@ -56,4 +138,4 @@ def _split(stretch: Stretch, pieces: list[bytes]) -> np.ndarray:
         if text[run.start() - 1 : run.start()] == " ":  # which may be a token, and part of this word
             decided[first] = -1
     verdicts = decided[np.cumsum([0, *map(len, pieces[:-1])])]
-    return np.where(verdicts < 0, stretch.opens_word, verdicts == 1)
+    return np.where(verdicts < 0, span.opens_word, verdicts == 1)

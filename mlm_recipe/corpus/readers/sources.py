@@ -41,7 +41,7 @@ from mlm_recipe.corpus.readers.records import (
     record_text,
 )
 from mlm_recipe.corpus.readers.spans import file_spans, row_group_spans
-from mlm_recipe.corpus.tokenization.encoding import segments
+from mlm_recipe.corpus.tokenization.encoder import segments
 from mlm_recipe.messages import MachineError, RecipeError, summary
 
 MANY_FILES, SMALL_FILE_BYTES, USUAL_COMPRESSION = 8, 1_000_000, 3

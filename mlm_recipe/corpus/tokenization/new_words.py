@@ -60,17 +60,13 @@ def with_words(tokenizer: Any, words: list[str]) -> Any:
     """A copy. A new word matches only whole, so that it never splits a longer one."""
     extended, vocabulary = copy.deepcopy(tokenizer), tokenizer.get_vocab()
     words = list(dict.fromkeys(map(_normaliser(tokenizer), words)))
-    is_known = {
-        word: word in vocabulary
-        or (len(ids := pieces_of(word, tokenizer)) == 1 and ids != [tokenizer.unk_token_id])
-        for word in words
-    }
-    new = [word for word in words if not is_known[word]]
-    extended.add_tokens(
-        [AddedToken(word, single_word=not UNSPACED.search(word), lstrip=True) for word in new]
-    )
-    shown = f", such as {', '.join(new[:8])}" if new else ""
-    log.info(
-        f"Added {count(len(new), 'word')} to the tokenizer{shown}. It had {len(words) - len(new):,} already."
-    )
+
+    def is_known(word: str) -> bool:
+        ids = pieces_of(word, tokenizer)
+        return word in vocabulary or (len(ids) == 1 and ids != [tokenizer.unk_token_id])
+
+    new = [word for word in words if not is_known(word)]
+    extended.add_tokens([AddedToken(x, single_word=not UNSPACED.search(x), lstrip=True) for x in new])
+    shown, known = f", such as {', '.join(new[:8])}" if new else "", len(words) - len(new)
+    log.info(f"Added {count(len(new), 'word')} to the tokenizer{shown}. It had {known:,} already.")
     return extended

@@ -1,20 +1,26 @@
-"""Loads a given tokenizer, and says what a tokenizer needs for pretraining."""
+"""Loads a tokenizer however it was published, and mends what its files leave unsaid."""
 
 import hashlib
 import json
-from collections.abc import Sequence
+import re
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
-import numpy as np
+from tokenizers import Regex, models, pre_tokenizers, processors
 
-from mlm_recipe.corpus.tokenization.encoding import PROBE
-from mlm_recipe.corpus.tokenization.published import USUAL_SPELLINGS, name_special_tokens, open_tokenizer
+from mlm_recipe.corpus.tokenization.encoder import PROBE
+from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table, special_ids
 from mlm_recipe.files import user_path
-from mlm_recipe.messages import RecipeError, summary
+from mlm_recipe.messages import RecipeError, log, summary
 
-_known_ids = WeakKeyDictionary[Any, tuple[int, np.ndarray]]()
+USUAL_SPELLINGS = {
+    "pad": ("[PAD]", "<pad>"),
+    "unk": ("[UNK]", "<unk>"),
+    "cls": ("[CLS]", "<s>", "<cls>"),
+    "sep": ("[SEP]", "</s>", "<sep>"),
+    "mask": ("[MASK]", "<mask>"),
+}
+CASED_SHARE = 0.02  # of a vocabulary's words; an uncased one has next to none with a capital
 
 
 def load_tokenizer(
@@ -27,7 +33,7 @@ def load_tokenizer(
     if not path.exists() and str(name).startswith((".", "/", "~")):
         raise RecipeError(f"The folder '{name}' does not exist. Check tokenizer_name or model_name_or_path.")
     try:
-        tokenizer = open_tokenizer(str(path if path.exists() else name), model_type, lowercase)
+        tokenizer = _open(str(path if path.exists() else name), model_type, lowercase)
     except RecipeError:
         raise
     except Exception as error:
@@ -38,7 +44,7 @@ def load_tokenizer(
     if objective == "clm" and "pad_token" not in roles and "eos_token" in roles:
         tokenizer.pad_token = tokenizer.eos_token  # as in GPT-2's; padding is told by position, not by id
     elif "pad_token" not in roles or (objective != "clm" and "mask_token" not in roles):
-        name_special_tokens(tokenizer)
+        _name_special_tokens(tokenizer)
     check_tokenizer(tokenizer, objective)
     return tokenizer
 
@@ -54,65 +60,11 @@ def check_tokenizer(tokenizer: Any, objective: str) -> None:
         if role + "_token" not in tokenizer.special_tokens_map:
             raise RecipeError(
                 f"{name} has no {role} token, by role or spelt {' or '.join(USUAL_SPELLINGS[role])}. Name "
-                "one in "
-                f'a tokenizer_config.json in its folder, as in {{"{role}_token": "[{role.upper()}]"}}, or '
-                "leave "
-                "tokenizer_name out to train a tokenizer."
+                f'one in a tokenizer_config.json in its folder, as in {{"{role}_token": "[{role.upper()}]"}},'
+                " or leave tokenizer_name out to train a tokenizer."
             )
     if not ordinary_table(tokenizer).any():
         raise RecipeError(f"{name} has only special tokens. Check that its folder holds tokenizer.json.")
-
-
-def special_ids(tokenizer: Any) -> list[int]:
-    added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-    return sorted(added | set(tokenizer.all_special_ids))
-
-
-def ordinary_table(tokenizer: Any) -> np.ndarray:
-    """For each id, whether it is a real token: one that the vocabulary has and that is not special."""
-    table = np.zeros(id_count(tokenizer), dtype=bool)
-    table[_ids(tokenizer)] = True
-    table[special_ids(tokenizer)] = False
-    return table
-
-
-def text_table(tokenizer: Any) -> np.ndarray:
-    """The ids that text encodes to: the ordinary ones and the unknown one."""
-    is_text = ordinary_table(tokenizer)
-    if tokenizer.unk_token_id is not None:
-        is_text[tokenizer.unk_token_id] = True
-    return is_text
-
-
-def maskable_table(tokenizer: Any, never_mask: Sequence[str] | None) -> np.ndarray:
-    """`ordinary_table` without the named tokens, in each form: as spelt, alone, and after a space."""
-    table, vocabulary = ordinary_table(tokenizer), tokenizer.get_vocab() if never_mask else {}
-    for text in never_mask or ():
-        forms = [tokenizer.encode(form, add_special_tokens=False) for form in (text, f" {text}")]
-        found = [ids[0] for ids in forms if len(ids) == 1 and ids[0] != tokenizer.unk_token_id]
-        found += [vocabulary[text]] if text in vocabulary else []
-        if not found:
-            pieces = " ".join(tokenizer.convert_ids_to_tokens(forms[0])) or "nothing"
-            raise RecipeError(
-                f"never_mask takes single tokens, and '{text}' becomes {pieces}. Name its pieces, or add it "
-                "to the tokenizer."
-            )
-        table[found] = False
-    if not table.any():
-        raise RecipeError("never_mask names every token, which leaves nothing to learn. Shorten it.")
-    return table
-
-
-def id_count(tokenizer: Any) -> int:
-    """The rows that an embedding needs. More than `len(tokenizer)` where ids have gaps."""
-    return int(_ids(tokenizer).max()) + 1
-
-
-def _ids(tokenizer: Any) -> np.ndarray:
-    """Remembered until the tokenizer grows, since listing a large vocabulary takes a third of a second."""
-    if _known_ids.get(tokenizer, (None,))[0] != len(tokenizer):
-        _known_ids[tokenizer] = len(tokenizer), np.fromiter(tokenizer.get_vocab().values(), np.int64)
-    return _known_ids[tokenizer][1]
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> str:
@@ -122,3 +74,85 @@ def tokenizer_fingerprint(tokenizer: Any) -> str:
         settings = [type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer.tokenize(PROBE)]
     description = json.dumps([settings, special_ids(tokenizer)], sort_keys=True)
     return hashlib.sha256(description.encode()).hexdigest()
+
+
+def _open(name: str, model_type: str | None, lowercase: bool | None) -> Any:
+    """It raises whatever the library does."""
+    from transformers import AutoConfig, AutoTokenizer  # seconds, which a finished run need not wait
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    settings: dict[str, Any] = {"trust_remote_code": False}
+    if model_type := model_type or _type_of_bare_files(Path(name)):
+        settings["config"] = AutoConfig.for_model(model_type)
+    if lowercase is not None:
+        settings["do_lower_case"] = lowercase
+    tokenizer = AutoTokenizer.from_pretrained(name, **settings)
+    if lowercase is not None and _lowers_case(tokenizer) != lowercase:
+        raise RecipeError(f"The case of the tokenizer '{name}' cannot be changed. Remove lowercase.")
+    is_in_doubt = lowercase is None and _lowers_case(tokenizer) and _has_capitals(tokenizer)
+    if is_in_doubt and "do_lower_case" not in get_tokenizer_config(name):
+        cased = AutoTokenizer.from_pretrained(name, **settings, do_lower_case=False)
+        if not _lowers_case(cased):
+            log.info(f"'{name}' does not say if it is cased. Its vocabulary has capitals, so case is kept.")
+            tokenizer = cased
+    if tokenizer.is_fast and _wants_spaces(tokenizer):
+        backend = tokenizer.backend_tokenizer
+        splits = [backend.pre_tokenizer, pre_tokenizers.Split(Regex("."), "isolated")]
+        backend.pre_tokenizer = pre_tokenizers.Sequence([each for each in splits if each is not None])
+    return tokenizer
+
+
+def _type_of_bare_files(folder: Path) -> str | None:
+    """`tokenizers` saves a vocabulary with nothing to say which class reads it."""
+    present = {path.name for path in folder.glob("*")}
+    if present & {"config.json", "tokenizer.json"}:
+        return None
+    if {"vocab.json", "merges.txt"} <= present:
+        return "roberta"
+    return "bert" if "vocab.txt" in present else None
+
+
+def _lowers_case(tokenizer: Any) -> bool:
+    if tokenizer.is_fast:
+        normalizer = tokenizer.backend_tokenizer.normalizer
+        return normalizer is not None and "A" not in normalizer.normalize_str("A")
+    return bool(getattr(tokenizer, "do_lower_case", False))
+
+
+def _words(tokenizer: Any) -> list[str]:
+    return [token for token in tokenizer.get_vocab() if not re.fullmatch(r"\[.+\]|<.+>", token)]
+
+
+def _has_capitals(tokenizer: Any) -> bool:
+    words = _words(tokenizer)
+    return sum(word != word.lower() for word in words) > CASED_SHARE * len(words)
+
+
+def _wants_spaces(tokenizer: Any) -> bool:
+    """A WordPiece vocabulary of lone letters, as ProtBERT's, knows no word of two."""
+    backend = tokenizer.backend_tokenizer
+    if not isinstance(backend.model, models.WordPiece) or backend.get_vocab_size() > 256:
+        return False
+    words = _words(tokenizer)
+    return all(len(word) == 1 for word in words) and len(tokenizer.tokenize("".join(words[:1] * 2))) == 1
+
+
+def _name_special_tokens(tokenizer: Any) -> None:
+    """By their usual spellings, where the files give them no roles."""
+    vocabulary = tokenizer.get_vocab()
+    for role, spellings in USUAL_SPELLINGS.items():
+        found = [token for token in spellings if token in vocabulary]
+        if found and f"{role}_token" not in tokenizer.special_tokens_map:
+            tokenizer.add_special_tokens({f"{role}_token": found[0]})
+    has_edges = {"cls_token", "sep_token"} <= tokenizer.special_tokens_map.keys()
+    if tokenizer.is_fast and has_edges and not tokenizer.num_special_tokens_to_add():
+        set_template(tokenizer.backend_tokenizer, tokenizer.cls_token, tokenizer.sep_token)
+
+
+def set_template(backend: Any, start: str, end: str) -> None:
+    """BERT's, for one text and for a pair."""
+    backend.post_processor = processors.TemplateProcessing(
+        single=[start, "$A", end],
+        pair=[start, "$A", end, "$B:1", f"{end}:1"],
+        special_tokens=[(token, backend.token_to_id(token)) for token in (start, end)],
+    )

@@ -18,19 +18,16 @@ from mlm_recipe.config.branching import PARENT_FOLDER
 from mlm_recipe.config.loading import load_recipe
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.recipe import RECIPE_FILE, RUN_FILE, Recipe
-from mlm_recipe.corpus.building import SCRATCH_FOLDER, CorpusBuilder
-from mlm_recipe.corpus.integrity import is_intact, save_checksum
-from mlm_recipe.corpus.prepared import Corpus, describe, read_texts
+from mlm_recipe.corpus.builder import SCRATCH_FOLDER, CorpusBuilder
+from mlm_recipe.corpus.prepared import Corpus, describe, is_intact, read_texts, save_checksum
 from mlm_recipe.corpus.readers.digests import FileDigests
 from mlm_recipe.corpus.readers.sources import SampledSource, open_sources, text_bytes
-from mlm_recipe.corpus.reading import read_and_split
-from mlm_recipe.corpus.sampling import training_sample
-from mlm_recipe.corpus.splitting import CorpusSplit
-from mlm_recipe.corpus.tokenization.choosing import chosen_settings, stated_settings
+from mlm_recipe.corpus.samples import training_sample
+from mlm_recipe.corpus.splits import CorpusSplit, read_and_split
 from mlm_recipe.corpus.tokenization.new_words import given_words, mine_words, with_words
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer, tokenizer_fingerprint
-from mlm_recipe.corpus.tokenization.training import train_tokenizer
-from mlm_recipe.corpus.workers import Alone, Processes
+from mlm_recipe.corpus.tokenization.trainer import chosen_settings, train_tokenizer
+from mlm_recipe.corpus.workers import ALONE, Processes
 from mlm_recipe.files import damaged, digest, discard, publish, unfinished, user_path
 from mlm_recipe.machine import usable_cores
 from mlm_recipe.messages import MachineError, RecipeError, log, summary
@@ -53,7 +50,7 @@ class CorpusRequest:
             for train, apart in self.whole
         ]
         self.tokenizer_name = recipe.tokenizer_source
-        self.training = stated_settings(recipe)
+        self.training = recipe.tokenizer_type, recipe.vocab_size, recipe.lowercase, migrate.PREPARING_VERSION
         self.new_words, self.mined_words = given_words(recipe), recipe.mined_words
         self.cache = recipe.cache_folder
         self.digests = FileDigests(self.cache / DIGESTS_FOLDER)
@@ -160,9 +157,8 @@ class CorpusRequest:
             1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         )
 
-    def prepare(self, group: Processes | None = None) -> Corpus:
+    def prepare(self, group: Processes = ALONE) -> Corpus:
         """The processes of a launch share the work if they share a disk. Otherwise each disk gets its own."""
-        group = group or Alone()
         # The main process goes first, so that the others find the files' digests remembered.
         found: list[Corpus] = []
 
@@ -179,7 +175,7 @@ class CorpusRequest:
 
         def own() -> Corpus:
             if not found and not look():
-                self._build(Alone())
+                self._build(ALONE)
             return found[0] if found else self._read(self.folder)
 
         corpus = group.each(own)
@@ -191,7 +187,7 @@ class CorpusRequest:
     def split_text(self) -> Iterator[list[CorpusSplit]]:
         """For what needs the text and no tokens."""
         with self._cache_folder(), tempfile.TemporaryDirectory(prefix=".", dir=self.cache) as scratch:
-            yield read_and_split(self.sources, Path(scratch), Alone(), self.workers)
+            yield read_and_split(self.sources, Path(scratch), ALONE, self.workers)
 
     def tokenizer(self, corpus_splits: Sequence[CorpusSplit]) -> Any:
         """Trained or extended on training text alone."""
@@ -272,7 +268,7 @@ class CorpusRequest:
             if all(group.gather(mark.exists() and mark.is_relative_to(draft))):
                 self._fill(draft, group)
             else:
-                group.first(lambda: self._fill(draft, Alone()))
+                group.first(lambda: self._fill(draft, ALONE))
 
     def _fill(self, draft: Path, group: Processes) -> None:
         def finish() -> None:
@@ -281,9 +277,8 @@ class CorpusRequest:
             publish(draft, self.folder)
 
         try:
-            CorpusBuilder(draft, self.sources, group, self.workers).build(
-                self.tokenizer, self._saved_tokenizer
-            )
+            builder = CorpusBuilder(draft, self.tokenizer, self._saved_tokenizer)
+            builder.build(self.sources, group, self.workers)
         except MachineError:
             raise
         except (RecipeError, FileNotFoundError, EOFError, BadZipFile) as error:

@@ -6,16 +6,15 @@ Text repeats its words, so each distinct one is tokenised once and then looked u
 
 import itertools
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from mlm_recipe.corpus.boundaries.sentences import sentence_starts
 from mlm_recipe.corpus.store import TokenStore
-from mlm_recipe.corpus.tokenization.python_backend import PythonBackend
+from mlm_recipe.corpus.tokenization.vocabulary import special_ids
 
 LONGEST_SEGMENT = 250_000  # characters; a tokenizer needs hundreds of bytes for each
 BATCH_CHARACTERS, CHARACTERS_PER_TEXT = 1_000_000, 50  # encoded at once; and what any text costs
@@ -50,40 +49,47 @@ def in_batches(texts: Iterable[str], characters: float = BATCH_CHARACTERS) -> It
         yield batch
 
 
-def _description(tokenizer: Any) -> Any:
-    """What a worker makes its backend from."""
-    if not tokenizer.is_fast:
-        return PythonBackend(tokenizer)
-    # A copy, so that these settings are never saved with the user's tokenizer.
-    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    backend.no_truncation()
-    backend.no_padding()
-    backend.post_processor = None  # some trim the offsets
-    return backend.to_str()
+class Encoding(NamedTuple):
+    ids: list[int]
+    word_ids: list[int]
+    offsets: list[tuple[int, int]]
+
+
+def _encode_in_python(text: str, tokenizer: Any, reserved: set[int]) -> Encoding:
+    """For a tokenizer with no backend, as ESM's and BERTweet's. Each token gets its word's offsets."""
+    found = Encoding([], [], [])
+    for word in re.finditer(r"\S+", text):
+        ids = tokenizer.convert_tokens_to_ids(tokenizer.tokenize(word[0]))
+        is_residues = len(ids) == len(word[0]) > 8  # each is a word of its own, for masking
+        for at, index in enumerate(ids):
+            found.ids.append(tokenizer.unk_token_id if index in reserved else index)
+            found.word_ids.append(word.start() + at * is_residues)
+            found.offsets.append(word.span())
+    return found
+
+
+class Numbers(dict[Word, int]):
+    """Gives each new word the next number."""
+
+    def __missing__(self, word: Word) -> int:
+        return self.setdefault(word, len(self))
 
 
 class DocumentEncoder:
     def __init__(self, tokenizer: Any) -> None:
-        added = tokenizer.added_tokens_decoder
-        reserved = {index for index, token in added.items() if token.special} | set(tokenizer.all_special_ids)
-        self.__setstate__((_description(tokenizer), reserved - {tokenizer.unk_token_id}, False))
-        ordinary = [token for token in added.values() if not token.special]
+        self.backend, self.reserved = tokenizer, set(special_ids(tokenizer)) - {tokenizer.unk_token_id}
+        if tokenizer.is_fast:  # a copy, so that these settings are never saved with the user's tokenizer
+            self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+            self.backend.no_truncation()
+            self.backend.no_padding()
+            self.backend.post_processor = None  # some trim the offsets
+        self._forget()
+        ordinary = [token for token in tokenizer.added_tokens_decoder.values() if not token.special]
         is_local = not any(token.rstrip or re.search(r"\S\s", token.content) for token in ordinary)
         self.cuts_at_spaces = is_local and self._cuts_cleanly(PROBE)
 
-    def __getstate__(self) -> Any:
-        return self.description, self.reserved, self.cuts_at_spaces
-
-    def __setstate__(self, state: Any) -> None:
-        self.description, self.reserved, self.cuts_at_spaces = state
-        self.backend = self.description
-        if isinstance(self.description, str):
-            self.backend = Tokenizer.from_str(self.description)
-            self.backend.encode_special_tokens = True  # a literal "[MASK]" is only text
-        self._forget()
-
     def _forget(self) -> None:
-        self.numbers: dict[Word, int] = defaultdict(itertools.count().__next__)
+        self.numbers = Numbers()
         self.words = np.zeros((3, 0), dtype=np.int32)  # first token, tokens, characters
         self.tokens = np.zeros((3, 0), dtype=np.int32)  # id, opens a word, characters to its end
 
@@ -105,10 +111,8 @@ class DocumentEncoder:
             for first, text in zip(firsts, texts, strict=False)
             for at in sentence_starts(text, language)
         ]
-        sentences = np.union1d(
-            np.searchsorted(ends, np.array(characters, ends.dtype), side="right"), documents
-        )
-        return TokenStore(ids, opens_word.astype(bool), sentences, documents)
+        sentences = np.searchsorted(ends, np.array(characters, ends.dtype), side="right")
+        return TokenStore(ids.copy(), opens_word.astype(bool), np.union1d(sentences, documents), documents)
 
     def _tokens(self, texts: Sequence[str], cut: bool) -> tuple[np.ndarray, np.ndarray]:
         """Columns as in `self.tokens`, with ends counted through all the texts; and each text's start."""
@@ -119,9 +123,8 @@ class DocumentEncoder:
             words += SPACE_IN_A_RUN.sub("\0", text).split(" ") if cut else [text]
             words[firsts[-1]] = (words[firsts[-1]],)
         numbers = np.fromiter(map(self.numbers.__getitem__, words), np.int64, len(words))
-        self._learn(
-            list(itertools.islice(reversed(self.numbers), len(self.numbers) - self.words.shape[1]))[::-1]
-        )
+        newest_first = itertools.islice(reversed(self.numbers), len(self.numbers) - self.words.shape[1])
+        self._learn(list(newest_first)[::-1])
         sources, sizes, characters = self.words.take(numbers, axis=1)
         starts = np.append(0, np.cumsum(sizes))
         tokens = self.tokens.take(np.arange(starts[-1]) + np.repeat(sources - starts[:-1], sizes), axis=1)
@@ -130,34 +133,35 @@ class DocumentEncoder:
 
     def _learn(self, words: list[Word]) -> None:
         texts = [(word[0] if isinstance(word, tuple) else f" {word}").replace("\0", " ") for word in words]
-        ids: list[int] = []
-        word_ids: list[int] = []
-        offsets: list[tuple[int, int]] = []
+        ids, word_ids, offsets = Encoding([], [], [])
         sizes = []
-        for encoding in self.backend.encode_batch(texts, add_special_tokens=False):
-            parts = encoding.ids, encoding.word_ids, encoding.offsets
-            if not self.reserved.isdisjoint(parts[0]):
-                parts = self._spell_out(*parts)
-            ids += parts[0]
-            word_ids += parts[1]
-            offsets += parts[2]
-            sizes.append(len(parts[0]))
-        starts = np.cumsum(sizes, dtype=np.int64) - sizes
+        for encoding in self._encodings(texts):
+            ids += encoding.ids
+            word_ids += encoding.word_ids
+            offsets += encoding.offsets
+            sizes.append(len(encoding.ids))
+        starts = np.cumsum(sizes, dtype=np.int64) - np.array(sizes, dtype=np.int64)
         opens = np.append(np.diff(np.array(word_ids, dtype=np.int64), prepend=-1) != 0, True)
-        opens[starts.astype(np.int64)] = True
-        known = [starts + self.tokens.shape[1], sizes, list(map(len, texts))]
-        self.words = np.hstack([self.words, np.array(known, dtype=np.int32)])
-        self.tokens = np.hstack(
-            [self.tokens, np.array([ids, opens[:-1], [end for _, end in offsets]], np.int32)]
-        )
+        opens[starts] = True
+        new_words = [starts + self.tokens.shape[1], sizes, list(map(len, texts))]
+        new_tokens = [ids, opens[:-1], [end for _, end in offsets]]
+        self.words = np.hstack([self.words, np.array(new_words, np.int32)])
+        self.tokens = np.hstack([self.tokens, np.array(new_tokens, np.int32)])
 
-    def _spell_out(self, ids: list[int], word_ids: list[int], offsets: list[Any]) -> Any:
+    def _encodings(self, texts: list[str]) -> Iterator[Encoding]:
+        if not isinstance(self.backend, Tokenizer):
+            yield from (_encode_in_python(text, self.backend, self.reserved) for text in texts)
+            return
+        self.backend.encode_special_tokens = True  # so a literal [MASK] is only text; pickling drops this
+        for each in self.backend.encode_batch(texts, add_special_tokens=False):
+            encoding = Encoding(each.ids, each.word_ids, each.offsets)
+            yield encoding if self.reserved.isdisjoint(encoding.ids) else self._spelt_out(encoding)
+
+    def _spelt_out(self, encoding: Encoding) -> Encoding:
         """Unigram can match a special string as a piece of its own vocabulary: use its characters."""
         tokens = []
-        for index, word, offset in zip(ids, word_ids, offsets, strict=True):
+        for index, word, offset in zip(*encoding, strict=True):
             characters = self.backend.id_to_token(index) if index in self.reserved else ""
-            pieces = [
-                token.id for character in characters for token in self.backend.model.tokenize(character)
-            ]
+            pieces = [token.id for each in characters for token in self.backend.model.tokenize(each)]
             tokens += [(piece, word, offset) for piece in pieces or [index]]
-        return tuple(map(list, zip(*tokens, strict=True)))
+        return Encoding(*map(list, zip(*tokens, strict=True)))

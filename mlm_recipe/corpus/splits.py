@@ -4,77 +4,73 @@ Holding out follows a hash of the text, so it is the same for every seed, file o
 copies of a document all fall on one side.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from mlm_recipe.corpus.readers.sources import LONG_DOCUMENT, Source
-from mlm_recipe.corpus.shards import Shard
+from mlm_recipe.corpus.shards import HELD_OUT, SKIPPED, TRAIN, Shard, ShardedText, read_shards
+from mlm_recipe.corpus.workers import Processes
 from mlm_recipe.messages import RecipeError
 
-TRAIN, HELD_OUT, SKIPPED = range(3)
 TOLERANCE = 2.5  # how many times more or less than its percentage the held-out text may be
-SHORTEST_STRETCH, LONGEST_STRETCH, HELD_OUT_STRETCHES = 500, 50_000, 8
-
-
-class SplitSource:
-    def __init__(
-        self, source: Source, split: int, shards: list[Shard], lines: int, findings: Counter[str]
-    ) -> None:
-        if not shards:
-            raise RecipeError(
-                f"No text was found in {source.name}. Check the path, and text_column if it has fields."
-            )
-        self.source, self.shards, self.lines, self.findings = source, shards, lines, findings
-        hashes, sizes, self.cost = [], [], 0
-        for index in (shard.arrays() for shard in shards):
-            hashes.append(index["hashes"])
-            sizes.append(index["sizes"])
-            self.cost += int(index["cost"])
-        self.hashes, self.sizes = np.concatenate(hashes), np.concatenate(sizes)
-        self.whole_documents = len(self.hashes)  # before any was cut into stretches
-        self.starts = np.cumsum([0, *map(len, hashes)])
-        self.splits = np.full(len(self.hashes), split, dtype=np.uint8)
-
-    def by_shard(self) -> Iterator[tuple[Shard, np.ndarray]]:
-        """Each with its documents' splits."""
-        return zip(self.shards, np.split(self.splits, self.starts[1:-1]), strict=True)
+SHORTEST_CUT, LONGEST_CUT, HELD_OUT_CUTS = 500, 50_000, 8
+Sources = Sequence[tuple[Source | None, Source | None]]  # of each corpus: to train on, and held out apart
 
 
 @dataclass
 class CorpusSplit:
     """One corpus of the recipe."""
 
-    train: SplitSource | None
-    held_out: SplitSource | None
+    train: ShardedText | None
+    held_out: ShardedText | None
     duplicates: int = 0  # training documents that repeat an earlier one
     leaked: int = 0  # and those left out because they are held out somewhere
 
     @property
-    def sources(self) -> list[SplitSource]:
-        return [source for source in (self.train, self.held_out) if source is not None]
+    def texts(self) -> list[ShardedText]:
+        return [text for text in (self.train, self.held_out) if text is not None]
 
     @property
-    def kept(self) -> int:
-        return sum(int((source.splits != SKIPPED).sum()) for source in self.sources)
+    def by_shard(self) -> list[tuple[Shard, np.ndarray]]:
+        return [each for text in self.texts for each in text.by_shard]
 
 
-def needed_stretch(train: SplitSource) -> int | None:
-    """The size to cut long documents into, if whole ones cannot make up the held-out share."""
-    if train.sizes.max() <= LONG_DOCUMENT or _suits(train, _held_out_by_count(train)):
+def read_and_split(sources: Sources, scratch: Path, group: Processes, workers: int) -> list[CorpusSplit]:
+    """Every process calls this, and only the main one gets the texts."""
+    found, read = [], partial(read_shards, group=group, workers=workers)
+    for number, (train, apart) in enumerate(sources):
+        trained = read(train, scratch / f"{number}-train")
+        if train and not apart:
+            train.stretch = group.first(partial(_size_to_cut_to, trained))
+        if train and train.stretch:
+            whole, trained = trained, read(train, scratch / f"{number}-stretches")
+            if whole and trained:
+                trained.whole_documents = len(whole.hashes)
+                for shard in whole.shards:
+                    shard.file("text").unlink(missing_ok=True)
+        found.append(CorpusSplit(trained, read(apart, scratch / f"{number}-held-out")))
+    group.first(lambda: _split_corpora(found))
+    return found
+
+
+def _size_to_cut_to(train: ShardedText | None) -> int | None:
+    """Long documents are cut if whole ones cannot make up the held-out share."""
+    if train is None or train.sizes.max() <= LONG_DOCUMENT or _suits(train, _held_out_by_count(train)):
         return None
     wanted = train.sizes.sum(dtype=np.int64) * train.source.recipe.validation_split_percentage / 100
-    return int(np.clip(wanted / HELD_OUT_STRETCHES, SHORTEST_STRETCH, LONGEST_STRETCH))
+    return int(np.clip(wanted / HELD_OUT_CUTS, SHORTEST_CUT, LONGEST_CUT))
 
 
-def _held_out_by_count(train: SplitSource) -> np.ndarray:
+def _held_out_by_count(train: ShardedText) -> np.ndarray:
     distinct, percentage = _distinct(train.hashes), train.source.recipe.validation_split_percentage
     return train.hashes < distinct[min(int(len(distinct) * percentage / 100 + 0.5), len(distinct) - 1)]
 
 
-def _held_out_by_size(train: SplitSource) -> np.ndarray:
+def _held_out_by_size(train: ShardedText) -> np.ndarray:
     """In the order of their hashes, but none that alone would overshoot."""
     distinct, which = np.unique(train.hashes, return_inverse=True)
     sizes = np.bincount(which, train.sizes)
@@ -83,7 +79,7 @@ def _held_out_by_size(train: SplitSource) -> np.ndarray:
     return np.isin(train.hashes, distinct[(sizes > 0) & (np.cumsum(sizes) - sizes / 2 < wanted)])
 
 
-def _suits(train: SplitSource, is_held_out: np.ndarray) -> bool:
+def _suits(train: ShardedText, is_held_out: np.ndarray) -> bool:
     recipe = train.source.recipe
     share = train.sizes[is_held_out].sum(dtype=np.int64) / train.sizes.sum(dtype=np.int64)
     wanted = recipe.validation_split_percentage / 100
@@ -98,16 +94,18 @@ def _distinct(hashes: np.ndarray) -> np.ndarray:
     return ordered[np.append(True, ordered[1:] != ordered[:-1])]
 
 
-def split_corpora(corpus_splits: Sequence[CorpusSplit]) -> None:
+def _split_corpora(corpora: Sequence[CorpusSplit]) -> None:
     """A document that any of the corpora holds out is trained on in none."""
-    for corpus_split in corpus_splits:
-        if corpus_split.train is not None:
-            corpus_split.duplicates = _split(corpus_split.train, holds_out=corpus_split.held_out is None)
-    held_out = held_out_hashes(corpus_splits)
-    for corpus_split in corpus_splits:
-        if (train := corpus_split.train) is not None:
+    for corpus in corpora:
+        if corpus.held_out:
+            corpus.held_out.splits[:] = HELD_OUT
+        if corpus.train:
+            corpus.duplicates = _split(corpus.train, holds_out=corpus.held_out is None)
+    held_out = held_out_hashes(corpora)
+    for corpus in corpora:
+        if train := corpus.train:
             is_leaked = (train.splits == TRAIN) & is_among(train.hashes, held_out)
-            train.splits[is_leaked], corpus_split.leaked = SKIPPED, int(is_leaked.sum())
+            train.splits[is_leaked], corpus.leaked = SKIPPED, int(is_leaked.sum())
             if not (train.splits == TRAIN).any():
                 raise RecipeError(
                     f"Every document of {train.source.name} is also in the held-out text, which leaves "
@@ -115,7 +113,8 @@ def split_corpora(corpus_splits: Sequence[CorpusSplit]) -> None:
                 )
 
 
-def _split(train: SplitSource, holds_out: bool) -> int:
+def _split(train: ShardedText, holds_out: bool) -> int:
+    """Returns how many documents repeat an earlier one."""
     if holds_out:
         is_held_out = _held_out_by_count(train)
         is_usable = not train.source.stretch and _suits(train, is_held_out)
@@ -127,11 +126,9 @@ def _split(train: SplitSource, holds_out: bool) -> int:
     return len(train.hashes) - len(_distinct(train.hashes))
 
 
-def held_out_hashes(corpus_splits: Sequence[CorpusSplit]) -> np.ndarray:
+def held_out_hashes(corpora: Sequence[CorpusSplit]) -> np.ndarray:
     """Sorted."""
-    return np.unique(
-        np.concatenate([s.hashes[s.splits == HELD_OUT] for each in corpus_splits for s in each.sources])
-    )
+    return np.unique(np.concatenate([x.hashes[x.splits == HELD_OUT] for each in corpora for x in each.texts]))
 
 
 def is_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:

@@ -9,12 +9,7 @@ from typing import NamedTuple
 from mlm_recipe.corpus.prepared import Corpus, Text
 from mlm_recipe.corpus.shards import text_hash
 from mlm_recipe.corpus.store import TokenStore
-from mlm_recipe.corpus.tokenization.encoding import (
-    CHARACTERS_PER_TEXT,
-    DocumentEncoder,
-    in_batches,
-    segments,
-)
+from mlm_recipe.corpus.tokenization.encoder import CHARACTERS_PER_TEXT, DocumentEncoder, in_batches, segments
 from mlm_recipe.corpus.workers import Processes
 from mlm_recipe.messages import RecipeError
 
@@ -55,10 +50,9 @@ class BlockReader:
 
     def _segments(self, cursor: Cursor) -> Iterator[tuple[int, int, str]]:
         """To the epoch's end. A very long document counts as several."""
-        order = random.Random(f"{self.seed} {cursor.epoch}").sample(
-            range(self.source.parts), self.source.parts
-        )
-        for part in range(cursor.part, len(order)):
+        parts = self.source.parts
+        order = random.Random(f"{self.seed} {cursor.epoch}").sample(range(parts), parts)
+        for part in range(cursor.part, parts):
             texts = (text for text in self.source.read(order[part]) if text_hash(text) not in self.held_out)
             numbered = enumerate(itertools.chain.from_iterable(map(segments, texts)))
             for number, text in itertools.islice(numbered, cursor.segment * (part == cursor.part), None):

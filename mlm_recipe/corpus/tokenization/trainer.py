@@ -5,18 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import (
-    AddedToken,
-    Regex,
-    Tokenizer,
-    decoders,
-    models,
-    normalizers,
-    pre_tokenizers,
-    processors,
-    trainers,
-)
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.shards import sample_cost
+from mlm_recipe.corpus.tokenization.tokenizer import set_template
 from mlm_recipe.machine import interruptible
 from mlm_recipe.messages import RecipeError, log
 
@@ -28,6 +21,43 @@ RUN = "{1,64}"
 LETTERS = r"\p{L}\p{M}\x{200c}\x{200d}"
 WORDS = rf"'(?:[stmd]|re|ve|ll)| ?[{LETTERS}]{RUN}| ?\p{{N}}{RUN}| ?[^\s\p{{N}}{LETTERS}]{RUN}"
 WORDS += rf"|\s{RUN}(?!\S)|\s{RUN}"
+MOST_TOKENS, FEWEST_MERGED, BYTES_PER_TOKEN = 24576, 256, 200
+CHARACTERS_FOR_MOST, GROWTH = 45e6, 0.8
+MOST_RESIDUES, CHARACTERS_PER_TOKEN = 32, 4.5
+
+
+def chosen_settings(recipe: Recipe, texts: Sequence[str]) -> tuple[str, int, bool]:
+    """The arguments of `train_tokenizer`."""
+    usual = "character" if recipe.vocab_size is None and _has_no_words(texts) else "wordpiece"
+    kind = recipe.tokenizer_type or usual
+    lowercase = kind != "character" if recipe.lowercase is None else recipe.lowercase
+    return kind, recipe.vocab_size or _fitting_size(texts, kind), lowercase
+
+
+def _fitting_size(texts: Sequence[str], kind: str) -> int:
+    """In a small text most of a large vocabulary is seen once or twice, and can only be learned by heart."""
+    learnable = _learnable(sum(len(text.encode()) for text in texts), sum(map(sample_cost, texts)))
+    if learnable >= MOST_TOKENS:
+        return MOST_TOKENS
+    alphabet = 256 if kind == "bpe" else len(set().union(*texts)) * (2 if kind == "wordpiece" else 1)
+    return min(MOST_TOKENS, alphabet + max(FEWEST_MERGED, learnable))
+
+
+def likely_vocab_size(corpus_tokens: int) -> int:
+    """For English text that is not at hand."""
+    characters = round(CHARACTERS_PER_TOKEN * corpus_tokens)
+    return min(MOST_TOKENS, FEWEST_MERGED + _learnable(characters, characters))
+
+
+def _learnable(size: int, characters: float) -> int:
+    """`size` is in bytes. Few, since endings that are pieces of their own carry over to new words."""
+    return min(size // BYTES_PER_TOKEN, round(MOST_TOKENS * (characters / CHARACTERS_FOR_MOST) ** GROWTH))
+
+
+def _has_no_words(texts: Sequence[str]) -> bool:
+    """As in DNA and proteins, where a longer token is an accident of where the text was cut."""
+    sample = "".join(text[:10_000] for text in texts[:100])
+    return len(set(sample)) <= MOST_RESIDUES and sample.count(" ") < len(sample) / 100
 
 
 def train_tokenizer(texts: Sequence[str], kind: str, vocab_size: int, lowercase: bool) -> Any:
@@ -55,6 +85,13 @@ def _backend(model: Any, normalizer: Any, splits: list[Any], decoder: Any) -> An
     return backend
 
 
+def _fit(backend: Any, texts: Sequence[str], size: int, reserved: list[str], **settings: Any) -> Any:
+    kind = type(backend.model.get_trainer())
+    trainer = kind(vocab_size=size, special_tokens=reserved, show_progress=False, **settings)
+    backend.train_from_iterator(texts, trainer)
+    return backend
+
+
 def _split_at(pattern: str) -> Any:
     return pre_tokenizers.Split(Regex(pattern), "isolated")
 
@@ -72,10 +109,7 @@ def _wordpiece(texts: Sequence[str], vocab_size: int, normalizer: Any) -> Any:
         )
 
     def vocabulary(size: int, reserved: list[str]) -> dict[str, int]:
-        backend = blank({})
-        trainer = trainers.WordPieceTrainer(vocab_size=size, special_tokens=reserved, show_progress=False)
-        backend.train_from_iterator(texts, trainer)
-        return dict(backend.get_vocab())
+        return dict(_fit(blank({}), texts, size, reserved).get_vocab())
 
     # The trainer numbers '##x' pieces in hash order and breaks ties by number, so its result varies
     # between runs. Reserving those pieces in sorted order fixes it.
@@ -86,14 +120,7 @@ def _wordpiece(texts: Sequence[str], vocab_size: int, normalizer: Any) -> Any:
 def _bpe(texts: Sequence[str], vocab_size: int, normalizer: Any) -> Any:
     splits = [_split_at(WORDS), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     backend = _backend(models.BPE(), normalizer, splits, decoders.ByteLevel())
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        special_tokens=SPECIALS,
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    backend.train_from_iterator(texts, trainer)
-    return backend
+    return _fit(backend, texts, vocab_size, SPECIALS, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
 
 
 def _unigram(texts: Sequence[str], vocab_size: int, normalizer: Any) -> Any:
@@ -102,10 +129,7 @@ def _unigram(texts: Sequence[str], vocab_size: int, normalizer: Any) -> Any:
     characters = {c for c in _characters(texts, normalizer) if not c.isspace()}
     if (needed := len(characters | {"▁"}) + len(SPECIALS)) > vocab_size:
         raise _too_small(vocab_size, needed)
-    trainer = trainers.UnigramTrainer(
-        vocab_size=vocab_size, special_tokens=SPECIALS, unk_token="[UNK]", show_progress=False
-    )
-    backend.train_from_iterator(texts, trainer)
+    _fit(backend, texts, vocab_size, SPECIALS, unk_token="[UNK]")
     # The trainer's sums and its scores for the rarest characters depend on hash order. Coarser scores
     # and a sorted vocabulary take that out.
     learned = json.loads(backend.to_str())["model"]["vocab"][len(SPECIALS) :]
@@ -142,11 +166,7 @@ def _wrap(backend: Any) -> Any:
     takes_space = not isinstance(backend.decoder, decoders.Fuse)
     roles["mask_token"] = AddedToken("[MASK]", lstrip=takes_space, special=True, normalized=False)
     backend.add_special_tokens(list(roles.values()))
-    backend.post_processor = processors.TemplateProcessing(
-        single="[CLS] $A [SEP]",
-        pair="[CLS] $A [SEP] $B:1 [SEP]:1",
-        special_tokens=[(token, backend.token_to_id(token)) for token in ("[CLS]", "[SEP]")],
-    )
+    set_template(backend, "[CLS]", "[SEP]")
     from transformers import PreTrainedTokenizerFast  # slow to import, as in load_tokenizer
 
     return PreTrainedTokenizerFast(tokenizer_object=backend, **roles)

@@ -1,0 +1,189 @@
+"""Fills a corpus's folder. Each step saves what it has done, so that an interrupted build goes on."""
+
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from mlm_recipe.corpus import prepared, statistics
+from mlm_recipe.corpus.samples import held_out_sample
+from mlm_recipe.corpus.shards import SKIPPED, Shard
+from mlm_recipe.corpus.splits import CorpusSplit, Sources, held_out_hashes, read_and_split
+from mlm_recipe.corpus.store import TokenStore, array_types
+from mlm_recipe.corpus.tokenization.encoder import DocumentEncoder, in_batches, segments
+from mlm_recipe.corpus.tokenization.vocabulary import id_count
+from mlm_recipe.corpus.workers import Processes, in_workers
+from mlm_recipe.files import atomic_folder, read_json, wait_until_visible, write_json, write_text, writing
+from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.migrate import CORPUS_VERSION
+
+SCRATCH_FOLDER = "shards"
+
+
+@dataclass(frozen=True)
+class CorpusBuilder:
+    folder: Path
+    make_tokenizer: Callable[[Sequence[CorpusSplit]], Any]
+    load_tokenizer: Callable[[Path], Any]  # from that folder, once it is saved there
+
+    def build(self, sources: Sources, group: Processes, workers: int) -> None:
+        """Every process calls this."""
+        scratch = self.folder / SCRATCH_FOLDER
+        record = scratch / "read.json"  # there once all that needs the text itself is done
+        if not group.first(record.exists):
+            corpus_splits = read_and_split(sources, scratch, group, workers)
+            group.first(lambda: write_json(record, self._use_text(corpus_splits)))
+        group.each(lambda: wait_until_visible(record))
+        tokenizer, texts = group.each(lambda: self.load_tokenizer(self.folder)), read_json(record)
+        id_type = "<u2" if id_count(tokenizer) <= 2**16 else "<u4"
+        jobs = [(Shard(scratch / name), text["language"]) for text in texts for name in text["shards"]]
+        left = group.first(lambda: [n for n, job in enumerate(jobs) if not job[0].file("tokens").exists()])
+        if len(left) < len(jobs):
+            log.info(f"An interrupted build had tokenised {len(jobs) - len(left):,} of {len(jobs):,} shards.")
+        mine = [jobs[number] for number in left[group.rank :: group.size]]
+        encode = partial(encode_shard, DocumentEncoder(tokenizer), id_type)
+        group.each(lambda: in_workers(encode, mine, min(workers, len(mine) - 1), "Tokenising"))
+        group.first(lambda: self._join(texts, tokenizer, id_type))
+
+    def _use_text(self, corpus_splits: Sequence[CorpusSplit]) -> list[dict[str, Any]]:
+        """Saves the tokenizer and the splits, and returns what later steps need to know of each text."""
+        if not (self.folder / "tokenizer").exists():
+            tokenizer = self.make_tokenizer(corpus_splits)
+            with writing(self.folder), atomic_folder(self.folder / "tokenizer") as place:
+                tokenizer.save_pretrained(place)
+        tokenizer, scratch, texts = self.load_tokenizer(self.folder), self.folder / SCRATCH_FOLDER, []
+        for number, corpus in enumerate(corpus_splits):
+            for shard, splits in corpus.by_shard:
+                shard.save_arrays("splits", splits=splits)
+            (own := self.folder / str(number)).mkdir(exist_ok=True)
+            held_out = json.dumps([*held_out_sample(corpus)], ensure_ascii=False)
+            write_text(own / prepared.HELD_OUT_FILE, held_out)
+            text = {
+                "shards": [shard.stem.relative_to(scratch).as_posix() for shard, _ in corpus.by_shard],
+                "name": corpus.train and corpus.train.source.name,
+                "language": corpus.texts[0].source.recipe.language,
+                "kept": sum(int((each.splits != SKIPPED).sum()) for each in corpus.texts),
+                "stats": statistics.inspect_text(corpus, tokenizer),
+            }
+            texts.append(text)
+        np.save(self.folder / prepared.HASHES_FILE, held_out_hashes(corpus_splits))
+        return texts
+
+    def _join(self, texts: list[Any], tokenizer: Any, id_type: str) -> None:
+        scratch = self.folder / SCRATCH_FOLDER
+        shards = [(n, Shard(scratch / name)) for n, text in enumerate(texts) for name in text["shards"]]
+        with StoreWriter(self.folder, len(texts), id_type) as writer:
+            stats = {"format_version": CORPUS_VERSION, "id_type": id_type}
+            stats["token_digest"] = writer.write(shards)
+        measured = [_measure(self.folder / str(n), text, id_type, tokenizer) for n, text in enumerate(texts)]
+        write_json(self.folder / prepared.STATISTICS_FILE, stats | {"texts": measured})
+
+
+def _measure(folder: Path, text: dict[str, Any], id_type: str, tokenizer: Any) -> dict[str, Any]:
+    train, held_out = prepared.open_stores(folder, id_type)
+    counts, unknown = statistics.count_tokens(train, id_count(tokenizer)), tokenizer.unk_token_id
+    if text["name"] and counts.sum() == (0 if unknown is None else counts[unknown]):
+        raise RecipeError(
+            f"No text was found in {text['name']} that the tokenizer knows. Use another tokenizer, or "
+            "train one with --tokenizer_type bpe and no tokenizer_name."
+        )
+    np.save(folder / prepared.COUNTS_FILE, counts)
+    stats = statistics.measure(train, held_out, unknown) | text["stats"]
+    if empty := text["kept"] - stats["documents"]:
+        stats["notes"].append(f"Documents skipped because they gave no token: {empty:,}.")
+    return stats
+
+
+def encode_shard(encoder: DocumentEncoder, id_type: str, job: tuple[Shard, str | None]) -> None:
+    """A job is a shard, whose splits have been saved, and its language."""
+    shard, language = job
+    documents, splits = shard.documents(), shard.arrays("splits")["splits"]
+    cut = [(n, piece) for n in np.flatnonzero(splits != SKIPPED).tolist() for piece in segments(documents[n])]
+    batches = [encoder.encode(texts, language) for texts in in_batches(piece for _, piece in cut)]
+    sizes = [size for batch in batches for size in np.diff(batch.document_starts).tolist()]
+    lengths = np.bincount(np.array([n for n, _ in cut], np.int64), sizes, len(documents)).astype(np.int64)
+    store = TokenStore.joined(batches)
+    opens_sentence = np.zeros(len(store.ids) + 1, dtype=bool)
+    opens_sentence[store.sentence_starts] = True
+    opens_sentence[store.document_starts] = False  # a segment's cut is no boundary
+    flags = {"opens_word": store.opens_word, "opens_sentence": opens_sentence[:-1]}
+    shard.save_arrays("tokens", ids=store.ids.astype(id_type), lengths=lengths, **flags)
+    shard.file("text").unlink()
+
+
+class StoreWriter(ExitStack):
+    """Moves shards' tokens into the stores. A journal lets an interrupted one go on."""
+
+    def __init__(self, folder: Path, texts: int, id_type: str) -> None:
+        super().__init__()
+        self.journal_file, self.types = folder / SCRATCH_FOLDER / "journal.json", array_types(id_type)
+        keys = list(itertools.product(range(texts), prepared.SIDES, self.types))
+        self.journal: dict[str, Any] = {"shards": 0, "sizes": [0] * len(keys), "digest": ""}
+        if self.journal_file.exists():
+            self.journal = read_json(self.journal_file)
+        self.files = {}
+        for (text, side, name), size in zip(keys, self.journal["sizes"], strict=True):
+            path = folder / str(text) / side / f"{name}.bin"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = self.files[text, side, name] = self.enter_context(path.open("ab"))
+            if file.tell() < size:
+                raise EOFError(f"{path} is cut short")
+            file.seek(file.truncate(size))
+
+    def write(self, shards: Sequence[tuple[int, Shard]]) -> str:
+        """Each comes with the number of its text. Returns the token digest."""
+        left = shards[self.journal["shards"] :]
+        for text, shard in tqdm(left, "Joining", disable=None, delay=2, leave=False):
+            wait_until_visible(shard.file("tokens"))
+            self._add(text, shard.arrays("tokens"), shard.arrays("splits")["splits"])
+            self._record()
+            shard.file("tokens").write_bytes(b"")  # its name still tells that it was tokenised
+        for (text, side, name), file in self.files.items():
+            if name.endswith("_starts"):
+                file.write(np.array(self._tokens_in(text, side), self.types[name]).tobytes())
+        return str(self.journal["digest"])
+
+    def _add(self, text: int, tokens: dict[str, Any], splits: np.ndarray) -> None:
+        lengths = tokens["lengths"]
+        edges = np.unique(np.append(0, np.cumsum(lengths)))
+        # Each document's hash covers the one before, so the journal needs only the last.
+        digest, ids = bytes.fromhex(self.journal["digest"]), tokens["ids"].astype("<u4").data
+        for start, end in itertools.pairwise(edges.tolist()):
+            chained = hashlib.sha256(digest)
+            chained.update(ids[start:end])
+            digest = chained.digest()
+        self.journal["digest"] = digest.hex()
+        opens_document, token_splits = np.zeros(len(ids), dtype=bool), np.repeat(splits, lengths)
+        opens_document[edges[:-1]] = True
+        opens_sentence = tokens["opens_sentence"] | opens_document
+        for split, side in enumerate(prepared.SIDES):
+            is_mine, before = token_splits == split, self._tokens_in(text, side)
+            arrays = {
+                "ids": tokens["ids"][is_mine],
+                "opens_word": tokens["opens_word"][is_mine],
+                "sentence_starts": before + np.flatnonzero(opens_sentence[is_mine]),
+                "document_starts": before + np.flatnonzero(opens_document[is_mine]),
+            }
+            for name, values in arrays.items():
+                self.files[text, side, name].write(values.astype(self.types[name]).tobytes())
+
+    def _tokens_in(self, text: int, side: str) -> int:
+        return self.files[text, side, "opens_word"].tell()
+
+    def _record(self) -> None:
+        for file, size in zip(self.files.values(), self.journal["sizes"], strict=True):
+            if file.tell() > size:
+                file.flush()
+                os.fsync(file.fileno())
+        self.journal["shards"] += 1
+        self.journal["sizes"] = [file.tell() for file in self.files.values()]
+        write_json(self.journal_file, self.journal)

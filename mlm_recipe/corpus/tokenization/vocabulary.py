@@ -1,0 +1,121 @@
+"""What each id of a tokenizer is: special or ordinary, and the text that it stands for."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from mlm_recipe.messages import RecipeError
+
+LETTER, DIGIT, SPACE, OTHER = range(4)
+_known_ids = WeakKeyDictionary[Any, tuple[int, np.ndarray]]()
+
+
+def special_ids(tokenizer: Any) -> list[int]:
+    added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    return sorted(added | set(tokenizer.all_special_ids))
+
+
+def ordinary_table(tokenizer: Any) -> np.ndarray:
+    """For each id, whether it is a real token: one that the vocabulary has and that is not special."""
+    table = np.zeros(id_count(tokenizer), dtype=bool)
+    table[_ids(tokenizer)] = True
+    table[special_ids(tokenizer)] = False
+    return table
+
+
+def text_table(tokenizer: Any) -> np.ndarray:
+    """The ids that text encodes to: the ordinary ones and the unknown one."""
+    is_text = ordinary_table(tokenizer)
+    if tokenizer.unk_token_id is not None:
+        is_text[tokenizer.unk_token_id] = True
+    return is_text
+
+
+def maskable_table(tokenizer: Any, never_mask: Sequence[str] | None) -> np.ndarray:
+    """`ordinary_table` without the named tokens, in each form: as spelt, alone, and after a space."""
+    table, vocabulary = ordinary_table(tokenizer), tokenizer.get_vocab() if never_mask else {}
+    for text in never_mask or ():
+        forms = [tokenizer.encode(form, add_special_tokens=False) for form in (text, f" {text}")]
+        found = [ids[0] for ids in forms if len(ids) == 1 and ids[0] != tokenizer.unk_token_id]
+        found += [vocabulary[text]] if text in vocabulary else []
+        if not found:
+            pieces = " ".join(tokenizer.convert_ids_to_tokens(forms[0])) or "nothing"
+            raise RecipeError(
+                f"never_mask takes single tokens, and '{text}' becomes {pieces}. Name its pieces, or add it "
+                "to the tokenizer."
+            )
+        table[found] = False
+    if not table.any():
+        raise RecipeError("never_mask names every token, which leaves nothing to learn. Shorten it.")
+    return table
+
+
+def id_count(tokenizer: Any) -> int:
+    """The rows that an embedding needs. More than `len(tokenizer)` where ids have gaps."""
+    return int(_ids(tokenizer).max()) + 1
+
+
+def _ids(tokenizer: Any) -> np.ndarray:
+    """Remembered until the tokenizer grows, since listing a large vocabulary takes a third of a second."""
+    if _known_ids.get(tokenizer, (None,))[0] != len(tokenizer):
+        _known_ids[tokenizer] = len(tokenizer), np.fromiter(tokenizer.get_vocab().values(), np.int64)
+    return _known_ids[tokenizer][1]
+
+
+class Spelling:
+    """`pieces[id]` is a token's UTF-8 bytes. Where WordPiece implies a space, one is written."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        from transformers.convert_slow_tokenizer import bytes_to_unicode  # slow, so only when it is needed
+
+        description = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
+        self.is_byte_level = "ByteLevel" in json.dumps(description.get("pre_tokenizer"))
+        self.prefix: str = description.get("model", {}).get("continuing_subword_prefix") or ""
+        self.is_special = np.zeros(id_count(tokenizer), dtype=bool)
+        self.is_special[special_ids(tokenizer)] = True
+        self.pieces = [b" "] * len(self.is_special)
+        added = tokenizer.get_added_vocab()
+        byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+        for token, index in tokenizer.get_vocab().items():
+            if self.is_special[index]:
+                continue
+            if token in added:
+                self.pieces[index] = f" {token.strip()}".encode()
+            elif self.is_byte_level:
+                self.pieces[index] = bytes(byte_of.get(character, 63) for character in token)
+            else:
+                self.pieces[index] = self._plain_bytes(token)
+        texts = [piece.decode(errors="replace") or " " for piece in self.pieces]
+        self.has_letter_or_digit = np.array([any(_kind(c) <= DIGIT for c in text) for text in texts])
+        self._starts_with_space = np.array([text[0] == " " for text in texts])
+        self._is_bare_space = np.array([text == " " for text in texts])
+        self._first, self._last = (np.array([_kind(text[at]) for text in texts]) for at in (0, -1))
+
+    def _plain_bytes(self, token: str) -> bytes:
+        if self.prefix:
+            return (token[len(self.prefix) :] if token.startswith(self.prefix) else f" {token}").encode()
+        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        return token.replace("▁", " ").encode()
+
+    def word_starts(self, ids: np.ndarray) -> np.ndarray:
+        """Which tokens open a word, for ids that come without the tokenizer's word ids."""
+        before = np.roll(ids, 1, axis=-1)
+        opens = self._starts_with_space[ids] | self.is_special[before]
+        if self.is_byte_level:  # its words also end where letters, digits and signs meet
+            opens |= (self._first[ids] != self._last[before]) & ~self._is_bare_space[before]
+        opens[..., 0] = True
+        return opens
+
+
+def _kind(character: str) -> int:
+    if character.isspace():
+        return SPACE
+    if character == "\ufffd":  # part of a character, which is nearly always a letter
+        return LETTER
+    return {"L": LETTER, "M": LETTER, "N": DIGIT}.get(unicodedata.category(character)[0], OTHER)
