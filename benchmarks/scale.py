@@ -28,7 +28,7 @@ STOCK = TIMED.format(
     work="training_sequences(Path(sys.argv[1]), AutoTokenizer.from_pretrained(sys.argv[2]))",
 )
 OURS = TIMED.format(
-    imports="from transformers import AutoTokenizer\nfrom mlm_recipe.config.loading import load_recipe\n"
+    imports="from transformers import AutoTokenizer\nfrom mlm_recipe.config.loader import load_recipe\n"
     "from mlm_recipe.corpus.request import CorpusRequest",
     work="CorpusRequest(load_recipe(**json.loads(sys.argv[1]))).prepare()",
 )

@@ -11,7 +11,7 @@ from transformers import BertTokenizer, DataCollatorForLanguageModeling, Trainer
 from benchmarks.harness import Bench, compared
 from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.run_data import RunData
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.recipe import SCHEMES
 from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer

@@ -14,9 +14,15 @@ _HOMES = {
     "RecipeError": "messages",
     "build_model": "models.builder",
     "create_optimizer": "optim.optimizers",
-    "evaluate": "api.scoring",
+    "compare": "api.comparisons",
+    "evaluate": "api.scores",
+    "fill_mask": "api.scores",
     "finetune": "api.tasks",
-    "train": "api.training",
+    "plan": "api.runs",
+    "prepare": "api.corpora",
+    "preview": "api.corpora",
+    "train": "api.runs",
+    "train_tokenizer": "api.corpora",
 }
 __all__ = list(_HOMES)
 

@@ -11,17 +11,17 @@ import textwrap
 import typing
 from collections.abc import Iterable
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from mlm_recipe import __version__
-from mlm_recipe.api.calling import borrowed_process
+from mlm_recipe.api.calls import borrowed_process
 from mlm_recipe.config import command_options as options
 from mlm_recipe.config.keys import KEY_TYPES, check_key
-from mlm_recipe.config.loading import bundled_recipes, load_recipe
+from mlm_recipe.config.loader import bundled_recipes
 from mlm_recipe.config.recipe import OPTIONS
-from mlm_recipe.config.run_mlm import TRANSLATED
 from mlm_recipe.config.task_options import FinetuneOptions, PredictOptions
-from mlm_recipe.config.trainer_keys import PASSED_ON
+from mlm_recipe.config.trainer_keys import PASSED_ON, TRANSLATED
 from mlm_recipe.config.values import without_none
 from mlm_recipe.messages import RecipeError, Stopped, describe_error, inert, suggestion
 
@@ -38,17 +38,17 @@ class Command(NamedTuple):
 RECIPE, MODEL = {"recipe": "?"}, {"model": None}
 COMMANDS = {
     "train": Command(
-        "Pretrain, evaluate and save. Run it again to resume.", {**RECIPE}, KEY_TYPES, options.TrainOptions
+        "Pretrain, evaluate and save. Run it again to resume.", RECIPE, KEY_TYPES, options.TrainOptions
     ),
     "plan": Command(
-        "Size a run for named hardware, without its text.", {**RECIPE}, KEY_TYPES, options.PlanOptions
+        "Size a run for named hardware, without its text.", RECIPE, KEY_TYPES, options.PlanOptions
     ),
-    "prepare": Command("Only tokenise the corpus, and say what it is like.", {**RECIPE}, KEY_TYPES),
-    "preview": Command("Show the first training sequences.", {**RECIPE}, KEY_TYPES, options.PreviewOptions),
-    "tokenizer": Command("Only train a tokenizer, and save it in output_dir.", {**RECIPE}, KEY_TYPES),
+    "prepare": Command("Only tokenise the corpus, and say what it is like.", RECIPE, KEY_TYPES),
+    "preview": Command("Show the first training sequences.", RECIPE, KEY_TYPES, options.PreviewOptions),
+    "tokenizer": Command("Only train a tokenizer, and save it in output_dir.", RECIPE, KEY_TYPES),
     "evaluate": Command(
         "Score a masked LM on held-out text and minimal pairs.",
-        {**MODEL},
+        MODEL,
         (*options.TEXT_KEYS, *options.SCORING_KEYS),
         options.EvaluateOptions,
     ),
@@ -56,9 +56,9 @@ COMMANDS = {
         "Show a model's guesses for [MASK].", {**MODEL, "text": None}, (), options.FillMaskOptions
     ),
     "finetune": Command(
-        "Fit an encoder to a labelled task, score it and save it.", {**MODEL}, (), FinetuneOptions
+        "Fit an encoder to a labelled task, score it and save it.", MODEL, (), FinetuneOptions
     ),
-    "predict": Command("Label files with a task model, one JSON line a text.", {**MODEL}, (), PredictOptions),
+    "predict": Command("Label files with a task model, one JSON line a text.", MODEL, (), PredictOptions),
     "compare": Command(
         "Train variants on equal budgets.", {"recipes": "*"}, KEY_TYPES, options.CompareOptions
     ),
@@ -67,6 +67,8 @@ COMMANDS = {
     ),
     "push": Command("Upload a model to the Hub.", {**MODEL, "repo_id": None}, (), options.PushOptions),
 }
+MODULES = dict.fromkeys(("train", "plan", "compare", "evaluate", "fill-mask"), "runs")
+MODULES |= dict.fromkeys(("prepare", "preview", "tokenizer"), "corpora")
 RECIPE_HELP = f"A YAML file, or one of: {', '.join(bundled_recipes())}. A flag beats the file."
 POSITIONAL_HELP = {
     "recipe": RECIPE_HELP,
@@ -83,11 +85,6 @@ class Parser(argparse.ArgumentParser):
         raise RecipeError(f"{message}. See '{self.prog} --help'.")
 
 
-class HelpFormatter(argparse.RawDescriptionHelpFormatter):
-    def __init__(self, prog: str) -> None:
-        super().__init__(prog, max_help_position=36)
-
-
 def _own_fields(command: Command) -> dict[str, Any]:
     return {field.name: field for field in dataclasses.fields(command.options)} if command.options else {}
 
@@ -97,19 +94,18 @@ def build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     passed_on = f"These TrainingArguments are also passed on: {', '.join(PASSED_ON)}."
+    epilog = textwrap.fill(passed_on, shutil.get_terminal_size().columns - 2)
+    forms = {None: "{}", "?": "[{}]", "*": "[{} ...]", "+": "{} ..."}
     for name, command in COMMANDS.items():
-        forms = {None: "{}", "?": "[{}]", "*": "[{} ...]", "+": "{} ..."}
         usage = " ".join(forms[number].format(word.upper()) for word, number in command.positionals.items())
         own = commands.add_parser(
             name,
             help=command.purpose,
             description=command.purpose,
-            epilog=textwrap.fill(passed_on, shutil.get_terminal_size().columns - 2)
-            if command.keys is KEY_TYPES
-            else None,
+            epilog=epilog if command.keys is KEY_TYPES else None,
             usage=f"%(prog)s {usage} [--KEY VALUE ...]",
             prog=f"mlm-recipe {name}",
-            formatter_class=HelpFormatter,
+            formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=36),
             allow_abbrev=False,
         )
         for word, number in command.positionals.items():
@@ -131,11 +127,8 @@ def _add_flags(command: argparse.ArgumentParser, types: dict[str, Any], fields: 
         if origin is bool:
             settings = {"metavar": "BOOL", "nargs": "?", "const": "true"}
         if origin is list:
-            settings = {
-                "metavar": "PATH" if key.endswith("files") else "TEXT",
-                "nargs": "+",
-                "action": "extend",
-            }
+            metavar = "PATH" if key.endswith("files") else "TEXT"
+            settings = {"metavar": metavar, "nargs": "+", "action": "extend"}
         text = argparse.SUPPRESS
         if spec := fields.get(key):
             if spec.metadata["section"] and len(types) >= len(fields):
@@ -175,12 +168,9 @@ def run(words: list[str]) -> None:
         arguments["options"], given = options.split_options(name, command.options, given, given.keys())
     if command.keys:
         arguments["keys"] = given
-    # Loaded before the command's imports, so that a mistake need not wait for torch.
-    if name in ("prepare", "preview", "tokenizer"):
-        folder = "tokenizer" if name == "tokenizer" else None
-        arguments["recipe"] = load_recipe(arguments["recipe"], folder, **arguments.pop("keys"))
     function = name.replace("-", "_")
-    lines = getattr(importlib.import_module(f"mlm_recipe.commands.{function}"), function)(**arguments)
+    module = importlib.import_module(f"mlm_recipe.commands.{MODULES.get(name, function)}")
+    lines = getattr(module, function)(**arguments)
     output = sys.stdout
     with redirect_stdout(sys.stderr):  # what a library prints must not get into the JSON
         for line in lines:

@@ -13,31 +13,33 @@ import yaml
 from mlm_recipe.files import damaged, digest, read_json
 from mlm_recipe.messages import RecipeError
 
+Keys = dict[str, Any]
+
 RECIPE_VERSION, RUN_VERSION, CHECKPOINT_VERSION, CORPUS_VERSION, TASK_VERSION = 2, 2, 1, 1, 1
 FINDINGS_VERSION, COMPARISON_VERSION = 1, 1
 # In a prepared corpus's name: how text is held out, sentences are found and a tokenizer is sized.
 PREPARING_VERSION = 2
 
 # What a version 1 recipe meant by leaving a key out.
-FIRST_DEFAULTS = {"max_seq_length": 128, "copy_share": 0.0, "contrast_share": 0.0, "epoch_limit": 0.0}
-FIRST_NEW_MODEL = {
+FIRST_DEFAULTS: Keys = {"max_seq_length": 128, "copy_share": 0.0, "contrast_share": 0.0, "epoch_limit": 0.0}
+FIRST_NEW_MODEL: Keys = {
     "attention_init": "neighbours",
     "embedding_init": "counts",
     "start_at_sentences": False,
     "ready_for_finetuning": False,
     "weight_decay": 0.05,
 }
-FIRST_TRAINED_MODEL = {"softmax_candidates": 0, "mined_words": 0}
+FIRST_TRAINED_MODEL: Keys = {"softmax_candidates": 0, "mined_words": 0}
 FIRST_TOKENIZER = {"tokenizer_type": "bpe", "lowercase": False}
 FIRST_MODERNBERT = {"norm_eps": 1e-5, "mlp_dropout": 0.0}
 
-# What the first release did not record.
+# What earlier releases did not record.
 LATER_RUN_KEYS = {"start_at_sentences": False, "ready_for_finetuning": False}
-LATER_STATISTICS = {"first_document": "", "stretch": None, "doubts": []}
+LATER_STATISTICS: Keys = {"first_document": "", "stretch": None, "doubts": []}
 LATER_STATISTICS |= {"dropped_share": 0.0, "stripped_share": 0.0}
 
 
-def recipe_keys(keys: dict[str, Any]) -> dict[str, Any]:
+def recipe_keys(keys: Keys) -> Keys:
     """With the keys that its version implied. Today's planner chooses those that are still open."""
     if (version := keys.get("recipe_version", RECIPE_VERSION)) > RECIPE_VERSION:
         raise RecipeError(
@@ -47,7 +49,7 @@ def recipe_keys(keys: dict[str, Any]) -> dict[str, Any]:
     return (_from_first_recipe(keys) if version == 1 else keys) | {"recipe_version": RECIPE_VERSION}
 
 
-def _from_first_recipe(keys: dict[str, Any], has_tokenizer_name: bool = False) -> dict[str, Any]:
+def _from_first_recipe(keys: Keys, has_tokenizer_name: bool = False) -> Keys:
     origin = keys.get("model_name_or_path")
     implied = FIRST_DEFAULTS | (FIRST_TRAINED_MODEL if origin else FIRST_NEW_MODEL)
     if origin and keys.get("objective", "mlm") == "mlm":
@@ -61,7 +63,7 @@ def _from_first_recipe(keys: dict[str, Any], has_tokenizer_name: bool = False) -
     return keys
 
 
-def begun_with(run: Path) -> dict[str, Any]:
+def begun_with(run: Path) -> Keys:
     """The keys under which a recipe means what it did when the run in that folder began."""
     with suppress(OSError, RecipeError):  # whoever takes the folder up says what is wrong with it
         if (record := run_record(run)) and record["recipe_version"] < RECIPE_VERSION:
@@ -69,7 +71,7 @@ def begun_with(run: Path) -> dict[str, Any]:
     return {}
 
 
-def run_record(run: Path) -> dict[str, Any] | None:
+def run_record(run: Path) -> Keys | None:
     """None if the folder's `run.json` is some other program's."""
     stored = read_json(path := run / "run.json")
     if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
@@ -84,7 +86,7 @@ def run_record(run: Path) -> dict[str, Any] | None:
     return stored
 
 
-def _from_first_run(run: Path, stored: dict[str, Any]) -> dict[str, Any]:
+def _from_first_run(run: Path, stored: Keys) -> Keys:
     version = stored["chosen"].get("recipe_version", 1)
     fingerprint = {part: each for part, each in stored["corpus"].items() if not part.startswith("starting")}
     record = stored | {
@@ -106,14 +108,14 @@ def _from_first_run(run: Path, stored: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-def _run_recipe(run: Path) -> dict[str, Any]:
+def _run_recipe(run: Path) -> Keys:
     with suppress(OSError, RecursionError, yaml.YAMLError):
         if isinstance(recipe := yaml.safe_load((run / "recipe.yaml").read_bytes()), dict):
             return recipe
     return {}  # a run that goes on writes it anew
 
 
-def checkpoint_manifest(path: Path) -> dict[str, Any] | None:
+def checkpoint_manifest(path: Path) -> Keys | None:
     """None if it cannot be read."""
     try:
         stored = json.loads(path.read_bytes())
@@ -137,7 +139,7 @@ def first_tokenizer_settings(settings: tuple[Any, ...]) -> tuple[Any, ...]:
     return settings[:3]
 
 
-def corpus_statistics(path: Path) -> dict[str, Any]:
+def corpus_statistics(path: Path) -> Keys:
     stored = read_json(path)
     texts = [LATER_STATISTICS | {"whole_documents": text["documents"]} | text for text in stored["texts"]]
     return dict(stored, texts=texts)
@@ -158,7 +160,7 @@ def is_first_corpus_whole(folder: Path, id_type: str) -> bool:
     return True
 
 
-def task_results(stored: Any, path: Path) -> dict[str, Any]:
+def task_results(stored: Any, path: Path) -> Keys:
     """`stored` is a task model's parsed `task_results.json`, and `path` that file."""
     if not isinstance(stored, dict) or not isinstance(version := stored.get("format_version", 1), int):
         raise damaged(path)

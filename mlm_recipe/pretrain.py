@@ -15,7 +15,7 @@ from mlm_recipe.planning.batches import BatchSchedule
 from mlm_recipe.planning.plan import Plan
 from mlm_recipe.planning.regularisation import advise_on_text
 from mlm_recipe.publishing.results import publish
-from mlm_recipe.publishing.tracking import Tracking, check_trackers
+from mlm_recipe.publishing.trackers import Tracking, check_trackers
 from mlm_recipe.run_folder import RunFolder
 from mlm_recipe.training.callbacks.best import check_best_metric
 from mlm_recipe.training.devices import peak_bytes

@@ -11,30 +11,17 @@ from typing import Any, Protocol, Self
 from filelock import FileLock, Timeout
 
 from mlm_recipe import migrate
-from mlm_recipe.config.loading import dump_recipe
+from mlm_recipe.config.loader import dump_recipe
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.own_scheme import absolute_scheme, scheme_identity
-from mlm_recipe.config.recipe import (
-    BUDGET_KEYS,
-    OPTIONS,
-    PACKAGE_PREFIX,
-    RECIPE_FILE,
-    RUN_FILE,
-    Recipe,
-)
+from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, PACKAGE_PREFIX, RECIPE_FILE, RUN_FILE, Recipe
 from mlm_recipe.files import check_writable, read_json, user_path, write_json, write_text
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.run_outputs import METRICS_FILE, RESULTS_FILE, checkpoints_in, keep_finished, lost_output
 
 FILE_KEYS = ("train_files", "eval_files", "general_files", "tasks")
-FOLDER_KEYS = (
-    "dataset_name",
-    "tokenizer_name",
-    "model_name_or_path",
-    "generator_name_or_path",
-    "new_words_file",
-    "resume_from_checkpoint",
-)
+MODEL_KEYS = ("model_name_or_path", "generator_name_or_path", "resume_from_checkpoint")
+FOLDER_KEYS = (*MODEL_KEYS, "dataset_name", "tokenizer_name", "new_words_file")
 STREAMED_TEXT = "streamed text"
 ADVICE = "Choose another --output_dir, or delete the folder."
 
@@ -79,14 +66,9 @@ def _model_identity(name: str) -> str:
 
 
 class CorpusIdentity(Protocol):
-    @property
-    def text_fingerprint(self) -> dict[str, str]: ...
-
-    @property
-    def fingerprint(self) -> dict[str, str]: ...
-
-    @property
-    def tokenizer_origin(self) -> str: ...
+    text_fingerprint: dict[str, str]
+    fingerprint: dict[str, str]
+    tokenizer_origin: str
 
     @property
     def tokenizer_digests(self) -> set[str]: ...

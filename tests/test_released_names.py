@@ -7,9 +7,9 @@ import typing
 import mlm_recipe
 from mlm_recipe.cli import COMMANDS
 from mlm_recipe.config.keys import KEY_TYPES
-from mlm_recipe.config.loading import bundled_recipes
+from mlm_recipe.config.loader import bundled_recipes
 from mlm_recipe.config.recipe import SCHEMES
-from mlm_recipe.config.run_mlm import TRANSLATED
+from mlm_recipe.config.trainer_keys import TRANSLATED
 from mlm_recipe.config.values import without_none
 from tests.helpers import ROOT
 

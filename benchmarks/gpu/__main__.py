@@ -14,7 +14,7 @@ os.environ |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "HF_HUB_OFFLINE": "1"}
 from benchmarks.gpu import measures
 from benchmarks.gpu.jobs import Job, Results, run_together
 from benchmarks.gpu.measures import Setting
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.files import write_text
 from mlm_recipe.training.devices import device_type
 

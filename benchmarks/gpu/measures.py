@@ -26,7 +26,7 @@ from transformers import (
 
 from benchmarks.gpu.text import source_corpus, train_on
 from mlm_recipe import build_model
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.recipe import FAST_PATHS
 from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.corpus.store import TokenStore

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus import statistics
 from mlm_recipe.corpus.prepared import Corpus, Text
@@ -52,7 +52,7 @@ def corpus_of(texts: Sequence[str], held_out: Sequence[str], tokenizer: Any) -> 
     train, apart = stores
     stats = statistics.measure(train, apart, tokenizer.unk_token_id) | {"is_sample": False, "notes": []}
     stats |= {"is_deduplicated": False, "duplicate_documents": 0, "documents_also_held_out": 0}
-    stats |= {"doubts": [], "dropped_share": 0.0}
+    stats |= {"doubts": [], "dropped_share": 0.0, "stripped_share": 0.0}
     text = Text("", 1.0, None, train, apart, statistics.count_tokens(train, len(tokenizer)), stats)
     return Corpus(Path(), tokenizer, [text], stats | {"token_digest": "given", "texts": [stats]})
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlm_recipe.api.calling import borrowed_process, model_name
+from mlm_recipe.api.calls import borrowed_process, model_name
 from mlm_recipe.config.command_options import split_options
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.config.task_options import FinetuneOptions

@@ -1,1 +1,1 @@
-"""One function per command, joining the stages."""
+"""Each command calls one public function, and yields the lines to print."""

@@ -1,4 +1,6 @@
-"""Keeps corpus text from acting on the terminal."""
+"""Lays out tables, and keeps corpus text from acting on the terminal."""
+
+UNWRAPPED = 10**6  # columns
 
 
 def printable(text: str) -> str:
@@ -8,8 +10,13 @@ def printable(text: str) -> str:
 
 def aligned(rows: list[list[str]]) -> list[str]:
     """A table whose first column is to the left and the rest to the right."""
-    cells = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells
-    ]
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = [Column(justify="right" if number else "left") for number in range(len(rows[0]))]
+    table = Table.grid(*columns, padding=(0, 2))
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    lines = Console(width=UNWRAPPED).render_lines(table, pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]

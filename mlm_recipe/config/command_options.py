@@ -14,14 +14,8 @@ TEXT_KEYS = (
     *("validation_split_percentage", "cache_dir", "max_seq_length", "max_eval_samples"),
 )
 SCORING_KEYS = (
-    *(
-        "pair_task",
-        "never_mask",
-        "eval_mlm_probability",
-        "eval_mask_replace_prob",
-        "eval_random_replace_prob",
-    ),
-    *("tokenizer_name", "per_device_eval_batch_size", "precision", "use_cpu"),
+    *("pair_task", "never_mask", "tokenizer_name", "per_device_eval_batch_size", "precision", "use_cpu"),
+    *("eval_mlm_probability", "eval_mask_replace_prob", "eval_random_replace_prob"),
 )
 
 

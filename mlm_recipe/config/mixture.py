@@ -28,20 +28,15 @@ def corpus_recipes(recipe: Recipe, needs_training_text: bool = True) -> list[Ent
         )
     if recipe.general_files:
         only_scored: dict[str, Any] = dict.fromkeys((*SOURCE_KEYS, "text_column", "language"))
-        only_scored |= {
-            "eval_files": recipe.general_files,
-            "file_format": "auto",
-            "document_separator": "auto",
-        }
+        only_scored |= dict.fromkeys(("file_format", "document_separator"), "auto")
+        only_scored["eval_files"] = recipe.general_files
         entries.append(Entry(GENERAL, 0.0, recipe.replace(**only_scored)))
     return entries
 
 
 def _entry(name: str, keys: dict[str, Any], recipe: Recipe) -> Entry:
-    weight, own = (
-        keys.get("weight"),
-        recipe.replace(corpora={}, **{k: keys[k] for k in keys.keys() - {"weight"}}),
-    )
+    weight = keys.get("weight")
+    own = recipe.replace(corpora={}, **{key: value for key, value in keys.items() if key != "weight"})
     try:
         check_text(own)
     except RecipeError as error:

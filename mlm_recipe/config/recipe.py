@@ -1,6 +1,7 @@
 """Every recipe key, with its type, default, range and help. `None` means unset, or chosen for you."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -46,7 +47,7 @@ def option(
     below: float | None = None,
     experiment: bool = True,
 ) -> Any:
-    """A key. `section` opens a group of the help. A run may resume with other non-`experiment` keys."""
+    """A key. `section` opens a group of the help."""
     given = {"ge": least, "gt": above, "le": most, "lt": below}
     bounds = {name: bound for name, bound in given.items() if bound is not None}
     metadata = {"help": help, "section": section, "bounds": bounds, "experiment": experiment}
@@ -55,29 +56,31 @@ def option(
     return field(default=default, metadata=metadata)
 
 
+# A key that a run may resume with another value of.
+setting = functools.partial(option, experiment=False)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """One experiment. Build it with `load_recipe`, which checks it."""
 
-    # A run is compared with its corpus by content, so the keys that only locate text are not `experiment`.
-    train_files: list[str] | None = option(
-        None, "Files, folders or globs, in any of the known formats.", section="Text", experiment=False
+    # A run is compared with its corpus by content, so the keys that only locate text are settings.
+    train_files: list[str] | None = setting(
+        None, "Files, folders or globs, in any of the known formats.", section="Text"
     )
-    eval_files: list[str] | None = option(
-        None, "Held-out text. Without it, some training documents are held out.", experiment=False
+    eval_files: list[str] | None = setting(
+        None, "Held-out text. Without it, some training documents are held out."
     )
-    dataset_name: str | None = option(None, "A Hub data set, in place of train_files.", experiment=False)
+    dataset_name: str | None = setting(None, "A Hub data set, in place of train_files.")
     dataset_config_name: str | None = option(None, "The data set's configuration.")
-    dataset_revision: str | None = option(None, "Its branch, tag or commit.", experiment=False)
+    dataset_revision: str | None = setting(None, "Its branch, tag or commit.")
     train_split: str | None = option(None, "Its split to train on, or a slice such as 'train[:10%]'.")
     eval_split: str | None = option(None, "Its split or slice to hold out. Any validation split if unset.")
-    corpora: dict[str, Any] = option(
-        {},
-        "Several corpora to mix, such as '{law: {train_files: law/, weight: 3}, web: ...}'.",
-        experiment=False,
+    corpora: dict[str, Any] = setting(
+        {}, "Several corpora to mix, such as '{law: {train_files: law/, weight: 3}, web: ...}'."
     )
-    general_files: list[str] | None = option(
-        None, "Other text that is only scored, to show what the model forgets.", experiment=False
+    general_files: list[str] | None = setting(
+        None, "Other text that is only scored, to show what the model forgets."
     )
     file_format: Literal[
         "auto", "text", "json", "csv", "parquet", "arrow", "fasta", "wikiextractor", "conll"
@@ -87,12 +90,12 @@ class Recipe:
         "auto", "What ends a document in a text file."
     )
     encoding: str | None = option(None, "Encoding of files with no byte-order mark. UTF-8 if unset.")
-    skip_bad_records: bool = option(False, "Skip and count records that cannot be read.", experiment=False)
+    skip_bad_records: bool = setting(False, "Skip and count records that cannot be read.")
     language: str | None = option(None, "A code such as de, for finding sentences. By script if unset.")
     deduplicate: bool = option(False, "Keep only the first of equal documents.")
     streaming: bool = option(False, "Tokenise while training, for text that is too large to prepare.")
-    preprocessing_num_workers: int | None = option(
-        None, "Processes that tokenise. One for each core if unset.", least=1, experiment=False
+    preprocessing_num_workers: int | None = setting(
+        None, "Processes that tokenise. One for each core if unset.", least=1
     )
     validation_split_percentage: float = option(
         5.0, "Percentage of documents to hold out.", least=0, below=100
@@ -111,15 +114,12 @@ class Recipe:
     start_at_sentences: bool = option(
         True, "Start packed training sequences where a sentence does. Not for clm, nsp or sop."
     )
-    cache_dir: str | None = option(
-        None, "Where prepared corpora are kept. ~/.cache/mlm-recipe if unset.", experiment=False
-    )
+    cache_dir: str | None = setting(None, "Where prepared corpora are kept. ~/.cache/mlm-recipe if unset.")
 
-    tokenizer_name: str | None = option(
+    tokenizer_name: str | None = setting(
         None,
         "A Hub name or folder. Without it or a trained model, a tokenizer is trained.",
         section="Tokenizer",
-        experiment=False,
     )
     tokenizer_type: Literal["wordpiece", "bpe", "unigram", "character"] | None = option(
         None, "The kind to train, also for a trained model. If unset, wordpiece, or character for DNA."
@@ -135,7 +135,7 @@ class Recipe:
         "Lower-case the text. If unset, true for a new model's new tokenizer, but not the character kind.",
     )
     new_words: list[str] | None = option(None, "Words to give tokens of their own.")
-    new_words_file: str | None = option(None, "A file of such words, one a line.", experiment=False)
+    new_words_file: str | None = setting(None, "A file of such words, one a line.")
     mined_words: int | None = option(
         0, "Add this many of the words that the tokenizer cuts up most. Chosen for a trained model.", least=0
     )
@@ -150,8 +150,8 @@ class Recipe:
         {}, "Config fields, such as '{hidden_size: 256}'. Sizes left out are chosen from the budget."
     )
     config_name: str | None = option(None, "A Hub name, folder or file whose config to start from.")
-    model_name_or_path: str | None = option(
-        None, "A Hub name or folder of a trained model to continue from.", experiment=False
+    model_name_or_path: str | None = setting(
+        None, "A Hub name or folder of a trained model to continue from."
     )
     attention_init: Literal["matching", "neighbours", "stock"] = option(
         "matching", "Heads start by looking at nearby tokens and, with matching, some at equal tokens."
@@ -163,8 +163,8 @@ class Recipe:
         None,
         "Save the final model with dropout and small embeddings. If unset, unless you give dropout or tying.",
     )
-    attn_implementation: Literal["auto", "eager", "sdpa", "flex_attention"] = option(
-        "auto", "How attention is computed.", experiment=False
+    attn_implementation: Literal["auto", "eager", "sdpa", "flex_attention"] = setting(
+        "auto", "How attention is computed."
     )
 
     objective: Literal["mlm", "rtd", "clm"] = option(
@@ -222,9 +222,7 @@ class Recipe:
         "Train against a step's targets and this many drawn tokens, or with 0 all tokens. Chosen if unset.",
         least=0,
     )
-    generator_name_or_path: str | None = option(
-        None, "For rtd from a trained model, its trained generator.", experiment=False
-    )
+    generator_name_or_path: str | None = setting(None, "For rtd from a trained model, its trained generator.")
     generator_size: float = option(0.25, "For rtd, the generator's width beside the model's.", above=0)
     generator_config: dict[str, Any] = option({}, "For rtd, fields of the generator's ELECTRA config.")
     rtd_loss_weight: float = option(50.0, "For rtd, the weight of the discriminator's loss.", above=0)
@@ -264,24 +262,20 @@ class Recipe:
     batch_growth_steps: int | None = option(
         None, "Steps over which it doubles up to global_batch_size. 0 turns growth off.", least=0
     )
-    per_device_train_batch_size: int | None = option(
-        None,
-        "Most sequences in a micro-batch. Found by trial if unset.",
-        least=1,
-        most=2**22,
-        experiment=False,
+    per_device_train_batch_size: int | None = setting(
+        None, "Most sequences in a micro-batch. Found by trial if unset.", least=1, most=2**22
     )
-    max_micro_batch_size: int | None = option(
-        None, "A cap on that, for memory. Unlike it, this never sets the batch.", least=1, experiment=False
+    max_micro_batch_size: int | None = setting(
+        None, "A cap on that, for memory. Unlike it, this never sets the batch.", least=1
     )
-    gradient_accumulation_steps: int | None = option(
-        None, "Micro-batches in a step. Derived if unset.", least=1, most=2**22, experiment=False
+    gradient_accumulation_steps: int | None = setting(
+        None, "Micro-batches in a step. Derived if unset.", least=1, most=2**22
     )
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
-        "auto", "auto follows a launcher that names one, or else takes what is fast here.", experiment=False
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "auto follows a launcher that names one, or else takes what is fast here."
     )
-    skip_fast_paths: list[str] | None = option(
-        None, f"Speed-ups to do without, from: {', '.join(FAST_PATHS)}.", experiment=False
+    skip_fast_paths: list[str] | None = setting(
+        None, f"Speed-ups to do without, from: {', '.join(FAST_PATHS)}."
     )
 
     optim: str = option(
@@ -313,74 +307,55 @@ class Recipe:
     adam_epsilon: float = option(1e-8, "Added to the update's denominator.", above=0)
     max_grad_norm: float = option(1.0, "Gradient clipping. 0 turns it off.", least=0)
 
-    output_dir: str | None = option(
-        None, "The run's folder. runs/RECIPE if unset.", section="Run", experiment=False
-    )
+    output_dir: str | None = setting(None, "The run's folder. runs/RECIPE if unset.", section="Run")
     seed: int = option(42, "Seeds the weights, dropout, sequence order and masks.", least=0, below=2**32)
     data_seed: int | None = option(
         None, "Seeds the sequence order and masks apart from seed.", least=0, below=2**32
     )
-    logging_strategy: Interval = option("steps", "When to log. The last step always is.", experiment=False)
-    logging_steps: float = option(
-        50, "Steps between logs or, below 1, a share of the budget.", above=0, experiment=False
+    logging_strategy: Interval = setting("steps", "When to log. The last step always is.")
+    logging_steps: float = setting(50, "Steps between logs or, below 1, a share of the budget.", above=0)
+    eval_strategy: Interval = setting("steps", "When to evaluate. The end always is.")
+    eval_steps: float | None = setting(
+        None, "Steps or share between evaluations. If unset, as often as is cheap.", above=0
     )
-    eval_strategy: Interval = option("steps", "When to evaluate. The end always is.", experiment=False)
-    eval_steps: float | None = option(
-        None, "Steps or share between evaluations. If unset, as often as is cheap.", above=0, experiment=False
+    per_device_eval_batch_size: int | None = setting(None, "Held-out sequences in a micro-batch.", least=1)
+    save_strategy: Interval = setting("steps", "When to save a checkpoint; no saves only when told to stop.")
+    save_steps: float | None = setting(
+        None, "Steps or share between checkpoints, beside save_seconds.", above=0
     )
-    per_device_eval_batch_size: int | None = option(
-        None, "Held-out sequences in a micro-batch.", least=1, experiment=False
+    save_seconds: float = setting(300.0, "Most seconds between checkpoints.", above=0)
+    save_total_limit: int | None = setting(2, "Checkpoints to keep; null keeps all.", least=1)
+    tasks: list[str] | None = setting(
+        None, "Labelled files, or folders with train and dev files, to score at each evaluation."
     )
-    save_strategy: Interval = option(
-        "steps", "When to save a checkpoint; no saves only when told to stop.", experiment=False
+    load_best_model_at_end: bool = setting(
+        False, "Keep the checkpoint of the best evaluation, and export that."
     )
-    save_steps: float | None = option(
-        None, "Steps or share between checkpoints, beside save_seconds.", above=0, experiment=False
+    metric_for_best_model: str | None = setting(
+        None, "What makes it best. If unset, eval_tasks where there are tasks, else eval_loss."
     )
-    save_seconds: float = option(300.0, "Most seconds between checkpoints.", above=0, experiment=False)
-    save_total_limit: int | None = option(
-        2, "Checkpoints to keep; null keeps all.", least=1, experiment=False
+    greater_is_better: bool | None = setting(None, "If unset, unless it is a loss.")
+    resume_from_checkpoint: str | None = setting(
+        None, "Another run's checkpoint to branch from. Its recipe fills the keys left out."
     )
-    tasks: list[str] | None = option(
-        None,
-        "Labelled files, or folders with train and dev files, to score at each evaluation.",
-        experiment=False,
+    report_to: list[str] | None = setting(
+        None, "Trackers to log to: wandb, tensorboard or none.", section="Sharing"
     )
-    load_best_model_at_end: bool = option(
-        False, "Keep the checkpoint of the best evaluation, and export that.", experiment=False
-    )
-    metric_for_best_model: str | None = option(
-        None,
-        "What makes it best. If unset, eval_tasks where there are tasks, else eval_loss.",
-        experiment=False,
-    )
-    greater_is_better: bool | None = option(None, "If unset, unless it is a loss.", experiment=False)
-    resume_from_checkpoint: str | None = option(
-        None, "Another run's checkpoint to branch from. Its recipe fills the keys left out.", experiment=False
-    )
-    report_to: list[str] | None = option(
-        None, "Trackers to log to: wandb, tensorboard or none.", section="Sharing", experiment=False
-    )
-    project: str | None = option(None, "The Weights & Biases project. mlm-recipe if unset.", experiment=False)
-    license: str | None = option(None, "Such as apache-2.0, for the model card.", experiment=False)
-    push_to_hub: bool = option(False, "Upload the finished model.", experiment=False)
-    hub_model_id: str | None = option(
-        None, "Its repository. The name of output_dir if unset.", experiment=False
-    )
-    hub_private_repo: bool = option(True, "Whether only you can see it.", experiment=False)
-    recipe_version: int = option(
+    project: str | None = setting(None, "The Weights & Biases project. mlm-recipe if unset.")
+    license: str | None = setting(None, "Such as apache-2.0, for the model card.")
+    push_to_hub: bool = setting(False, "Upload the finished model.")
+    hub_model_id: str | None = setting(None, "Its repository. The name of output_dir if unset.")
+    hub_private_repo: bool = setting(True, "Whether only you can see it.")
+    recipe_version: int = setting(
         RECIPE_VERSION,
         "The format of a stored recipe. 1 fills the keys left out with the first release's defaults.",
         least=1,
-        experiment=False,
     )
 
     # The `TrainingArguments` fields in `trainer_keys.PASSED_ON` that the user set.
     trainer_options: dict[str, Any] = field(default_factory=dict)
     has_open_length: bool = field(default=False, compare=False)  # `max_seq_length` was not given
-    parent_records: Path | None = field(
-        default=None, compare=False
-    )  # the folder with a branch's parent recipe
+    parent_records: Path | None = field(default=None, compare=False)  # holds a branch's parent recipe
 
     def replace(self, **changes: Any) -> "Recipe":
         return dataclasses.replace(self, **changes)

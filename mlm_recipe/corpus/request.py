@@ -14,8 +14,8 @@ from zipfile import BadZipFile
 from filelock import FileLock
 
 from mlm_recipe import migrate
-from mlm_recipe.config.branching import PARENT_FOLDER
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.branches import PARENT_FOLDER
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.recipe import RECIPE_FILE, RUN_FILE, Recipe
 from mlm_recipe.corpus.builder import SCRATCH_FOLDER, CorpusBuilder

@@ -25,11 +25,11 @@ class Processes:
 
     rank, size = 0, 1
 
-    def each(self, work: Callable[[], Result]) -> Result:
-        return work()
+    def each(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        return work(*arguments)
 
-    def first(self, work: Callable[[], Result]) -> Result:
-        return work()
+    def first(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        return work(*arguments)
 
     def gather(self, value: Result) -> list[Result]:
         return [value]

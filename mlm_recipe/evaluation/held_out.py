@@ -11,7 +11,7 @@ from tqdm import tqdm
 from mlm_recipe.collation.sampler import held_out_streams
 from mlm_recipe.collation.template import Template
 from mlm_recipe.config.command_options import TEXT_KEYS, EvaluateOptions
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.mixture import Entry
 from mlm_recipe.config.recipe import RECIPE_FILE
 from mlm_recipe.corpus.prepared import Corpus, is_intact, read_texts

@@ -11,7 +11,7 @@ import torch
 from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.masking import UNSCORED
 from mlm_recipe.collation.sampler import ShuffledStream
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.corpus.tokenization.encoder import DocumentEncoder
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
 from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlm_recipe.config.keys import KEY_TYPES, check_key
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
 from mlm_recipe.config.values import coerce
 from mlm_recipe.messages import RecipeError

@@ -14,7 +14,7 @@ from mlm_recipe.models.saving import export, ready_for_finetuning
 from mlm_recipe.publishing.card import render_card, replace_card
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import REPORT_FILE, render_report
-from mlm_recipe.publishing.tracking import Tracking
+from mlm_recipe.publishing.trackers import Tracking
 from mlm_recipe.run_folder import RunFolder
 from mlm_recipe.run_outputs import FINDINGS_FILE
 from mlm_recipe.training.run import Run

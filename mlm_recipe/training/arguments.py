@@ -56,9 +56,8 @@ def check_trainer_options(recipe: Recipe, device: str, precision: str) -> None:
 
 def _arguments(recipe: Recipe, device: str, precision: str, **planned: Any) -> TrainingArguments:
     options = {key: getattr(recipe, key) or 0 for key in SAME_NAME} | recipe.trainer_options | planned
-    options = {
-        key: value for key, value in options.items() if not key.startswith("torch_compile")
-    }  # see tuning.py
+    # We compile the layers ourselves, where the Trainer would compile the whole model.
+    options = {key: value for key, value in options.items() if not key.startswith("torch_compile")}
     if recipe.optim not in OWN_OPTIMIZERS:
         options["optim"] = recipe.optim
     if device == "cuda" and precision != "fp32" and devices.has_fast_bf16(device):

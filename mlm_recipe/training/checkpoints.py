@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlm_recipe.config.branching import PARENT_FOLDER
+from mlm_recipe.config.branches import PARENT_FOLDER
 from mlm_recipe.config.recipe import RECIPE_FILE, RUN_FILE, Recipe
 from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.files import (

@@ -15,7 +15,7 @@ from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
 from mlm_recipe.messages import RecipeError, count, log
 from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.planning.plan import Plan
-from mlm_recipe.training import devices, sharding
+from mlm_recipe.training import devices, fsdp
 from mlm_recipe.training.distributed import ProcessGroup
 from mlm_recipe.training.fast_paths import SHORTEST, take_fast_paths, usual_paths
 from mlm_recipe.training.process_settings import step_settings
@@ -73,7 +73,7 @@ def _fitted_plan(
         while size and not trial.fits(size):
             size = int(SHRINKING * size)
     size = min(group.gather(size))
-    if not size and not sharding.is_requested():  # the trial has the whole model, and FSDP will not
+    if not size and not fsdp.is_requested():  # the trial has the whole model, and FSDP will not
         raise group.shared_error(_refusal(1, recipe))
     if is_stated and size < plan.micro_batch_size:
         _warn(size or 1)
@@ -89,9 +89,7 @@ class Trial:
         self.weight_bytes = sum(weight.nbytes for weight in model.parameters())
 
     def fits(self, size: int) -> bool:
-        reserved = (
-            LATER_COPIES * self.weight_bytes / (self.hardware.processes if sharding.is_requested() else 1)
-        )
+        reserved = LATER_COPIES * self.weight_bytes / (self.hardware.processes if fsdp.is_requested() else 1)
         if self.device.type in RAISING_DEVICES:
             reserved += SPARE_SHARE * devices.memory_bytes(self.device)
         try:
@@ -156,7 +154,7 @@ def tuned_plan(
         model.recompute_activations()
     with step_settings():
         plan = _fitted_plan(plan, model, collator, group)
-    if sharding.is_requested():
+    if fsdp.is_requested():
         model.cpu()  # from where each process takes only its part
     if device.type == "cuda":
         torch.cuda.empty_cache()  # the exchange of gradients needs memory outside PyTorch's pool

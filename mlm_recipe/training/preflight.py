@@ -20,7 +20,7 @@ from mlm_recipe.optim.schedules import stock_shape
 from mlm_recipe.planning.hardware import Hardware
 from mlm_recipe.planning.planner import stated_batch_size
 from mlm_recipe.planning.shapes import checked_configs, with_supported_packing
-from mlm_recipe.training import devices, sharding
+from mlm_recipe.training import devices, fsdp
 from mlm_recipe.training.arguments import check_trainer_options
 from mlm_recipe.training.compatibility import check_hooks
 
@@ -59,7 +59,7 @@ class Setup:
 
 def check_run(asked: Recipe, request: CorpusRequest, processes: int) -> Setup:
     check_hooks()
-    sharding.check_launcher(asked, processes)
+    fsdp.check_launcher(asked, processes)
     stated_batch_size(asked, processes)
     stock_shape(asked, steps=1000)
     setup = Setup.of(asked, request, processes)

@@ -24,17 +24,16 @@ from mlm_recipe.planning.budget import Budget
 from mlm_recipe.planning.plan import Plan
 from mlm_recipe.planning.regularisation import advise_on_text
 from mlm_recipe.run_outputs import METRICS_FILE
-from mlm_recipe.training import sharding
+from mlm_recipe.training import fsdp
 from mlm_recipe.training.arguments import training_arguments
 from mlm_recipe.training.batches import PlannedBatches
 from mlm_recipe.training.callbacks.best import SaveTheBest
-from mlm_recipe.training.callbacks.checkpointing import Checkpointing
 from mlm_recipe.training.callbacks.health import Health
 from mlm_recipe.training.callbacks.logs import MetricsFile, RunMetrics
-from mlm_recipe.training.callbacks.pacing import Pacing
+from mlm_recipe.training.callbacks.non_finite import SkipNonFinite
 from mlm_recipe.training.callbacks.progress import ProgressDisplay, announce
-from mlm_recipe.training.callbacks.skipping import SkipNonFinite
-from mlm_recipe.training.callbacks.steps import DropoutSeeds, LearningRates
+from mlm_recipe.training.callbacks.saved_state import Checkpointing
+from mlm_recipe.training.callbacks.steps import DropoutSeeds, LearningRates, Pacing
 from mlm_recipe.training.candidates import candidate_sampler
 from mlm_recipe.training.checkpoints import keep_parent_records, verified_progress
 from mlm_recipe.training.held_out import HeldOutTexts
@@ -100,7 +99,7 @@ def _starting_parts(start: Start, recipe: Recipe) -> tuple[PretrainingModel, Pre
 def _optimizer(model: PretrainingModel, plan: Plan) -> Any:
     hardware = plan.hardware
     optimizer = recipe_optimizer(model, plan.recipe, hardware.precision)
-    if isinstance(optimizer, MuonWithAdamW) and hardware.processes > 1 and not sharding.is_requested():
+    if isinstance(optimizer, MuonWithAdamW) and hardware.processes > 1 and not fsdp.is_requested():
         optimizer.replicas = init_device_mesh(hardware.device, (hardware.processes,))
     return optimizer
 

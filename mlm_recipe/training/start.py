@@ -9,6 +9,7 @@ from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.corpus.samples import english_sample
+from mlm_recipe.corpus.workers import Processes
 from mlm_recipe.messages import log
 from mlm_recipe.models.resize import extends
 from mlm_recipe.planning.mining import can_learn_words
@@ -69,7 +70,7 @@ def prepare_start(setup: Setup, request: CorpusRequest, folder: RunFolder, group
 
 
 def settle_mined_words(
-    setup: Setup, request: CorpusRequest, group: ProcessGroup, is_resumed: bool = False
+    setup: Setup, request: CorpusRequest, group: Processes, is_resumed: bool = False
 ) -> Recipe:
     """None in a run that is too short to learn them. One that goes on keeps its tokenizer, on any budget."""
     recipe = setup.recipe
@@ -87,7 +88,7 @@ def settle_mined_words(
     return recipe.replace(mined_words=0)
 
 
-def cut_sequences(asked: Recipe, setup: Setup, corpus: Corpus, group: ProcessGroup) -> tuple[Recipe, RunData]:
+def cut_sequences(asked: Recipe, setup: Setup, corpus: Corpus, group: Processes) -> tuple[Recipe, RunData]:
     """With the recipe that states their length."""
     data = group.each(_run_data, asked, setup, corpus, group)
     # Timing the hardware gives each process its own answer, so the first one's counts.
@@ -97,7 +98,7 @@ def cut_sequences(asked: Recipe, setup: Setup, corpus: Corpus, group: ProcessGro
     return recipe.replace(word_splitter=data.word_splitter), data
 
 
-def _run_data(recipe: Recipe, setup: Setup, corpus: Corpus, group: ProcessGroup) -> RunData:
+def _run_data(recipe: Recipe, setup: Setup, corpus: Corpus, group: Processes) -> RunData:
     """An adapted model with no general text is scored on English, as its own tokenizer reads that."""
     general, own = None, setup.trained_tokenizer
     if own is not None and not recipe.general_files:

@@ -17,7 +17,7 @@ from mlm_recipe.collation.masking import Batch
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.models.saving import export
-from mlm_recipe.training import sharding
+from mlm_recipe.training import fsdp
 from mlm_recipe.training.batches import PlannedBatches
 from mlm_recipe.training.callbacks.steps import TritonOnGpusOnly
 from mlm_recipe.training.compatibility import (
@@ -90,8 +90,8 @@ class PretrainingTrainer(Trainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
-        if self._is_planned and sharding.is_requested():
-            sharding.set_up(self.accelerator, self._pretraining_model)
+        if self._is_planned and fsdp.is_requested():
+            fsdp.set_up(self.accelerator, self._pretraining_model)
             self.is_fsdp_enabled = True
         elif self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise RecipeError(

@@ -18,7 +18,7 @@ from transformers import AutoModelForMaskedLM, EarlyStoppingCallback, TrainerCal
 
 import mlm_recipe
 from mlm_recipe import PretrainingCollator, PretrainingTrainer, RecipeError
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from tests.finetune.test_finetune import write_task
 from tests.helpers import logged, weights
 

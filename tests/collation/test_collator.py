@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForPreTraining, Trainer, TrainingA
 from mlm_recipe import PretrainingCollator, RecipeError
 from mlm_recipe.collation.collator import held_out_collator, recipe_collator
 from mlm_recipe.collation.sampler import held_out_streams, training_stream
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.recipe import SCHEMES
 from tests.helpers import CLS, MASK, PAD, SEP, TINY, UNK, numbered_store, within_chance, word_tokenizer
 

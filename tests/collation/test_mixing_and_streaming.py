@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mlm_recipe.collation.run_data import RunData
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.corpus.readers import sources
 from mlm_recipe.corpus.request import CorpusRequest
 from tests.helpers import MASK, logged, weights

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from mlm_recipe import PretrainingCollator, RecipeError
 from mlm_recipe.collation.collator import held_out_collator, recipe_collator
 from mlm_recipe.collation.sampler import training_stream
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from tests.helpers import CLS, MASK, PAD, SEP, numbered_store, within_chance, word_tokenizer
 
 TOKENIZER, STRANGER = word_tokenizer(3100), 3099

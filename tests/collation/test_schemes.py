@@ -15,7 +15,7 @@ from mlm_recipe import PretrainingCollator, RecipeError
 from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.masking import Masker
 from mlm_recipe.collation.sampler import training_stream
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.recipe import SCHEMES
 from mlm_recipe.corpus.boundaries import collocations, words
 from mlm_recipe.corpus.boundaries.words import corpus_units

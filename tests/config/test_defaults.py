@@ -2,7 +2,7 @@
 
 import pytest
 
-from mlm_recipe.config.loading import bundled_recipes, load_recipe
+from mlm_recipe.config.loader import bundled_recipes, load_recipe
 from mlm_recipe.config.recipe import SHARE_KEYS
 from tests.helpers import ROOT
 

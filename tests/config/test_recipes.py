@@ -7,11 +7,10 @@ import pytest
 from transformers import TrainingArguments
 
 from mlm_recipe.config.keys import KEY_TYPES
-from mlm_recipe.config.loading import bundled_recipes, dump_recipe, load_recipe
+from mlm_recipe.config.loader import bundled_recipes, dump_recipe, load_recipe
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.recipe import OPTIONS, corruption_shares
-from mlm_recipe.config.run_mlm import TRANSLATED
-from mlm_recipe.config.trainer_keys import PASSED_ON, REFUSED
+from mlm_recipe.config.trainer_keys import PASSED_ON, REFUSED, TRANSLATED
 
 
 def recipe_from(text, encoding="utf-8", **overrides):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.corpus.tokenization.encoder import DocumentEncoder
 from mlm_recipe.corpus.tokenization.tokenizer import tokenizer_fingerprint

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.corpus.boundaries.sentences import sentence_starts
 from mlm_recipe.corpus.readers import decoding
 from mlm_recipe.corpus.readers.sources import open_sources

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 
 from mlm_recipe.collation.packing import DocumentSequences
 from mlm_recipe.collation.template import Template
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.corpus import builder, shards, statistics
 from mlm_recipe.corpus.boundaries.sentences import sentence_starts
 from mlm_recipe.corpus.builder import StoreWriter

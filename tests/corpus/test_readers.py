@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.corpus.readers import decoding, json_files, tables
 from mlm_recipe.corpus.readers.sources import open_sources
 from tests.helpers import SHARED, needs_shared

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mlm_recipe.comparison import compare_scores
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.evaluation.variants import variants
 from mlm_recipe.finetune import probing
 from mlm_recipe.publishing.record import RunRecord

@@ -17,7 +17,7 @@ from transformers import (
 )
 
 from mlm_recipe import PretrainingCollator
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.corpus.tokenization import new_words
 from mlm_recipe.models.backbones import backbone_of
 from mlm_recipe.models.pretrained import pretrained_model
@@ -176,14 +176,18 @@ def test_new_words_are_mined_by_default_and_start_near_those_that_they_occur_wit
     for sign, ids in zip((1, -1), topics.values(), strict=True):
         stock.get_input_embeddings().weight.data[ids] += sign * 0.3
     stock.save_pretrained("origin")
+    stock_table = stock.get_input_embeddings().weight
     lines = [
         " ".join(rng.choices([word, *(f"w{n - 6}" for n in ids)], k=300))
         for word, ids in [*topics.items()] * 20
     ]
     Path("a.txt").write_text("\n".join(lines))
     short = flags | {"train_files": "a.txt", "output_dir": "short"}
-    assert "too short to learn new words" in command("train", **short).err
+    for name in ("prepare", "preview", "train"):  # which all use one corpus
+        said = command(name, **short).err
+        assert "too short to learn new words" in said and ("Reusing" in said) == (name != "prepare")
     monkeypatch.setattr(mining, "FEWEST_TOKENS", 1000)
+    assert command("prepare", "--json", **short, cache_dir="other").json["vocab_size"] == len(stock_table) + 2
     assert "Added 2 words" in command("train", **short | {"output_dir": "run"}, learning_rate=0).err
     assert "already finished" in command("train", "short/recipe.yaml").err
     grown = command("train", **short | {"max_steps": 9})

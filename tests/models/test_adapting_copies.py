@@ -7,7 +7,7 @@ import torch
 import yaml
 from transformers import AutoConfig, AutoModelForMaskedLM
 
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.planning import regularisation
 from mlm_recipe.planning.estimate import estimate_run
 from mlm_recipe.planning.hardware import named_hardware

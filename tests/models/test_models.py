@@ -8,7 +8,7 @@ from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
 from mlm_recipe import PretrainingCollator, RecipeError, build_model
 from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.sampler import training_stream
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.models.init.attention import look_at_neighbours
 from mlm_recipe.models.init.counts import start_from_counts
 from mlm_recipe.models.kernels import cross_entropy as fused

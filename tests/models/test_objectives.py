@@ -18,7 +18,7 @@ from transformers import (
 from mlm_recipe import PretrainingCollator, PretrainingTrainer, RecipeError, build_model
 from mlm_recipe.collation.collator import FixedExamples, recipe_collator
 from mlm_recipe.collation.sampler import training_stream
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.recipe import SCHEMES
 from mlm_recipe.models.kernels.attention import TUNED
 from mlm_recipe.models.kernels.cross_entropy import Sampling, linear_cross_entropy

@@ -11,7 +11,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from mlm_recipe.config.loading import bundled_recipes
+from mlm_recipe.config.loader import bundled_recipes
 from mlm_recipe.models.portability import version_4_trouble
 from mlm_recipe.publishing.upload import files_to_upload
 from tests.finetune.test_finetune import write_task

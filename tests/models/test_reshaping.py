@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer
 
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.models.pretrained import pretrained_model
 from tests.helpers import TINY, weights, word_tokenizer
 from tests.models.test_adapting import loaded_whole, save_stock

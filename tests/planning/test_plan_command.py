@@ -73,7 +73,13 @@ def test_it_is_the_plan_that_a_run_follows(command, small_run, keys):
 def test_it_says_that_the_time_is_an_estimate_and_writes_nothing(command):
     outcome = command("plan", device="NVIDIA A100 80GB", corpus_tokens="1e9", max_tokens="1e9")
     assert "an estimate" in outcome.out and "1.00 epochs" in outcome.out and not list(Path().iterdir())
-    assert command("plan", "--json", corpus_tokens=10, max_seconds=1).json["seconds_are_an_estimate"]
+
+
+def test_with_no_device_it_plans_for_this_machine(command):
+    flags = {"corpus_tokens": "1e9", "max_tokens": "1e7", "use_cpu": True}
+    here, there = command("plan", "--json", **flags).json, plan(command, **flags).json
+    assert here["device"] == "cpu" and here["tokens"] == pytest.approx(1e7, rel=0.01)
+    assert here["seconds"] > there["seconds"] > 0
 
 
 def test_bad_flags_get_one_message(command):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlm_recipe.config.loading import dump_recipe, load_recipe
+from mlm_recipe.config.loader import dump_recipe, load_recipe
 from mlm_recipe.models.configs import build_config
 from mlm_recipe.planning.batches import BatchSchedule
 from mlm_recipe.planning.hardware import Hardware

@@ -4,12 +4,13 @@ import json
 import os
 import random
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 from mlm_recipe import cli
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.publishing.card import render_card
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.training.callbacks.health import Health
@@ -229,6 +230,12 @@ def test_tensorboard_has_each_step_once_after_a_resume(command, small_run):
     events = EventAccumulator("run/tensorboard").Reload().Scalars("train/loss")
     assert [event.value for event in events] == pytest.approx(list(logged("run", "loss").values()))
     command("train", **small_run, report_to="mlflow").refuses("wandb, tensorboard")
+
+
+def test_only_asking_for_tensorboard_needs_it(command, small_run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    command("train", **small_run, report_to="tensorboard").refuses("pip install tensorboard")
+    assert not Path("run").exists() and command("train", "--json", **small_run).json["step"] == 6
 
 
 def test_a_warning_is_part_of_the_one_verdict():

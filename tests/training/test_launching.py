@@ -13,7 +13,7 @@ import torch
 from accelerate.commands import launch
 from torch.distributed import run as distributed_run
 
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.training import devices, distributed
 from tests.helpers import ROOT, logged, weights
@@ -49,7 +49,7 @@ def test_the_wheel_trains_the_quick_start_outside_the_checkout(tmp_path):
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", ROOT)
     zipfile.ZipFile(next(Path("dist").glob("*.whl"))).extractall("site")
     site = {"PYTHONPATH": str(tmp_path / "site")}
-    where = "from mlm_recipe.config.loading import bundled_recipes; print(bundled_recipes()['quickstart'])"
+    where = "from mlm_recipe.config.loader import bundled_recipes; print(bundled_recipes()['quickstart'])"
     assert python("-c", where, **site).startswith(site["PYTHONPATH"])
     shown = python(
         "-m", "mlm_recipe", "train", "quickstart", "--max_steps", 3, "--max_eval_samples", 8, **site

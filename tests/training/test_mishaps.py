@@ -14,7 +14,7 @@ from benchmarks.crashes import crash_test
 from mlm_recipe import PretrainingTrainer, cli
 from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.training import devices
-from mlm_recipe.training.callbacks import skipping
+from mlm_recipe.training.callbacks import non_finite
 from tests.helpers import TINY, logged, snapshot, tiny_config, weights
 from tests.processes import Forked
 from tests.training.test_resume import interrupt
@@ -130,7 +130,7 @@ def test_steps_skipped_on_the_device_give_the_same_run(command, small_run, meddl
         meddle(spoil({1, 3}))
         outcome = command("train", "--json", **flags | {"output_dir": name})
         assert "not finite at step 3" in outcome.err and outcome.json["skipped_steps"] == 2
-        monkeypatch.setattr(skipping, "QUEUEING_DEVICES", ["cpu"])
+        monkeypatch.setattr(non_finite, "QUEUEING_DEVICES", ["cpu"])
     assert logged("queueing", "loss") == pytest.approx(logged("waiting", "loss"), rel=1e-5)
     torch.testing.assert_close(weights("queueing"), weights("waiting"), atol=1e-5, rtol=1e-4)
     meddle(spoil(range(5, 999)))

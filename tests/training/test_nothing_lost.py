@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import mlm_recipe
 from mlm_recipe.config.keys import KEY_TYPES
-from mlm_recipe.config.loading import load_recipe
-from tests.helpers import ROOT, TINY, logged, snapshot, weights
+from mlm_recipe.config.loader import load_recipe
+from tests.helpers import TINY, logged, snapshot, weights
 from tests.training.test_resume import interrupt
 
 
@@ -84,17 +84,12 @@ def test_outputs_inside_the_corpus_are_not_text(command, small_run, pattern):
     assert command("prepare", "--json", **keys | {"output_dir": "other"}).json["token_digest"] == digest
 
 
-@pytest.mark.parametrize("origin", ["new", "released"])
-def test_a_zeroed_cache_is_found_and_built_again(command, small_run, origin):
-    if origin == "released":
-        shutil.copytree(ROOT / "tests/fixtures/v1", ".", dirs_exist_ok=True)
-    else:
-        command("prepare", **small_run)
+def test_a_zeroed_cache_is_found_and_built_again(command, small_run):
+    command("prepare", **small_run)
     [path] = Path("cache").rglob("train/ids.bin")
     ids = path.read_bytes()
     path.write_bytes(ids[: len(ids) // 4 * 2].ljust(len(ids), b"\0"))
-    outcome = command("prepare", "recipe.yaml") if origin == "released" else command("prepare", **small_run)
-    assert "is damaged" in outcome.err and path.read_bytes() == ids
+    assert "is damaged" in command("prepare", **small_run).err and path.read_bytes() == ids
 
 
 def test_a_stream_that_is_edited_or_emptied_is_refused(command, small_run, monkeypatch):
@@ -128,7 +123,7 @@ def test_evaluate_needs_none_of_a_runs_source(command, small_run):
     assert command("evaluate", "run", "--json").json == expected
 
 
-def test_ctrl_c_is_heard_while_a_tokenizer_trains(command, text_file, monkeypatch):
+def test_ctrl_c_is_heard_while_a_tokenizer_trains(command, text_file, monkeypatch, request):
     release, heard_in = threading.Event(), []
 
     def deaf(*_):
@@ -137,6 +132,8 @@ def test_ctrl_c_is_heard_while_a_tokenizer_trains(command, text_file, monkeypatc
         release.wait(60)
 
     monkeypatch.setattr("mlm_recipe.corpus.tokenization.trainer._wordpiece", deaf)
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     assert command("prepare", train_files=text_file).code == 130
     assert heard_in[0].is_alive() and heard_in[0] is not threading.main_thread()
     release.set()
@@ -227,7 +224,8 @@ def test_any_damaged_file_gives_the_same_model_or_a_message(command, small_run):
             Path("run/all_results.json").unlink(missing_ok=True)
         for outcome in (command("train", **keys), command("report", "run")):
             if outcome.code:
-                outcome.refuses()
+                is_record_lost = path.name == "run.json" and damage == "deleted"
+                outcome.refuses("holds no mlm-recipe run" if is_record_lost else path.name)
                 return
         same(weights("run"), expected)
 

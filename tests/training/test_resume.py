@@ -6,7 +6,7 @@ import torch
 from filelock import FileLock
 
 from mlm_recipe.collation.sampler import ShuffledStream
-from mlm_recipe.training.callbacks import checkpointing
+from mlm_recipe.training.callbacks import saved_state
 from tests.helpers import TINY, logged, weights
 
 
@@ -166,7 +166,7 @@ def test_a_checkpoint_that_chose_triton_resumes_on_a_cpu(command, small_run):
     for name in ("unbroken", "run"):
         command("train", **flags | {"output_dir": name})
     interrupt("run", 3)
-    load = checkpointing._load
+    load = saved_state._load
 
     def as_on_a_gpu(path):
         saved = load(path)
@@ -177,6 +177,6 @@ def test_a_checkpoint_that_chose_triton_resumes_on_a_cpu(command, small_run):
         return saved
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checkpointing, "_load", as_on_a_gpu)
+        patch.setattr(saved_state, "_load", as_on_a_gpu)
         assert "Resuming" in command("train", **flags).err
     torch.testing.assert_close(weights("run"), weights("unbroken"), atol=0, rtol=0)

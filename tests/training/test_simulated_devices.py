@@ -14,7 +14,7 @@ import mlm_recipe
 from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.planning.hardware import Hardware
 from mlm_recipe.training import devices, fast_paths
-from mlm_recipe.training.callbacks import skipping
+from mlm_recipe.training.callbacks import non_finite
 from tests.helpers import tiny_config
 from tests.simulation import Watch, without_autocast
 
@@ -52,7 +52,7 @@ def simulate(small_run, monkeypatch):
     def run(model_type, like, **keys):
         watch = Watch()
         if like == "cuda":
-            monkeypatch.setattr(skipping, "QUEUEING_DEVICES", ["meta"])
+            monkeypatch.setattr(non_finite, "QUEUEING_DEVICES", ["meta"])
             monkeypatch.setattr(fast_paths, "PORTABLE_PATHS", [*fast_paths.PORTABLE_PATHS, "flash"])
             monkeypatch.setattr(
                 PretrainingModel, "_edges", lambda m, _, found, __: found if "flash" in m.fast_paths else None

@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 from mlm_recipe.files import write_text
 from mlm_recipe.models.flops import flops_per_token
 from mlm_recipe.planning.plan import Plan
-from mlm_recipe.training.callbacks.skipping import SkipNonFinite
+from mlm_recipe.training.callbacks.non_finite import SkipNonFinite
 from mlm_recipe.training.scores import is_closing_summary
 
 

@@ -1,13 +1,24 @@
-"""What is set before each step. A learning rate and dropout follow from its number, so neither is saved."""
+"""What is set before each step, and whether to log, evaluate, save or stop after it.
 
+A learning rate and dropout follow from the step's number, so neither is saved.
+"""
+
+import signal
+import threading
+import time
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers import TrainerCallback
 
 from mlm_recipe.collation.randomness import Purpose, hashed
+from mlm_recipe.machine import STOP_SIGNALS
+from mlm_recipe.planning.budget import Budget
+from mlm_recipe.training.distributed import ProcessGroup
+
+ECHO_SECONDS = 2  # a launcher passes on the Ctrl-C that the terminal has already sent
 
 
 class LearningRates(TrainerCallback):
@@ -49,3 +60,83 @@ class DropoutSeeds(TrainerCallback):
         torch.default_generator.manual_seed(seed)
         if args.device.type != "cpu":
             torch.get_device_module(args.device).manual_seed(seed)
+
+
+class StopRequest:
+    """Ctrl-C and SIGTERM ask to save and stop after this step. A later Ctrl-C stops at once."""
+
+    def __init__(self) -> None:
+        self.signal, self._since = 0, 0.0
+        self._earlier: dict[Any, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._earlier = {number: signal.signal(number, self._receive) for number in STOP_SIGNALS}
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    def _receive(self, number: int, _frame: Any) -> None:
+        if not self.signal:
+            self.signal, self._since = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._since > ECHO_SECONDS:
+            raise KeyboardInterrupt
+
+
+class Pacing(TrainerCallback):
+    """The Trainer knows neither our epochs nor the clock."""
+
+    def __init__(self, budget: Budget, group: ProcessGroup, can_evaluate: bool) -> None:
+        self.recipe, self.budget, self.can_evaluate = budget.recipe, budget, can_evaluate
+        self.group, self.stop_request, self.stop_signal = group, StopRequest(), 0
+        self.progress = self.saved_at = 0.0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.budget.read_clock(self.group.largest)
+        self.progress, self.saved_at = self.budget.progress(state.global_step), self.budget.seconds
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any) -> None:
+        if not state.global_step:  # a large model's could use up the warm-up, or the whole budget
+            self.budget.leave_out(metrics["eval_runtime"])
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        recipe, budget, step = self.recipe, self.budget, state.global_step
+        self.stop_signal = budget.read_clock(self.group.largest, self.stop_request.signal)
+        before, self.progress = self.progress, budget.progress(step)
+        state.epoch = budget.epoch(step)
+        is_last = self.progress >= 1
+
+        def is_due(strategy: str, every: float | None) -> bool:
+            if strategy == "epoch":
+                return int(state.epoch) > int(budget.epoch(step - 1))
+            if strategy == "no" or every is None:
+                return False
+            return (
+                step % every == 0
+                if every >= 1
+                else int(self.progress / every + 1e-9) > int(before / every + 1e-9)
+            )
+
+        overdue = budget.seconds - self.saved_at >= recipe.save_seconds
+        is_wanted = is_last or overdue or is_due(recipe.save_strategy, recipe.save_steps)
+        if self.stop_signal or (is_wanted and recipe.save_strategy != "no"):
+            control.should_save, self.saved_at = True, budget.seconds
+        may_evaluate = (state.epoch if recipe.eval_strategy == "epoch" else step) >= args.eval_delay
+        if self.can_evaluate and (
+            is_last or (may_evaluate and is_due(recipe.eval_strategy, recipe.eval_steps))
+        ):
+            control.should_evaluate = True
+        if is_last or is_due(recipe.logging_strategy, recipe.logging_steps):
+            control.should_log = True
+        control.should_training_stop |= is_last or bool(self.stop_signal)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """A run that another callback stops ends as if its budget were spent."""
+        state.epoch = self.budget.epoch(state.global_step)
+        if self.progress < 1 and not self.stop_signal:
+            control.should_log = True
+            latest = [entry for entry in state.log_history[-2:] if entry["step"] == state.global_step]
+            control.should_evaluate = self.can_evaluate and not any("eval_runtime" in each for each in latest)
+            control.should_save = self.recipe.save_strategy != "no"

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 from mlm_recipe.messages import log
 from mlm_recipe.optim.muon import MuonWithAdamW
-from mlm_recipe.training import sharding
+from mlm_recipe.training import fsdp
 from mlm_recipe.training.distributed import ProcessGroup
 from mlm_recipe.training.metrics import LogInterval, MetricSums
 
@@ -27,9 +27,7 @@ class SkipNonFinite(TrainerCallback):
 
     def __init__(self, interval: LogInterval, group: ProcessGroup) -> None:
         self.interval, self.group, self.steps = interval, group, list[int]()
-        self._unsettled: list[
-            tuple[int, Tensor, MetricSums]
-        ] = []  # the step, whether it failed, and its sums
+        self._unsettled: list[tuple[int, Tensor, MetricSums]] = []  # the step, whether it failed, its sums
         interval.settle = self._settle
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -40,7 +38,7 @@ class SkipNonFinite(TrainerCallback):
         gradients = [
             p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None
         ]
-        has_failed = ~sharding.whole(torch.nn.utils.get_total_norm(gradients)).isfinite()
+        has_failed = ~fsdp.whole(torch.nn.utils.get_total_norm(gradients)).isfinite()
         self._unsettled.append((state.global_step + 1, has_failed, self.interval.sums))
         self.interval.sums, own = self._sums_before, getattr(optimizer, "optimizer", optimizer)
         can_skip = isinstance(own, MuonWithAdamW) or all(group.get("fused") for group in own.param_groups)

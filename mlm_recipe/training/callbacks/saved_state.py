@@ -10,9 +10,9 @@ from transformers import TrainerCallback, TrainerState
 from mlm_recipe.collation.run_data import RunData
 from mlm_recipe.models.saving import export
 from mlm_recipe.planning.budget import Budget
-from mlm_recipe.training import sharding
+from mlm_recipe.training import fsdp
 from mlm_recipe.training.callbacks.best import BestCheckpoint
-from mlm_recipe.training.callbacks.skipping import SkipNonFinite
+from mlm_recipe.training.callbacks.non_finite import SkipNonFinite
 from mlm_recipe.training.checkpoints import Checkpoint, Progress, new_checkpoint
 
 STATE_FILE, OPTIMIZER_FILE, SCALER_FILE = "trainer_state.json", "optimizer.pt", "scaler.pt"
@@ -55,7 +55,7 @@ class Checkpointing(TrainerCallback):
         settings = [
             {key: group[key] for key in OWN_SETTINGS if key in group} for group in optimizer.param_groups
         ]
-        sharding.load_optimizer_state(optimizer, _load(folder / OPTIMIZER_FILE))
+        fsdp.load_optimizer_state(optimizer, _load(folder / OPTIMIZER_FILE))
         for group, own in zip(optimizer.param_groups, settings, strict=True):
             group.update(own)
         if scaler is not None and (folder / SCALER_FILE).exists():  # the precision may have changed since
@@ -70,14 +70,14 @@ class Checkpointing(TrainerCallback):
             return
         self._gathered_step = step
         if self.trainer.is_fsdp_enabled:
-            sharding.copy_weights(self.model, self.whole_model if self.group.is_main else None)
+            fsdp.copy_weights(self.model, self.whole_model if self.group.is_main else None)
         size = self.group.first(lambda: float(torch.nn.utils.get_total_norm(self.whole_model.parameters())))
         self.skipping.require_finite(size, "size of the weights", step)
 
     def save(self) -> None:
         trainer, budget, step = self.trainer, self.budget, self.trainer.state.global_step
         self.gather_weights()
-        optimizer_state = sharding.whole_optimizer_state(trainer.optimizer, is_kept=self.group.is_main)
+        optimizer_state = fsdp.whole_optimizer_state(trainer.optimizer, is_kept=self.group.is_main)
         progress = Progress(
             step,
             budget.batches.first_sequence(step),

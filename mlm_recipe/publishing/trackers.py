@@ -97,7 +97,7 @@ TRACKERS = {"wandb": WeightsAndBiases, "tensorboard": TensorBoard}
 
 
 def check_trackers(recipe: Recipe) -> None:
-    for name in TRACKERS.keys() & (recipe.report_to or ()):
+    for name in sorted(TRACKERS.keys() & (recipe.report_to or ())):
         if importlib.util.find_spec(name) is None:
             raise RecipeError(f"report_to {name} needs its package. Run 'pip install {name}'.")
 

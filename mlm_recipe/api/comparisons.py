@@ -1,17 +1,15 @@
-"""`mlm-recipe compare`."""
+"""`mlm_recipe.compare`."""
 
-import json
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mlm_recipe.api.training import train_recipe
-from mlm_recipe.commands.terminal import aligned
+from mlm_recipe.api.calls import borrowed_process
+from mlm_recipe.api.runs import train_recipe
 from mlm_recipe.comparison import RunScorer, compare_scores, targets_of
-from mlm_recipe.config.command_options import CompareOptions
+from mlm_recipe.config.command_options import CompareOptions, split_options
 from mlm_recipe.config.recipe import RUN_FILE, Recipe
 from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.evaluation.variants import budget_of, folder_name, variants
@@ -27,19 +25,21 @@ from mlm_recipe.training.preflight import check_run
 from mlm_recipe.training.process_settings import borrowed_torch
 
 
-def compare(
-    recipes: list[str], keys: dict[str, Any], options: CompareOptions, as_json: bool
-) -> Iterator[str]:
+@borrowed_process()
+def compare(*recipes: str | Path, **keys: Any) -> dict[str, Any]:
+    """Trains variants on equal budgets. Returns what `mlm-recipe compare --json` prints."""
+    options, keys = split_options("compare", CompareOptions, keys, keys.keys())
     if world_size() > 1:
         raise RecipeError(
             "compare trains in one process. Launch each run with train, and join them with report."
         )
-    found = variants(recipes, options.vary or [], keys)
+    names = list(map(str, recipes))
+    found = variants(names, options.vary or [], keys)
     folder = next(iter(found.values())).folder
     _check_folder(folder)
     for label, recipe in found.items():  # all seeds of a variant mean what its first one did
         if stated := begun_with(_seeded(recipe, folder / folder_name(label), 0).folder):
-            found[label] = variants(recipes, options.vary or [], stated | keys)[label]
+            found[label] = variants(names, options.vary or [], stated | keys)[label]
     # Seed by seed, so that a machine's drift falls on all variants alike.
     runs = [
         (label, _seeded(recipe, folder / folder_name(label), n))
@@ -64,16 +64,12 @@ def compare(
         f"Each run had {budgets}. Figures are the mean ± standard deviation of "
         f"{count(options.seeds, 'seed')}." + (tasks if options.tasks else "")
     )
-    write_json(folder / "comparison.json", comparison := {"format_version": COMPARISON_VERSION} | comparison)
+    comparison = {"format_version": COMPARISON_VERSION, "output_dir": str(folder)} | comparison
+    write_json(folder / "comparison.json", comparison)
     write_text(folder / "comparison.md", _markdown(comparison))
     records = [RunRecord.read(recipe.folder, label) for label, recipe in runs]
     write_text(folder / REPORT_FILE, render_report(records, comparison))
-    if as_json:
-        yield json.dumps(comparison)
-        return
-    yield from ["", *aligned(comparison["table"]), "", comparison["method"], ""]
-    yield from (finding["text"] for finding in comparison["findings"])
-    yield f"\nreport.html, comparison.md and comparison.json are in {folder}"
+    return comparison
 
 
 def _check_folder(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""`mlm_recipe.train`."""
+"""`mlm_recipe.train` and `plan`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,9 +6,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from mlm_recipe.api.calling import borrowed_process
+from mlm_recipe.api.calls import borrowed_process
 from mlm_recipe.api.texts import FILE_KEYS, given_texts, saved_texts
-from mlm_recipe.config.loading import load_recipe
+from mlm_recipe.config.command_options import PlanOptions, split_options
+from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.config.values import coerce
 from mlm_recipe.corpus.request import CorpusRequest
@@ -112,3 +113,29 @@ def _can_pack(recipe: Recipe) -> bool:
     from mlm_recipe.planning.shapes import can_pack
 
     return can_pack(recipe)
+
+
+@borrowed_process()
+def plan(recipe: str | Path | None = "fast", **keys: Any) -> dict[str, Any]:
+    """Sizes a run from `corpus_tokens` and any `device`. Returns what `mlm-recipe plan --json` prints."""
+    options, keys = split_options("plan", PlanOptions, keys, keys.keys())
+    asked = load_recipe(recipe, **keys)
+    if options.corpus_tokens is None:
+        raise RecipeError(
+            "plan needs the size of the text. Add --corpus_tokens, such as 5e9; a megabyte of English has "
+            "about 220,000."
+        )
+    from mlm_recipe.planning.estimate import estimate_run
+    from mlm_recipe.planning.hardware import named_hardware
+    from mlm_recipe.planning.regularisation import advise_on_text
+    from mlm_recipe.training import devices
+
+    if options.device:
+        hardware = named_hardware(options.device, options.devices, asked.precision)
+    else:
+        device = devices.device_type(asked)
+        precision = devices.choose_precision(asked.precision, device)
+        hardware = devices.measure_hardware(device, precision, options.devices)
+    chosen, found = estimate_run(asked, hardware, options.corpus_tokens)
+    advise_on_text(chosen, found["epochs"])
+    return found | {"device": options.device or hardware.device, "seconds_are_an_estimate": True}

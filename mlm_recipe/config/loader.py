@@ -6,19 +6,11 @@ from typing import Any
 import yaml
 
 from mlm_recipe import migrate
-from mlm_recipe.config.branching import check_branch, inherited, parent_records
+from mlm_recipe.config.branches import check_branch, inherited, parent_records
 from mlm_recipe.config.checks import TOKENIZER_TRAINING_KEYS, check_recipe
 from mlm_recipe.config.keys import check_key, checked_value
-from mlm_recipe.config.recipe import (
-    BUDGET_KEYS,
-    DATASET_KEYS,
-    RECIPE_FILE,
-    RTD_KEYS,
-    SHARE_KEYS,
-    Recipe,
-)
-from mlm_recipe.config.run_mlm import translated
-from mlm_recipe.config.trainer_keys import PASSED_ON
+from mlm_recipe.config.recipe import BUDGET_KEYS, DATASET_KEYS, RECIPE_FILE, RTD_KEYS, SHARE_KEYS, Recipe
+from mlm_recipe.config.trainer_keys import PASSED_ON, translated
 from mlm_recipe.config.values import parse_yaml
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError, log, suggestion

@@ -1,0 +1,122 @@
+"""`mlm_recipe.prepare`, `preview` and `train_tokenizer`: a run's text, with no training."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlm_recipe.api.calls import borrowed_process
+from mlm_recipe.config.command_options import PreviewOptions, split_options
+from mlm_recipe.config.loader import load_recipe
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.boundaries.words import corpus_units
+from mlm_recipe.corpus.request import CorpusRequest
+from mlm_recipe.corpus.samples import training_sample
+from mlm_recipe.corpus.tokenization.tokenizer import as_text
+from mlm_recipe.corpus.workers import ALONE
+from mlm_recipe.files import check_writable, filling, read_json
+from mlm_recipe.messages import RecipeError
+from mlm_recipe.models.portability import restate
+from mlm_recipe.training.distributed import ProcessGroup
+
+SEQUENCES_AT_ONCE = 256
+SAMPLE_CHARACTERS, EXAMPLE_TOKENS = 100_000, 30
+
+
+@borrowed_process()
+def prepare(recipe: str | Path | None = "fast", **keys: Any) -> dict[str, Any]:
+    """Tokenises the corpus that `train` would use. Returns what `mlm-recipe prepare --json` prints."""
+    asked = load_recipe(recipe, **keys)
+    with ProcessGroup(asked) as group:
+        request = group.each(CorpusRequest, asked)
+        if request.mined_words is None:
+            from mlm_recipe.training.preflight import Setup
+            from mlm_recipe.training.start import settle_mined_words
+
+            # A machine that only prepares may have no fp16.
+            here = asked.replace(precision="auto") if asked.precision == "fp16" else asked
+            settle_mined_words(group.each(Setup.of, here, request, group.size), request, group)
+        corpus = request.prepare(group)
+    if group.is_main:
+        corpus_units([text.train for text in corpus.trained], corpus.tokenizer, asked)
+    lone = {} if corpus.texts[0].name else corpus.texts[0].stats
+    named = {text.name: text.stats | {"weight": text.weight} for text in corpus.texts if text.name}
+    totals = {key: corpus.stats[key] for key in ("documents", "tokens", "token_digest")}
+    where = {"vocab_size": len(corpus.tokenizer), "folder": str(corpus.folder)}
+    return lone | totals | where | ({"corpora": named} if named else {})
+
+
+class Preview(NamedTuple):
+    sequences: Iterator[dict[str, Any]]  # as `mlm-recipe preview --json` prints them
+    tokenizer: Any
+    recipe: Recipe
+
+
+@borrowed_process()
+def preview(recipe: str | Path | None = "fast", **keys: Any) -> Preview:
+    """The first `rows` sequences that `train` would show the model."""
+    options, keys = split_options("preview", PreviewOptions, keys, keys.keys())
+    request, group = CorpusRequest(load_recipe(recipe, **keys)), ALONE
+
+    from mlm_recipe.collation.collator import recipe_collator
+    from mlm_recipe.planning.planner import choose_open_keys
+    from mlm_recipe.training.preflight import Setup
+    from mlm_recipe.training.start import cut_sequences, settle_mined_words, workload
+
+    setup = Setup.of(request.recipe, request, group.size)
+    settled = settle_mined_words(setup, request, group)
+    corpus = request.prepare(group)
+    chosen, data = cut_sequences(settled, setup, corpus, group)
+    if chosen.copy_share is None:  # it follows from the length of the run
+        chosen = choose_open_keys(chosen, workload(chosen, setup, data))
+    stream, collator = data.streams[chosen.phases[0][0]], recipe_collator(corpus.tokenizer, chosen)
+    return Preview(_first_sequences(stream, collator, options.rows), corpus.tokenizer, chosen)
+
+
+def _first_sequences(stream: Any, collator: Any, sequences: int) -> Iterator[dict[str, Any]]:
+    for start in range(0, sequences, SEQUENCES_AT_ONCE):
+        stream.advance(positions := range(start, min(sequences, start + SEQUENCES_AT_ONCE)))
+        batch = collator(stream.read(positions))
+        batch = {name: batch[name] for name in batch if name not in ("sample_draws", "negative_ids")}
+        names = ["pair_label" if name == "next_sentence_label" else name for name in batch]
+        for values in zip(*(tensor.tolist() for tensor in batch.values()), strict=True):
+            yield dict(zip(names, values, strict=True))
+
+
+@borrowed_process()
+def train_tokenizer(recipe: str | Path | None = "fast", **keys: Any) -> dict[str, Any]:
+    """Saves it in `output_dir`. Returns what `mlm-recipe tokenizer --json` prints."""
+    request = CorpusRequest(load_recipe(recipe, "tokenizer", **keys))
+    folder = request.recipe.folder
+    if request.given_tokenizer is not None and not request.adds_words:
+        raise RecipeError(
+            "The recipe names a tokenizer, so there is none to train. Add --tokenizer_type in place of it, "
+            "or --new_words or --mined_words to extend it."
+        )
+    present = {path.name for path in folder.glob("[!.]*")} if folder.exists() else set()
+    is_taken = RecipeError(f"{folder} holds other files or another tokenizer. Choose another --output_dir.")
+    if present and ("tokenizer.json" not in present or "config.json" in present):
+        raise is_taken
+    check_writable(folder)
+    with request.split_text() as splits:
+        trained = request.tokenizer(splits)
+        sample = [
+            text for split in splits for text in training_sample(split, SAMPLE_CHARACTERS, request.workers)
+        ]
+    if not present:
+        folder.mkdir(parents=True, exist_ok=True)
+        with filling(folder) as draft:
+            trained.save_pretrained(draft)
+            restate(draft)
+    elif json.loads(trained.backend_tokenizer.to_str()) != read_json(folder / "tokenizer.json"):
+        raise is_taken
+
+    encoded = trained(sample, add_special_tokens=False, **as_text(trained), verbose=False).input_ids
+    ratio = sum(map(len, sample)) / max(1, sum(map(len, encoded)))
+    example = [trained.decode([index]) for index in encoded[0][:EXAMPLE_TOKENS]]
+    return {
+        "folder": str(folder),
+        "vocab_size": len(trained),
+        "characters_per_token": ratio,
+        "example": example,
+    }

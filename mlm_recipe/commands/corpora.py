@@ -1,0 +1,128 @@
+"""Prints what `prepare`, `preview` and `tokenizer` return."""
+
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+import mlm_recipe
+from mlm_recipe.commands.terminal import printable
+from mlm_recipe.config.command_options import PreviewOptions
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.tokenization.vocabulary import special_ids
+from mlm_recipe.evaluation.examples import spelt
+from mlm_recipe.messages import count
+from mlm_recipe.training.distributed import is_main_process
+
+BAR_WIDTH = 30
+STYLES = {
+    "masked": "bold green",
+    "random": "bold red",
+    "kept": "bold blue",
+    "next": "underline",
+    "special": "dim",
+}
+FALSE_PAIR = {"nsp": "random second segment", "sop": "swapped"}
+
+
+def prepare(recipe: str | None, keys: dict[str, Any], as_json: bool) -> Iterator[str]:
+    found = mlm_recipe.prepare(recipe, **keys)
+    if not is_main_process():
+        return
+    if as_json:
+        yield json.dumps(found)
+        return
+    texts = found.get("corpora", {})
+    if "length_histogram" in found:  # of a text with no name, whose totals include any general_files
+        own = {key: found[key] - sum(each[key] for each in texts.values()) for key in ("documents", "tokens")}
+        texts = {"": found | own} | texts
+    for name, stats in texts.items():
+        yield from (name, *_statistics(stats))
+    sizes = f"{count(found['documents'], 'document')} and {count(found['tokens'], 'token')}"
+    yield f"\nPrepared {sizes} in {found['folder']}"
+
+
+def _statistics(stats: dict[str, Any]) -> Iterator[str]:
+    lines = {
+        "Documents": f"{stats['documents']:,}, of which {stats['held_out_documents']:,} held out",
+        "Tokens": f"{stats['tokens']:,}, of which {stats['held_out_tokens']:,} held out",
+        "Unknown tokens": f"{stats['unknown_share']:.2%}"
+        + (f", but {x:.0%} of the characters are dropped" if (x := stats["dropped_share"]) > 0.005 else ""),
+        "Pieces per word": f"{stats['pieces_per_word']:.2f}",
+        "Duplicates": f"{count(stats['duplicate_documents'], 'document')}"
+        f"{' (left out)' if stats['is_deduplicated'] else ''}; "
+        f"{stats['repeated_share']:.1%} of the tokens are in repeated sentences",
+        "Held-out overlap": f"{count(stats['documents_also_held_out'], 'document')} (left out); "
+        f"{stats['held_out_overlap']:.1%} of its tokens are in sentences that are trained on",
+    }
+    yield from (f"  {name:<18}{value}" for name, value in lines.items())
+    yield "  Documents by length in tokens"
+    most = max((bucket["documents"] for bucket in stats["length_histogram"]), default=1)
+    for bucket in stats["length_histogram"]:
+        bar = "#" * -(-BAR_WIDTH * bucket["documents"] // most)
+        yield f"    up to {bucket['up_to_tokens']:<12,}{bucket['documents']:>12,} {bar}".rstrip()
+
+
+def tokenizer(recipe: str | None, keys: dict[str, Any], as_json: bool) -> Iterator[str]:
+    found = mlm_recipe.train_tokenizer(recipe, **keys)
+    if as_json:
+        yield json.dumps(found)
+        return
+    size = f"{found['vocab_size']:,} tokens, of {found['characters_per_token']:.2f} characters on average"
+    yield f"The tokenizer is in {found['folder']}: {size}."
+    yield printable("|".join(found["example"]))
+    yield f"Train with it by adding --tokenizer_name {found['folder']}"
+
+
+def preview(
+    recipe: str | None, keys: dict[str, Any], options: PreviewOptions, as_json: bool
+) -> Iterator[str]:
+    found = mlm_recipe.preview(recipe, **keys, rows=options.rows)
+    if as_json:
+        yield from map(json.dumps, found.sequences)
+        return
+    console = Console(highlight=False, file=sys.__stdout__)  # which it asks for its colours and width
+    with console.capture() as shown:
+        _show(list(found.sequences), console, found.recipe, found.tokenizer)
+    yield shown.get().rstrip("\n")
+
+
+def _show(shown: list[dict[str, Any]], console: Console, recipe: Recipe, tokenizer: Any) -> None:
+    legend = [("⟦masked⟧", "masked"), ("⟦original→random⟧", "random"), ("⟦=kept⟧", "kept")]
+    if recipe.objective == "clm":
+        legend = [("each underlined token, from those before it in its document", "next")]
+    console.print("Targets:", *(Text(label, STYLES[kind]) for label, kind in legend))
+    if recipe.objective == "rtd":
+        console.print("A generator fills these in. The model then judges every token that is not dimmed.")
+    for number, sequence in enumerate(shown, start=1):
+        title = f"Sequence {number}"
+        if "pair_label" in sequence:
+            title += f" ({FALSE_PAIR[recipe.pair_task] if sequence['pair_label'] else 'true pair'})"
+        if (swapped := sequence.get("copy_labels", [-1]))[0] >= 0:
+            title += f" (copies, swapped: {', '.join(f'{share:.0%}' for share in swapped if share >= 0)})"
+        console.print(Text(f"\n{title}", "bold"), _coloured(sequence, tokenizer, recipe.objective), sep="\n")
+
+
+def _coloured(sequence: dict[str, Any], tokenizer: Any, objective: str) -> Text:
+    def word(index: int) -> str:
+        return printable(spelt(index, tokenizer))
+
+    special, words = set(special_ids(tokenizer)), []
+    length = sum(document > 0 for document in sequence["document_ids"])
+    for seen, label in zip(sequence["input_ids"][:length], sequence["labels"], strict=False):
+        if label < 0:  # no target
+            words.append(Text(word(seen), STYLES["special"] if seen in special else ""))
+        elif objective == "clm":
+            words.append(Text(word(seen), STYLES["next"]))
+        elif seen == tokenizer.mask_token_id:
+            words.append(Text(f"⟦{word(label)}⟧", STYLES["masked"]))
+        elif seen == label:
+            words.append(Text(f"⟦={word(label)}⟧", STYLES["kept"]))
+        else:
+            words.append(Text(f"⟦{word(label)}→{word(seen)}⟧", STYLES["random"]))
+    if padding := len(sequence["input_ids"]) - length:
+        words.append(Text(f"{tokenizer.pad_token} × {padding}", STYLES["special"]))
+    return Text(" ").join(words)
