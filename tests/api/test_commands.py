@@ -39,4 +39,4 @@ def test_a_table_lines_up_wide_characters_and_shows_markup_as_it_is():
     from mlm_recipe.commands.terminal import aligned
 
     rows = [["", "n"], ["日本", "10"], ["[b]\x1b", "2"]]
-    assert aligned(rows) == ["          n", "日本     10", "[b]\x1b   2"]
+    assert aligned(rows) == ["          n", "日本     10", "[b]\\x1b   2"]

@@ -171,7 +171,9 @@ def test_a_full_cache_disk_keeps_what_was_read(command, small_run, monkeypatch):
 
 def test_the_log_first_says_that_a_recipe_runs_code(command, small_run):
     Path("own.py").write_text("raise SystemError('it ran')")
-    assert "runs the Python code" in command("train", **small_run, masking="own.py:pick").err.splitlines()[0]
+    outcome = command("train", **small_run, masking="own.py:pick")
+    outcome.refuses("it ran")
+    assert "runs the Python code" in outcome.err.splitlines()[0]
 
 
 VALUES = st.recursive(
@@ -222,10 +224,15 @@ def test_any_damaged_file_gives_the_same_model_or_a_message(command, small_run):
         if is_unfinished:
             shutil.rmtree("run/checkpoint-4")
             Path("run/all_results.json").unlink(missing_ok=True)
-        for outcome in (command("train", **keys), command("report", "run")):
-            if outcome.code:
-                is_record_lost = path.name == "run.json" and damage == "deleted"
-                outcome.refuses("holds no mlm-recipe run" if is_record_lost else path.name)
+        cause = path.name
+        if path.parts[1].startswith("checkpoint-"):
+            cause = "No checkpoint in run is whole"
+        elif path == Path("run/run.json") and damage == "deleted":
+            cause = "holds no mlm-recipe run"
+        for name, words, flags in (("train", [], keys), ("report", ["run"], {})):
+            if (outcome := command(name, *words, **flags)).code:
+                assert path.parts[0] == "run", outcome.err  # a cache is built again
+                outcome.refuses(cause)
                 return
         same(weights("run"), expected)
 
