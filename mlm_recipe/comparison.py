@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mlm_recipe.config.command_options import CompareOptions
-from mlm_recipe.config.recipe import RUN_FILE, TARGET_KINDS, Recipe
+from mlm_recipe.config.objectives import losses_of, main_classes
+from mlm_recipe.config.recipe import RUN_FILE, Recipe
 from mlm_recipe.corpus.shards import text_hash
 from mlm_recipe.evaluation.held_out import MASK_KEYS, held_out_scores, with_own_text
 from mlm_recipe.evaluation.scorer import Scorer
@@ -17,8 +18,9 @@ from mlm_recipe.migrate import COMPARISON_VERSION
 
 SCORES_FILE = "scores.json"
 # From a run's results. Losses compare only between variants that are scored on the same targets.
-BY_KIND = tuple(f"eval_mlm_{kind}_loss" for kind in TARGET_KINDS)
-LOSSES = ("eval_mlm_loss", *BY_KIND, "eval_clm_loss", "eval_rtd_loss")
+PARTS = tuple(f"eval_{part}_loss" for kind in main_classes() for part in kind.loss_parts)
+WHOLES = tuple(f"eval_{loss.name}_loss" for loss in losses_of(main_classes()))
+LOSSES = (WHOLES[0], *PARTS, *WHOLES[1:])
 COSTS = ("signal_density", "targets_per_gigaflop", "parameters", "train_tokens", "train_runtime")
 
 
@@ -43,12 +45,7 @@ class RunScorer:
 
         for name, task in self.tasks.items():
             scores |= remembered([name, self.mode, dataclasses.astuple(task)], self._task, name, recipe)
-        if (
-            recipe.pair_task != "none"
-            and recipe.objective == "mlm"
-            and "eval_pair_loss" in results
-            and not recipe.corpora
-        ):
+        if recipe.main_objective.fills_masks and "eval_pair_loss" in results and not recipe.corpora:
             for task_name in ("nsp", "sop"):
                 scores |= remembered(task_name, _pair_scores, str(folder), task_name)
         return scores
@@ -112,10 +109,10 @@ def _findings(
         for group in dict.fromkeys(targets[label] if is_loss else "" for label in scored):
             rivals = [label for label in scored if not is_loss or targets[label] == group]
             best, *others = sorted(rivals, key=lambda label: scored[label]["mean"], reverse=not is_loss)
-            if key == "eval_mlm_loss":
+            if key in WHOLES:
                 lowest_in_all.add(best)
             # A part of the loss is news only where it disagrees with the whole.
-            if others and not (key in BY_KIND and best in lowest_in_all):
+            if others and not (key in PARTS and best in lowest_in_all):
                 yield _finding(key, best, {label: is_clear(scored[best], scored[label]) for label in others})
 
 

@@ -225,7 +225,7 @@ class RunFolder:
 
     def _take_up(self, stored: dict[str, Any], chosen: Recipe, prepared: str) -> None:
         is_read_anew = chosen.streaming or prepared != stored["prepared"]
-        if chosen.pair_task != "none" and stored["has_other_sentences"] and is_read_anew:
+        if chosen.forms_pairs and stored["has_other_sentences"] and is_read_anew:
             log.warning(
                 "Sentences are found better than when this run began, so its pairs are now other ones."
             )

@@ -14,7 +14,7 @@ from transformers import (
     pipeline,
 )
 
-from mlm_recipe.models import model as pretraining
+from mlm_recipe.models import network
 from mlm_recipe.training import devices
 from tests.helpers import MODEL_TYPES, TINY, logged, snapshot, tiny_config, weights, word_tokenizer
 
@@ -334,9 +334,9 @@ def test_precision(command, small_run, monkeypatch, asked, launcher, is_fast, ex
     monkeypatch.setattr(devices, "has_fast_bf16", lambda device: is_fast)
     if launcher:
         monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", launcher)
-    used, compute_dtype = [], pretraining.compute_dtype
+    used, compute_dtype = [], network.compute_dtype
     monkeypatch.setattr(
-        pretraining, "compute_dtype", lambda like: used.append(compute_dtype(like)) or compute_dtype(like)
+        network, "compute_dtype", lambda like: used.append(compute_dtype(like)) or compute_dtype(like)
     )
     assert (
         command("train", "--json", **small_run | {"precision": asked, "max_steps": 2}).json["precision"]

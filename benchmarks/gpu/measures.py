@@ -30,7 +30,7 @@ from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.recipe import FAST_PATHS
 from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.corpus.store import TokenStore
-from mlm_recipe.models.flops import flops_per_token
+from mlm_recipe.models.backbones import flops_per_token
 from mlm_recipe.planning.hardware import NAMED_DEVICES
 from mlm_recipe.training import devices
 from mlm_recipe.training.fast_paths import path_problems, usual_paths
@@ -169,7 +169,7 @@ def speed(setting: Setting, side: str, size: str, length: int) -> Iterator[Row]:
                 output_dir=setting.work / f"{size}-{length}",
             )
     tokens_per_second = sequences * length / watch.step_seconds
-    flops = flops_per_token([watch.config], length, TARGET_SHARE)
+    flops = flops_per_token(watch.config, length, TARGET_SHARE)
     row = {"Model": size, "Length": length, "Trainer": side, "Tokens/s": tokens_per_second}
     row["Share of peak"] = f"{tokens_per_second * flops / _peak_flops(device, precision)[0]:.1%}"
     if device.type == "cuda":

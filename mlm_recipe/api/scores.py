@@ -58,7 +58,7 @@ def fill_mask(model: Any, text: str, **keys: Any) -> list[list[dict[str, Any]]]:
 
     with borrowed_torch():
         scorer = Scorer(name, {})
-    if scorer.recipe.objective == "clm":
+    if not scorer.model.objective.fills_masks:
         raise RecipeError(f"'{name}' is a decoder, which fills no masks. Choose an encoder.")
     tokenizer = scorer.tokenizer
     text = re.sub(r"\[MASK\]|<mask>", lambda _: tokenizer.mask_token, text, flags=re.IGNORECASE)

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mlm_recipe.collation.packing import DocumentSequences, Sequences
-from mlm_recipe.collation.pairs import PairSequences
-from mlm_recipe.collation.randomness import Purpose, below, hashed
+from mlm_recipe.collation.packing import PAIR_LABEL_NAMES, DocumentSequences, Sequences
+from mlm_recipe.collation.randomness import hashed
 from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.boundaries.collocations import Collocations
 from mlm_recipe.corpus.readers.decoding import tidy
@@ -18,7 +17,6 @@ from mlm_recipe.corpus.tokenization.vocabulary import Spelling, text_table
 from mlm_recipe.messages import RecipeError
 
 Example = Mapping[str, Any]
-PAIR_LABEL_NAMES = ("next_sentence_label", "sentence_order_label")
 SENTENCE_ENDS = (".", "!", "?", "。", "！", "？", "।", "؟", "\n")
 MOST_COUNTED_TOKENS = 50_000_000
 
@@ -40,6 +38,16 @@ def as_examples(items: Iterable[Any], tokenizer: Any) -> Iterator[Example]:
             )
 
 
+def first_examples(corpus: Iterable[Any], tokenizer: Any, most_tokens: int) -> Iterator[Example]:
+    tokens = 0
+    for example in as_examples(corpus, tokenizer):
+        yield example
+        if (tokens := tokens + len(example["input_ids"])) >= most_tokens:
+            return
+    if not tokens:
+        raise RecipeError("`corpus` holds no tokens to count. Pass the training examples.")
+
+
 class ExampleWords:
     """Finds the units of word-level masking: an example's `word_ids`, or else what its tokens spell."""
 
@@ -47,16 +55,10 @@ class ExampleWords:
         self.tokenizer, self.collocations = tokenizer, None
         if corpus is None:
             return
-        documents, tokens = [], 0
-        for example in as_examples(corpus, tokenizer):
-            ids = np.asarray(example["input_ids"], dtype=np.uint32)
-            documents.append(Document(ids, self.unit_starts(example), np.zeros(1, dtype=np.int64)))
-            if (tokens := tokens + len(ids)) >= MOST_COUNTED_TOKENS:
-                break
-        if not tokens:
-            raise RecipeError(
-                "`corpus` holds no tokens to count collocations in. Pass the training examples."
-            )
+        documents = [
+            Document(np.asarray(each["input_ids"], np.uint32), self.unit_starts(each), np.zeros(1, np.int64))
+            for each in first_examples(corpus, tokenizer, MOST_COUNTED_TOKENS)
+        ]
         self.collocations = Collocations(TokenStore.in_memory(documents), self.spelling.has_letter_or_digit)
 
     @cached_property
@@ -108,8 +110,8 @@ def padded_sequences(
 class ExampleDocuments:
     """Takes each example for a document, and lays them out as a prepared corpus would be."""
 
-    def __init__(self, tokenizer: Any, words: ExampleWords | None, makes_pairs: bool) -> None:
-        self.words, self.template = words, Template.of(tokenizer, makes_pairs)
+    def __init__(self, tokenizer: Any, words: ExampleWords | None) -> None:
+        self.words, self.template = words, Template.of(tokenizer, pair=False)
         self.is_text = text_table(tokenizer)
         decode = tokenizer.backend_tokenizer.decode_batch if tokenizer.is_fast else tokenizer.batch_decode
         texts = decode([[index] for index in range(len(self.is_text))])
@@ -117,7 +119,7 @@ class ExampleDocuments:
 
     def pieces(self, examples: Sequence[Example], keys: np.ndarray, length: int, packing: bool) -> Sequences:
         """Every token once."""
-        documents = [self._document(example) for example in examples]
+        documents = [self.document(example) for example in examples]
         kept = [number for number, document in enumerate(documents) if len(document.ids)]
         if not kept:
             raise RecipeError("A whole batch of examples holds no text. Filter out the empty ones.")
@@ -125,31 +127,11 @@ class ExampleDocuments:
         layout = DocumentSequences(store, self.template, length, packing, with_crops=True)
         index = np.arange(len(layout))
         sequences = layout.sequences(index, int(keys[0] >> 1), with_words=True)
-        first = np.searchsorted(layout.tape_ends, index * layout.room, side="right")
-        sequences.keys = hashed(keys[kept][first], abs(index - layout.tape_starts[first] // layout.room))
+        first = np.searchsorted(layout.stream_ends, index * layout.room, side="right")
+        sequences.keys = hashed(keys[kept][first], abs(index - layout.stream_starts[first] // layout.room))
         return sequences
 
-    def pairs(self, examples: Sequence[Example], keys: np.ndarray, task: str, longest: int) -> Sequences:
-        """One from each example."""
-        documents = [document for document in map(self._document, examples) if len(document.ids) >= 2]
-        if not documents:
-            raise RecipeError("A pair needs an example of two or more tokens. Filter out shorter ones.")
-        store = TokenStore.in_memory(documents)
-        length = min(longest, 2 * max(len(d.ids) for d in documents) + self.template.overhead)
-        # With no other document to draw from, the pair is a true one.
-        is_alone = task == "nsp" and len(documents) == 1
-        layout = PairSequences(store, self.template, length, "sop" if is_alone else task)
-        _, first, chunks = np.unique(layout.documents, return_index=True, return_counts=True)
-        keys = keys[: len(first)]
-        index = first + below(chunks, Purpose.SEQUENCE, keys)
-        sequences = layout.sequences(index, int(keys[0] >> 1), with_words=True, all_true=is_alone)
-        sequences.keys = keys
-        used = int(sequences.document_ids.sum(axis=1).max())
-        for name in ("input_ids", "document_ids", "position_ids", "token_type_ids", "opens_word"):
-            setattr(sequences, name, np.ascontiguousarray(getattr(sequences, name)[:, :used]))
-        return sequences
-
-    def _document(self, example: Example) -> Document:
+    def document(self, example: Example) -> Document:
         ids = np.asarray(example["input_ids"], dtype=np.int64)
         opens = np.ones(len(ids), dtype=bool) if self.words is None else self.words.unit_starts(example)
         ids, opens = ids[self.is_text[ids]], opens[self.is_text[ids]]

@@ -1,13 +1,13 @@
 """Held-out batches, whose masks follow from the sequences' places alone."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from mlm_recipe.collation.collator import PretrainingCollator, held_out_collator
+from mlm_recipe.collation.collator import PretrainingCollator
 from mlm_recipe.collation.masking import Batch
 from mlm_recipe.collation.randomness import Purpose, hashed
-from mlm_recipe.collation.sampler import ShuffledStream
+from mlm_recipe.collation.sampler import HELD_OUT_SEED, ShuffledStream
 from mlm_recipe.corpus.tokenization.vocabulary import Spelling
 
 JOINERS = ("'", "’", "-")
@@ -19,9 +19,23 @@ class FixedBatches(Protocol):
     def batch(self, positions: range) -> Batch: ...
 
 
+class FixedExamples:
+    """A user's held-out data set."""
+
+    def __init__(self, dataset: Any, collator: PretrainingCollator) -> None:
+        self.dataset, self.collator = dataset, collator.held_out()
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def batch(self, positions: range) -> Batch:
+        keys = hashed(Purpose.SEQUENCE, HELD_OUT_SEED, np.asarray(positions))
+        return self.collator.collate([self.dataset[at] for at in positions], keys)
+
+
 class MaskedSequences:
     def __init__(self, stream: ShuffledStream, collator: PretrainingCollator) -> None:
-        self.stream, self.collator = stream, held_out_collator(collator)
+        self.stream, self.collator = stream, collator.held_out()
 
     def __len__(self) -> int:
         return len(self.stream)
@@ -54,8 +68,8 @@ class ShuffledWords(MaskedSequences):
             spelling.has_letter_or_digit[ids] & sequences.opens_word & ~self.joins[np.roll(ids, 1, axis=1)]
         )
         sequence, column = np.nonzero(~spelling.is_special[ids])
-        lots = hashed(Purpose.WORD_ORDER, sequences.keys[sequence], opens.cumsum(1)[sequence, column])
-        order = np.lexsort((column, lots, sequences.document_ids[sequence, column], sequence))
+        ranks = hashed(Purpose.WORD_ORDER, sequences.keys[sequence], opens.cumsum(1)[sequence, column])
+        order = np.lexsort((column, ranks, sequences.document_ids[sequence, column], sequence))
         for name in batch.keys() & {"input_ids", "labels", "sample_draws"}:
             batch[name][sequence, column] = batch[name][sequence[order], column[order]]
         return batch

@@ -11,7 +11,8 @@ from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.store import TokenStore, cached_table
 
 DOCUMENTS_AT_ONCE = 2**18
-CROP_LENGTH = 96
+CROP_LENGTH, MOST_NEGATIVES = 96, 128
+PAIR_LABEL_NAMES = ("next_sentence_label", "sentence_order_label")  # BERT and ALBERT each ignore the other's
 
 
 @dataclass
@@ -28,6 +29,11 @@ class Sequences:
     opens_word: np.ndarray | None = None
     is_allowed: np.ndarray | None = None  # where an example limits its own targets
     nearby_ids: np.ndarray | None = None  # a padded crop of the text around each sequence's first document
+
+    def allowed(self, by_id: np.ndarray) -> np.ndarray:
+        """Where a target may be, given which ids may be one."""
+        is_open = by_id.take(self.input_ids)
+        return is_open if self.is_allowed is None else is_open & self.is_allowed
 
 
 def concatenated(parts: Sequence[Sequences], order: np.ndarray | slice = slice(None)) -> Sequences:
@@ -53,7 +59,7 @@ class Layout(Protocol):
 class DocumentSequences:
     """Every token once. Each piece of a document stands between its own start and end tokens.
 
-    Documents lie on one long tape that is cut into sequences. When packing, they are just far enough
+    Documents lie in one long token stream that is cut into sequences. When packing, they are just far enough
     apart for an end and a start token; otherwise each begins a new sequence.
     """
 
@@ -71,19 +77,19 @@ class DocumentSequences:
         self.room = template.room(length)
         self.tokens = len(store.ids)
         name = f"tape_packed_{template.overhead}" if packing else f"tape_padded_{self.room}"
-        self._starts = cached_table(store, f"{name}_starts", 1, lambda: (s for s, _ in self._tape(packing)))
-        self._ends = cached_table(store, f"{name}_ends", 1, lambda: (e for _, e in self._tape(packing)))
-        self.stretches: np.ndarray | None = None
-        self.size = -(-int(self.tape_ends[-1]) // self.room)
-        if packing and self.room <= template.overhead:  # so short that a stretch can hold just a gap
-            stretches = np.arange(self.size)
-            self.stretches = stretches[self._documents_in(stretches)[1] > 0]
-            self.size = len(self.stretches)
+        self._starts = cached_table(store, f"{name}_starts", 1, lambda: (s for s, _ in self._places(packing)))
+        self._ends = cached_table(store, f"{name}_ends", 1, lambda: (e for _, e in self._places(packing)))
+        self.spans: np.ndarray | None = None
+        self.size = -(-int(self.stream_ends[-1]) // self.room)
+        if packing and self.room <= template.overhead:  # so short that a span can hold just a gap
+            spans = np.arange(self.size)
+            self.spans = spans[self._documents_in(spans)[1] > 0]
+            self.size = len(self.spans)
 
     def __len__(self) -> int:
         return self.size
 
-    def _tape(self, packing: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _places(self, packing: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         used = 0
         for first in range(0, self.store.documents, DOCUMENTS_AT_ONCE):
             sizes = np.diff(self.store.document_starts[first : first + DOCUMENTS_AT_ONCE + 1])
@@ -92,31 +98,31 @@ class DocumentSequences:
             yield starts, starts + sizes
 
     @property
-    def tape_starts(self) -> np.ndarray:
+    def stream_starts(self) -> np.ndarray:
         return self._starts.values[:, 0]
 
     @property
-    def tape_ends(self) -> np.ndarray:
+    def stream_ends(self) -> np.ndarray:
         return self._ends.values[:, 0]
 
-    def _documents_in(self, stretches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The first document on each stretch of the tape, and how many there are."""
-        first = np.searchsorted(self.tape_ends, stretches * self.room, side="right")
-        return first, np.searchsorted(self.tape_starts, (stretches + 1) * self.room) - first
+    def _documents_in(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first document on each span of the stream, and how many there are."""
+        first = np.searchsorted(self.stream_ends, spans * self.room, side="right")
+        return first, np.searchsorted(self.stream_starts, (spans + 1) * self.room) - first
 
     def sequences(self, index: np.ndarray, draw: int, with_words: bool = False) -> Sequences:
         template, shape = self.template, (len(index), self.length)
-        stretches = index if self.stretches is None else self.stretches[index]
-        first, pieces = self._documents_in(stretches)
+        spans = index if self.spans is None else self.spans[index]
+        first, pieces = self._documents_in(spans)
 
         # From here on, one entry a piece.
         sequence = np.repeat(np.arange(len(index)), pieces)
         first_piece = (np.cumsum(pieces) - pieces)[sequence]
         number = np.arange(len(sequence)) - first_piece
         document = first[sequence] + number
-        low = np.maximum(self.tape_starts[document], stretches[sequence] * self.room)
-        size = np.minimum(self.tape_ends[document], (stretches[sequence] + 1) * self.room) - low
-        source = self.store.document_starts[document] + low - self.tape_starts[document]
+        low = np.maximum(self.stream_starts[document], spans[sequence] * self.room)
+        size = np.minimum(self.stream_ends[document], (spans[sequence] + 1) * self.room) - low
+        source = self.store.document_starts[document] + low - self.stream_starts[document]
         at = sequence * self.length + low - low[first_piece]
 
         # And from here on, one a token. Padding counts as the tail of a sequence's last piece.

@@ -1,52 +1,46 @@
-"""Sequences of two segments, for next-sentence (NSP) and sentence-order (SOP) prediction.
+"""Sequences of two segments, for the pair tasks.
 
-A sequence is a chunk of one document, cut at a random sentence boundary. The label is drawn last and
-changes no length under NSP; under SOP it swaps two lengths that are alike in distribution.
+A sequence is a chunk of one document, which is a run of whole sentences. It is cut at a random sentence
+boundary, and its label is drawn last.
 """
 
-import os
+import bisect
+import itertools
+from array import array
 from collections.abc import Iterator
 
 import numpy as np
 
-from mlm_recipe.collation import donors
-from mlm_recipe.collation.chunks import first_sentences, sentence_chunks
 from mlm_recipe.collation.packing import Sequences, word_starts, write_tokens
-from mlm_recipe.collation.randomness import Purpose, below, hashed, uniform
+from mlm_recipe.collation.randomness import Purpose, below, uniform
 from mlm_recipe.collation.template import Template
-from mlm_recipe.corpus.store import TokenStore, cached_file, cached_table, keep_newest, map_array
-from mlm_recipe.messages import RecipeError, count
+from mlm_recipe.corpus.store import TokenStore, cached_table
+from mlm_recipe.messages import RecipeError, count, log
 
 LONGEST_WORD = 8  # pieces that a cut inside a sentence moves back to reach a word's start
-SAMPLED_CHUNKS, KEPT_DONOR_FILES = 10_000, 4
+DOCUMENTS_AT_ONCE = 1024
 
 
 class NoPairs(RecipeError):
     """The text cannot give both kinds of pair."""
 
 
-def lone_document() -> NoPairs:
-    return NoPairs(
-        "pair_task nsp draws false pairs from another document, and the text has only one document of two or "
-        "more sentences. Add documents, split it with document_separator, or use pair_task sop."
-    )
-
-
 class PairSequences:
-    def __init__(self, store: TokenStore, template: Template, length: int, task: str) -> None:
-        self.store, self.template, self.length, self.task = store, template, length, task
+    """`task` names it in messages."""
+
+    task: str
+
+    def __init__(self, store: TokenStore, template: Template, length: int) -> None:
+        self.store, self.template, self.length = store, template, length
         room = template.room(length)
         self.chunks = cached_table(store, f"pair_chunks_{room}", 3, lambda: sentence_chunks(store, room))
         self.tokens = int(self.ends.sum() - self.starts.sum())
-        self._donors: dict[int, np.ndarray] = {}
         if not len(self):
             raise NoPairs(
-                f"pair_task {task} needs documents of two or more sentences, and none of the "
+                f"pair_task {self.task} needs documents of two or more sentences, and none of the "
                 f"{count(store.documents, 'document')} has two. If they were cut too finely, set "
                 "document_separator (file, blank_line or line); otherwise set pair_task to none."
             )
-        if task == "nsp" and self.documents[0] == self.documents[-1]:
-            raise lone_document()
 
     @property
     def starts(self) -> np.ndarray:
@@ -60,15 +54,13 @@ class PairSequences:
     def documents(self) -> np.ndarray:
         return self.chunks.values[:, 2]
 
-    @property
-    def one_sentence_documents(self) -> int:
-        return sum(int((np.diff(firsts) < 2).sum()) for _, firsts in first_sentences(self.store))
-
-    @property
-    def one_sentence_share(self) -> float:
-        """Of the sequences, by an even sample."""
-        _, is_between = self._cuts(np.arange(0, len(self), 1 + len(self) // SAMPLED_CHUNKS), 0)
-        return float(1 - is_between.mean())
+    def warn_of_weak_pairs(self) -> None:
+        if left_out := len(self.store.ids) - self.tokens:
+            short = sum(int((np.diff(firsts) < 2).sum()) for _, firsts in first_sentences(self.store))
+            log.warning(
+                f"{count(left_out, 'token')} cannot form a pair and will not be trained on, among them "
+                f"{count(short, 'document')} of one sentence."
+            )
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -80,12 +72,14 @@ class PairSequences:
         cut, _ = self._cuts(index, draw)
         is_false = uniform(Purpose.PAIR_LABEL, draw, index) < (0.0 if all_true else 0.5)
         first, second = np.stack([start, cut - start]), np.stack([cut, end - cut])
-        if self.task == "sop":
-            first, second = np.where(is_false, second, first), np.where(is_false, first, second)
-        else:
-            donor_start, donor_size = self._donor_segments(draw)[index].T
-            second = np.stack([np.where(is_false, donor_start, cut), np.minimum(donor_size, end - cut)])
+        first, second = self._segments(first, second, is_false, index, draw)
         return self._assemble(self._trimmed(*first), self._trimmed(*second), is_false, index, with_words)
+
+    def _segments(
+        self, first: np.ndarray, second: np.ndarray, is_false: np.ndarray, index: np.ndarray, draw: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """From the true segments, as (starts, sizes), those that the model sees."""
+        raise NotImplementedError
 
     def _trimmed(self, start: np.ndarray, size: np.ndarray) -> np.ndarray:
         """Without closing line breaks. A document's last sentence has none, which would show its place."""
@@ -105,30 +99,6 @@ class PairSequences:
         for _ in range(LONGEST_WORD):
             inside -= ~self.store.opens_word[inside] & (inside > start + 1)
         return np.where(choices > 0, between_sentences, inside), choices > 0
-
-    def _donor_segments(self, draw: int) -> np.ndarray:
-        """For each chunk, the start and size of a second segment in another document."""
-
-        def describe(index: np.ndarray) -> np.ndarray:
-            cut, is_between = self._cuts(index, draw)
-            size, order = self.ends[index] - cut, hashed(Purpose.PAIR_DONOR, draw, index)
-            columns = (is_between * self.length + size, order, index, self.documents[index], cut, size)
-            return np.stack([column.astype(np.uint64) for column in columns], axis=1)
-
-        if draw not in self._donors:
-            folder, name = self.store.folder, f"donors_{self.template.room(self.length)}_{draw}"
-            scratch = folder if folder and os.access(folder, os.W_OK) else None
-
-            def blocks() -> Iterator[np.ndarray]:
-                return donors.donor_segments(len(self), describe, 2 * self.length, scratch)
-
-            path = cached_file(self.store, name, blocks) if len(self) > donors.AT_ONCE else None
-            table = map_array(path, "<i8").reshape(-1, 2) if path else np.concatenate([*blocks()])
-            if path:
-                keep_newest(path, "donors_*", KEPT_DONOR_FILES)
-            # A batch can straddle two epochs, so the last draw stays too.
-            self._donors = dict([*self._donors.items()][-1:]) | {draw: table}
-        return self._donors[draw]
 
     def _assemble(
         self, first: np.ndarray, second: np.ndarray, is_false: np.ndarray, index: np.ndarray, with_words: bool
@@ -154,3 +124,60 @@ class PairSequences:
         if with_words:
             sequences.opens_word = word_starts(self.store, column + shift, sequences)
         return sequences
+
+
+def sentence_chunks(store: TokenStore, room: int) -> Iterator[np.ndarray]:
+    """Blocks of (start, end, document), in corpus order, for the chunks that can be cut into a pair."""
+    turns = 0
+    for first, sentence_of in first_sentences(store):
+        documents = np.flatnonzero(np.diff(sentence_of) >= 2)
+        chunks, turns = _chunks(store, sentence_of, documents, room, turns), turns + len(documents)
+        chunks[:, 2] += first
+        yield chunks[chunks[:, 1] - chunks[:, 0] >= 2]
+
+
+def first_sentences(store: TokenStore) -> Iterator[tuple[int, np.ndarray]]:
+    """For each block of documents: its first one, and the sentences at which they start and the last ends."""
+    for first in range(0, max(1, store.documents), DOCUMENTS_AT_ONCE):
+        starts = store.document_starts[first : first + DOCUMENTS_AT_ONCE + 1]
+        yield first, np.searchsorted(store.sentence_starts, starts)
+
+
+def _chunks(
+    store: TokenStore, sentence_of: np.ndarray, documents: np.ndarray, room: int, turns: int
+) -> np.ndarray:
+    found = array("q")
+    for turn, document in enumerate(documents.tolist(), start=turns):
+        edges = store.sentence_starts[sentence_of[document] : sentence_of[document + 1] + 1].tolist()
+        for start, end in _runs(edges, room, from_front=turn % 2 == 0):
+            parts = -(-(end - start) // room)  # more than one only for a sentence longer than a sequence
+            cuts = [start + (end - start) * part // parts for part in range(parts + 1)]
+            for low, high in itertools.pairwise(cuts):
+                found.extend((low, high, document))
+    chunks = np.array(found, dtype=np.int64).reshape(-1, 3)
+    return chunks[np.argsort(chunks[:, 0])]
+
+
+def _runs(edges: list[int], room: int, from_front: bool) -> Iterator[tuple[int, int]]:
+    """Takes the longest run that fits from the front and from the back in turn.
+
+    The sentence that opens a run is the one that did not fit in the last, so it tends to be long.
+    Taken from one side only, first segments would be longer than second ones, and length would tell
+    a swapped pair from a true one.
+    """
+    low, high = 0, len(edges) - 1
+    while low < high:
+        if from_front:
+            taken = bisect.bisect_right(edges, edges[low] + room, low, high + 1) - 1 - low
+        else:
+            taken = high - bisect.bisect_left(edges, edges[high] - room, low, high + 1)
+        if taken > 2 and taken == high - low - 1:
+            taken -= 1  # leave two sentences, not one
+        taken = max(taken, 1)
+        if from_front:
+            yield edges[low], edges[low + taken]
+            low += taken
+        else:
+            yield edges[high - taken], edges[high]
+            high -= taken
+        from_front = not from_front

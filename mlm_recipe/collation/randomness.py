@@ -24,7 +24,7 @@ class Purpose(enum.IntEnum):
     REPLACEMENT = 6
     PAIR_CUT = 7
     PAIR_LABEL = 8
-    PAIR_DONOR = 9
+    PAIR_NEGATIVE = 9
     CANDIDATES = 10
     SPAN_LENGTH = 11
     SPAN_TURN = 12
@@ -32,7 +32,7 @@ class Purpose(enum.IntEnum):
     BLOCK = 14
     DROPOUT = 15
     WORD_ORDER = 16
-    PAIR_TASK = 17
+    AUXILIARY = 17
     COPY = 18
     CROP = 19
 
@@ -64,7 +64,7 @@ def _mixed_array(bits: np.ndarray) -> np.ndarray:
     return bits
 
 
-def lots(keys: np.ndarray, columns: int) -> np.ndarray:
+def random_ranks(keys: np.ndarray, columns: int) -> np.ndarray:
     """For each hashed key, a row of distinct 32-bit numbers in random order (MurmurHash3's finaliser).
 
     This is drawn for every token, where 64 bits would cost several times as much.

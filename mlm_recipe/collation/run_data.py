@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from mlm_recipe.collation.pairs import lone_document
 from mlm_recipe.collation.sampler import (
     MixedStream,
     ShuffledStream,
@@ -44,8 +43,8 @@ class RunData:
         all_units = corpus_units([text.train for text in corpus.trained], corpus.tokenizer, recipe)
         self.word_splitter = all_units[0].splitter
         for number, (text, units) in enumerate(zip(corpus.trained, all_units, strict=True)):
-            if recipe.pair_task == "nsp" and text.stats.get("stretch") and text.stats["whole_documents"] == 1:
-                raise lone_document()  # its other stretches would not do
+            for objective in recipe.objectives:
+                objective.check_text(text.stats)
             own = recipe.replace(data_seed=recipe.order_seed + number * 2**33)  # past any seed of a user's
             if recipe.streaming and text.source is not None:
                 reader = BlockReader(text, corpus, own.order_seed, group or ALONE)

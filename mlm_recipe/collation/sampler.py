@@ -9,13 +9,13 @@ from mlm_recipe.collation.packing import DocumentSequences, Layout, Sequences, c
 from mlm_recipe.collation.pairs import NoPairs, PairSequences
 from mlm_recipe.collation.randomness import Purpose, hashed, shuffled
 from mlm_recipe.collation.template import Template
+from mlm_recipe.config.objectives import objective_classes, objectives_of
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.store import TokenStore
-from mlm_recipe.messages import count, log
+from mlm_recipe.messages import log
 
 HELD_OUT_SEED = 2**32  # outside the range of run seeds
 ORDER_BLOCK = 4096
-MOST_ONE_SENTENCE_PAIRS = 0.25
 PERIOD = 100_000  # sequences after which the order of turns repeats; weights are kept to one in this many
 
 
@@ -84,13 +84,14 @@ class ShuffledStream:
 
 
 def training_layout(store: TokenStore, tokenizer: Any, recipe: Recipe, length: int) -> Layout:
-    template = Template.of(tokenizer, pair=recipe.pair_task != "none")
-    if recipe.pair_task == "none":
-        at_sentences = recipe.start_at_sentences and recipe.objective != "clm"
-        return DocumentSequences(
-            store, template, length, recipe.packing, at_sentences, recipe.contrast_share != 0
-        )
-    return PairSequences(store, template, length, recipe.pair_task)
+    objectives = objectives_of(recipe, tokenizer)
+    for objective in objectives:
+        if (layout := objective.layout(store, length)) is not None:
+            return layout
+    at_sentences = recipe.start_at_sentences and objectives[0].masks
+    with_crops = any(kind.may_read_crops(recipe) for kind in objective_classes())
+    template = Template.of(tokenizer, pair=False)
+    return DocumentSequences(store, template, length, recipe.packing, at_sentences, with_crops)
 
 
 def training_stream(
@@ -98,23 +99,10 @@ def training_stream(
 ) -> ShuffledStream:
     layout = training_layout(store, tokenizer, recipe, length or recipe.max_seq_length)
     if isinstance(layout, PairSequences) and layout.length == recipe.max_seq_length:
-        _warn_of_weak_pairs(layout)
+        layout.warn_of_weak_pairs()
     return ShuffledStream(
         layout, recipe.order_seed, recipe.static_mask_copies, with_words=recipe.masking != "token"
     )
-
-
-def _warn_of_weak_pairs(pairs: PairSequences) -> None:
-    if left_out := len(pairs.store.ids) - pairs.tokens:
-        log.warning(
-            f"{count(left_out, 'token')} cannot form a pair and will not be trained on, among them "
-            f"{count(pairs.one_sentence_documents, 'document')} of one sentence."
-        )
-    if pairs.task == "sop" and (share := pairs.one_sentence_share) > MOST_ONE_SENTENCE_PAIRS:
-        log.warning(
-            f"{share:.0%} of the pairs are one sentence cut in two. Their order is easy to tell, so the "
-            "pair accuracy will flatter the model. Raise max_seq_length to hold several sentences."
-        )
 
 
 def held_out_streams(
@@ -123,16 +111,12 @@ def held_out_streams(
     """Sequences for the masked loss, which are the same whatever the task, then any pairs."""
     if not store.documents:
         return []
-    layouts: list[Layout] = [
-        DocumentSequences(store, Template.of(tokenizer, pair=False), recipe.max_seq_length, can_pack)
-    ]
-    if recipe.pair_task != "none":
+    length = recipe.max_seq_length
+    layouts = [DocumentSequences(store, Template.of(tokenizer, pair=False), length, can_pack)]
+    for objective in objectives_of(recipe, tokenizer):
         try:
-            layouts.append(
-                PairSequences(
-                    store, Template.of(tokenizer, pair=True), recipe.max_seq_length, recipe.pair_task
-                )
-            )
+            if (layout := objective.layout(store, length)) is not None:
+                layouts.append(layout)
         except NoPairs:
             log.warning(
                 "The held-out text has too few documents of two or more sentences, so there are no "

@@ -25,7 +25,6 @@ STYLES = {
     "next": "underline",
     "special": "dim",
 }
-FALSE_PAIR = {"nsp": "random second segment", "sop": "swapped"}
 
 
 def prepare(recipe: str | None, keys: dict[str, Any], as_json: bool) -> Iterator[str]:
@@ -92,21 +91,18 @@ def preview(
 
 def _show(shown: list[dict[str, Any]], console: Console, recipe: Recipe, tokenizer: Any) -> None:
     legend = [("⟦masked⟧", "masked"), ("⟦original→random⟧", "random"), ("⟦=kept⟧", "kept")]
-    if recipe.objective == "clm":
+    if not (main := recipe.main_objective).masks:
         legend = [("each underlined token, from those before it in its document", "next")]
     console.print("Targets:", *(Text(label, STYLES[kind]) for label, kind in legend))
-    if recipe.objective == "rtd":
-        console.print("A generator fills these in. The model then judges every token that is not dimmed.")
+    if main.preview_note:
+        console.print(main.preview_note)
     for number, sequence in enumerate(shown, start=1):
-        title = f"Sequence {number}"
-        if "pair_label" in sequence:
-            title += f" ({FALSE_PAIR[recipe.pair_task] if sequence['pair_label'] else 'true pair'})"
-        if (swapped := sequence.get("copy_labels", [-1]))[0] >= 0:
-            title += f" (copies, swapped: {', '.join(f'{share:.0%}' for share in swapped if share >= 0)})"
-        console.print(Text(f"\n{title}", "bold"), _coloured(sequence, tokenizer, recipe.objective), sep="\n")
+        captions = filter(None, (objective.caption(sequence) for objective in recipe.objectives))
+        title = " ".join([f"Sequence {number}", *(f"({caption})" for caption in captions)])
+        console.print(Text(f"\n{title}", "bold"), _coloured(sequence, tokenizer, main.masks), sep="\n")
 
 
-def _coloured(sequence: dict[str, Any], tokenizer: Any, objective: str) -> Text:
+def _coloured(sequence: dict[str, Any], tokenizer: Any, masks: bool) -> Text:
     def word(index: int) -> str:
         return printable(spelt(index, tokenizer))
 
@@ -115,7 +111,7 @@ def _coloured(sequence: dict[str, Any], tokenizer: Any, objective: str) -> Text:
     for seen, label in zip(sequence["input_ids"][:length], sequence["labels"], strict=False):
         if label < 0:  # no target
             words.append(Text(word(seen), STYLES["special"] if seen in special else ""))
-        elif objective == "clm":
+        elif not masks:
             words.append(Text(word(seen), STYLES["next"]))
         elif seen == tokenizer.mask_token_id:
             words.append(Text(f"⟦{word(label)}⟧", STYLES["masked"]))

@@ -52,7 +52,7 @@ def _estimates(found: dict[str, Any]) -> str:
 def _changes(results: dict[str, Any], record: RunRecord) -> Iterator[str]:
     """By corpus and position, with what the loss was before the first step if that was measured."""
     texts = (*record.recipe.get("corpora", ()), GENERAL)
-    labels = {f"eval_{name}_{record.objective}_loss": f"on the {name} text" for name in texts}
+    labels = {f"eval_{name}_{record.objective.name}_loss": f"on the {name} text" for name in texts}
     starts = (re.fullmatch(r"eval_from_position_(\d+)_loss", key) for key in results)
     for key, label in (labels | {x[0]: f"from position {x[1]}" for x in starts if x}).items():
         before = results.get(f"initial_{key}")
@@ -66,7 +66,7 @@ def _summary(folder: Path, results: dict[str, Any]) -> Iterator[str]:
     record = RunRecord.read(folder)
     yield f"\n{record.verdict()[1]}"
     if "eval_loss" in results:
-        yield f"Held-out {describe_scores(results, 'eval_', told=('mlm', 'clm', 'rtd'))}."
+        yield f"Held-out {describe_scores(results, 'eval_', is_judged=True)}."
     yield from _changes(results, record)
     for example in record.held_out_examples[:SHOWN_EXAMPLES]:
         yield "\n  " + printable(example.text)

@@ -2,29 +2,24 @@
 
 import io
 import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from mlm_recipe.config.recipe import (
-    BUDGET_KEYS,
-    DATASET_KEYS,
-    MASKING_KEYS,
-    RTD_KEYS,
-    Recipe,
-    corruption_shares,
-)
+from mlm_recipe.config.keys import checked_value
+from mlm_recipe.config.objectives import main_classes
+from mlm_recipe.config.recipe import BUDGET_KEYS, DATASET_KEYS, OPTIONS, Recipe, corruption_shares
 from mlm_recipe.messages import RecipeError, log
 
 TOKENIZER_TRAINING_KEYS = ("tokenizer_type", "vocab_size", "lowercase")
 
 
 def check_recipe(recipe: Recipe) -> None:
-    _check_objective(recipe)
+    _check_objectives(recipe)
+    _warn_of_idle_keys(recipe)
     _check_phases(recipe)
     check_text(recipe)
     _check_starting_point(recipe)
     _check_schedule(recipe)
-    corruption_shares(recipe.mask_replace_prob, recipe.random_replace_prob)
-    corruption_shares(recipe.eval_mask_replace_prob, recipe.eval_random_replace_prob, "eval_")
     if (recipe.initial_batch_size or 0) > (recipe.global_batch_size or math.inf):
         raise RecipeError(
             "initial_batch_size is above global_batch_size, and a batch can only grow. Lower it."
@@ -41,41 +36,27 @@ def check_recipe(recipe: Recipe) -> None:
         raise RecipeError(f"optim {recipe.optim} takes no optim_args. Remove them.")
 
 
-def check_mix(objective: str, pair_task: str, masking: Any = "token") -> None:
-    if objective == "clm" and pair_task != "none":
-        raise RecipeError(
-            f"objective clm cannot go with pair_task {pair_task}: the pair head reads the first position, "
-            "which in a decoder has seen neither segment. Set pair_task to none."
-        )
-    if objective == "clm" and masking != "token":
-        raise RecipeError(
-            f"objective clm cannot go with masking {masking}: it masks nothing. Remove masking, or choose "
-            "objective mlm or rtd."
-        )
+def recipe_from_arguments(arguments: Mapping[str, Any], unchecked: Collection[str]) -> Recipe:
+    """From those of a function's arguments that are recipe keys."""
+    keys = {key: value for key, value in arguments.items() if key in OPTIONS}
+    recipe = Recipe(
+        **{key: value if key in unchecked else checked_value(key, value) for key, value in keys.items()}
+    )
+    _check_objectives(recipe)
+    return recipe
 
 
-def check_shares(
-    objective: str, pair_task: str, copy_share: float | None, contrast_share: float | None
-) -> None:
-    if (copy_share or 0) + (contrast_share or 0) > 1 + 1e-9:
-        raise RecipeError(
-            "copy_share and contrast_share divide the sequences, so they sum to at most 1. Lower one."
-        )
-    if (copy_share or contrast_share) and (objective == "clm" or pair_task != "none"):
-        rival = "objective clm" if objective == "clm" else f"pair_task {pair_task}"
-        raise RecipeError(f"copy_share and contrast_share cannot go with {rival}. Set both to 0.")
+def _check_objectives(recipe: Recipe) -> None:
+    for objective in recipe.objectives:
+        objective.check()
+    corruption_shares(recipe.mask_replace_prob, recipe.random_replace_prob)
+    corruption_shares(recipe.eval_mask_replace_prob, recipe.eval_random_replace_prob, "eval_")
 
 
-def _check_objective(recipe: Recipe) -> None:
-    check_mix(recipe.objective, recipe.pair_task, recipe.masking)
-    check_shares(recipe.objective, recipe.pair_task, recipe.copy_share, recipe.contrast_share)
-    # Not refused, so that one key is enough to try another objective.
-    idle = {
-        "mlm": (*RTD_KEYS, "bidirectional_clm"),
-        "rtd": ("bidirectional_clm",),
-        "clm": (*RTD_KEYS, *MASKING_KEYS),
-    }[recipe.objective]
-    if given := [key for key in idle if getattr(recipe, key) != getattr(Recipe(), key)]:
+def _warn_of_idle_keys(recipe: Recipe) -> None:
+    """They are not refused, so that one key is enough to try another objective."""
+    idle = {key for kind in main_classes() for key in kind.keys} - set(recipe.main_objective.keys)
+    if given := sorted(key for key in idle if getattr(recipe, key) != getattr(Recipe(), key)):
         log.warning(f"Objective {recipe.objective} does not use {', '.join(given)}.")
 
 

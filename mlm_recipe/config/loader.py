@@ -9,6 +9,7 @@ from mlm_recipe import migrate
 from mlm_recipe.config.branches import check_branch, inherited, parent_records
 from mlm_recipe.config.checks import TOKENIZER_TRAINING_KEYS, check_recipe
 from mlm_recipe.config.keys import check_key, checked_value
+from mlm_recipe.config.objectives import main_class
 from mlm_recipe.config.recipe import BUDGET_KEYS, DATASET_KEYS, RECIPE_FILE, RTD_KEYS, SHARE_KEYS, Recipe
 from mlm_recipe.config.trainer_keys import PASSED_ON, translated
 from mlm_recipe.config.values import parse_yaml
@@ -83,6 +84,7 @@ def load_recipe(recipe: str | Path | None = None, run_name: str | None = None, /
         **values,
         trainer_options=trainer_options,
         has_open_length="max_seq_length" not in values,
+        has_open_objective="objective" not in values,
         parent_records=records,
     )
     check_recipe(result)
@@ -124,10 +126,11 @@ def _typed(values: dict[str, Any], where: str) -> dict[str, Any]:
 
 def _special_defaults(values: dict[str, Any]) -> dict[str, Any]:
     """Those that depend on other keys."""
-    is_plain_mlm = values.get("objective", "mlm") == "mlm" and "pair_task" not in values
-    defaults: dict[str, Any] = {} if is_plain_mlm else dict.fromkeys(SHARE_KEYS, 0.0)
-    if values.get("objective") == "rtd":
-        defaults["mlm_probability"] = 0.15
+    main = main_class(values.get("objective", Recipe.objective))
+    gets_auxiliaries = main.gets_auxiliaries and "pair_task" not in values
+    defaults: dict[str, Any] = ({} if gets_auxiliaries else dict.fromkeys(SHARE_KEYS, 0.0)) | dict(
+        main.defaults
+    )
     if not values.get("model_name_or_path"):
         return defaults
     trains_tokenizer = values.get("tokenizer_type") or values.get("vocab_size")
@@ -136,7 +139,7 @@ def _special_defaults(values: dict[str, Any]) -> dict[str, Any]:
     return (
         defaults
         | ADAPTING
-        | {"copy_share": None if is_plain_mlm and not changes_tokenizer else 0.0, "contrast_share": 0.0}
+        | {"copy_share": None if gets_auxiliaries and not changes_tokenizer else 0.0, "contrast_share": 0.0}
         | {"mined_words": 0 if chooses_tokens else None, "lowercase": False if trains_tokenizer else None}
     )
 

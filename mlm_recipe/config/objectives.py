@@ -1,33 +1,16 @@
 """The table of objectives. Each is a module of `objectives/`, and `objectives/base.py` says what it offers.
 
-A row holds only what reading a recipe needs, which loads no torch. The collator, the model and the Trainer
-get their objectives from here, so they import none.
+The collator, the model and the Trainer get their objectives from here, so they import none.
 """
 
 import importlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-MASKING_KEYS = (
-    "mlm_probability", "final_mlm_probability", "mask_replace_prob", "random_replace_prob", "never_mask",
-    "static_mask_copies", "eval_mlm_probability", "eval_mask_replace_prob", "eval_random_replace_prob",
-)  # fmt: skip
-RTD_KEYS = ("generator_name_or_path", "generator_size", "generator_config", "rtd_loss_weight")
-
-
-class Row(NamedTuple):
-    home: str  # module.Class
-    masks: bool = False  # then it needs a mask token, and uses MASKING_KEYS
-    own_keys: tuple[str, ...] = ()  # which no other objective uses
-    defaults: Mapping[str, Any] = {}  # where they differ from the recipe's
-    gets_auxiliaries: bool = False  # by default; otherwise only those that the user asks for
-
+from typing import Any
 
 # The values of `objective`. A run has one.
 MAIN_OBJECTIVES = {
-    "mlm": Row("mlm.MaskedLM", masks=True, gets_auxiliaries=True),
-    "rtd": Row("electra.Electra", masks=True, own_keys=RTD_KEYS, defaults={"mlm_probability": 0.15}),
-    "clm": Row("clm.NextToken", own_keys=("bidirectional_clm",)),
+    "mlm": "mlm.MaskedLM",
+    "rtd": "electra.Electra",
+    "clm": "clm.NextToken",
 }
 # Each joins a run whose recipe sets its key.
 AUXILIARY_OBJECTIVES = (
@@ -43,7 +26,11 @@ def _load(home: str) -> Any:
 
 
 def main_class(name: str) -> Any:
-    return _load(MAIN_OBJECTIVES[name].home)
+    return _load(MAIN_OBJECTIVES[name])
+
+
+def main_classes() -> list[Any]:
+    return [_load(home) for home in MAIN_OBJECTIVES.values()]
 
 
 def auxiliary_classes() -> list[Any]:
@@ -51,24 +38,15 @@ def auxiliary_classes() -> list[Any]:
 
 
 def objective_classes() -> list[Any]:
-    return [*map(main_class, MAIN_OBJECTIVES), *auxiliary_classes()]
+    return [*main_classes(), *auxiliary_classes()]
 
 
 def objectives_of(recipe: Any, tokenizer: Any = None) -> list[Any]:
-    """The main one, then the auxiliary ones. Each refuses a recipe that it cannot go with."""
+    """The main one, then the auxiliary ones."""
     wanted = [kind for kind in auxiliary_classes() if kind.is_wanted(recipe)]
-    objectives = [kind(recipe, tokenizer) for kind in (main_class(recipe.objective), *wanted)]
-    for objective in objectives:
-        objective.check(objectives)
-    return objectives
+    return [kind(recipe, tokenizer) for kind in (main_class(recipe.objective), *wanted)]
 
 
-def forms_pairs(recipe: Any) -> bool:
-    """Whether a sequence is two segments in the tokenizer's pair template, and so is not packed."""
-    return bool(recipe.pair_task != "none")
-
-
-def idle_keys(name: str) -> list[str]:
-    """Those that only other main objectives use."""
-    others = [key for other, row in MAIN_OBJECTIVES.items() if other != name for key in row.own_keys]
-    return [*others, *(() if MAIN_OBJECTIVES[name].masks else MASKING_KEYS)]
+def losses_of(objectives: list[Any]) -> list[Any]:
+    """Each `Loss` of those objectives or classes, once."""
+    return list(dict.fromkeys(loss for objective in objectives for loss in objective.losses))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from mlm_recipe.config.objectives import MAIN_OBJECTIVES, main_class, objectives_of
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.migrate import RECIPE_VERSION
@@ -18,16 +19,11 @@ SHARE_KEYS = ("copy_share", "contrast_share")
 COPY_LOSS_WEIGHT, CONTRAST_LOSS_WEIGHT = 1.0, 0.3
 BUDGET_KEYS = ("max_steps", "num_train_epochs", "max_tokens", "max_flops", "max_seconds")
 SCHEMES = ("token", "whole_word", "ngram", "span", "pmi")
-TARGET_KINDS = ("masked", "random", "kept")
 FAST_PATHS = ("attention", "last_layer", "loss", "bf16_activations", "flash", "compile")
 PACKAGE_PREFIX = "package:"  # of a path inside an installed package
 READING_KEYS = ("file_format", "text_column", "document_separator", "encoding", "skip_bad_records")
 DATASET_KEYS = ("dataset_config_name", "dataset_revision", "train_split", "eval_split")
 RTD_KEYS = ("generator_name_or_path", "generator_size", "generator_config", "rtd_loss_weight")
-MASKING_KEYS = (
-    "mlm_probability", "final_mlm_probability", "mask_replace_prob", "random_replace_prob", "never_mask",
-    "static_mask_copies", "eval_mlm_probability", "eval_mask_replace_prob", "eval_random_replace_prob",
-)  # fmt: skip
 
 Interval = Literal["no", "steps", "epoch"]
 Schedule = Literal[
@@ -167,7 +163,7 @@ class Recipe:
         "auto", "How attention is computed."
     )
 
-    objective: Literal["mlm", "rtd", "clm"] = option(
+    objective: Literal[*MAIN_OBJECTIVES] = option(  # type: ignore[valid-type]
         "mlm", "Masked tokens, replaced-token detection (ELECTRA) or the next token.", section="Objective"
     )
     pair_task: Literal["none", "nsp", "sop"] = option(
@@ -355,6 +351,7 @@ class Recipe:
     # The `TrainingArguments` fields in `trainer_keys.PASSED_ON` that the user set.
     trainer_options: dict[str, Any] = field(default_factory=dict)
     has_open_length: bool = field(default=False, compare=False)  # `max_seq_length` was not given
+    has_open_objective: bool = field(default=False, compare=False)  # nor was `objective`
     parent_records: Path | None = field(default=None, compare=False)  # holds a branch's parent recipe
 
     def replace(self, **changes: Any) -> "Recipe":
@@ -387,9 +384,17 @@ class Recipe:
         return {key: getattr(self, key) for key in BUDGET_KEYS if getattr(self, key) is not None}
 
     @property
-    def pools(self) -> bool:
-        """Whether a task reads the vectors of all positions."""
-        return bool(self.copy_share or self.contrast_share)
+    def objectives(self) -> list[Any]:
+        return objectives_of(self)
+
+    @property
+    def main_objective(self) -> Any:
+        return main_class(self.objective)(self)
+
+    @property
+    def forms_pairs(self) -> bool:
+        """Whether a sequence is two segments in the tokenizer's pair template, and so is not packed."""
+        return any(objective.forms_pairs for objective in self.objectives)
 
     @property
     def recomputes(self) -> bool:
@@ -407,7 +412,7 @@ class Recipe:
     @property
     def signal_density(self) -> float:
         """As expected over the run."""
-        return self.masking_probability(0.5) if self.objective == "mlm" else 1.0
+        return self.main_objective.signal_density
 
     def masking_probability(self, progress: float) -> float:
         final = self.final_mlm_probability or self.mlm_probability

@@ -47,11 +47,10 @@ def filled_masks(model: Any, tokenizer: Any, store: TokenStore, number: int) -> 
     longest = min(LONGEST, template.room(tokenizer.model_max_length))
     examples = []
     for (ids, at), _ in zip(_passages(store, tokenizer, longest), range(number), strict=False):
-        is_causal = model.objective == "clm"
-        seen = ids if is_causal else [*ids[:at], tokenizer.mask_token_id, *ids[at + 1 :]]
+        seen = [*ids[:at], tokenizer.mask_token_id, *ids[at + 1 :]] if model.objective.masks else ids
         with torch.no_grad():
             logits = stock(torch.tensor([template.start + seen + template.end], device=stock.device))[0]
-        guesses = best_guesses(logits[0, max(0, len(template.start) + at - is_causal)], tokenizer, 3)
+        guesses = best_guesses(logits[0, max(0, len(template.start) + at - model.offset)], tokenizer, 3)
         before, through, whole = (tokenizer.decode(part) for part in (ids[:at], ids[: at + 1], ids))
         space = " " * through.startswith(f"{before} ")
         after = whole[len(through) :] if whole.startswith(through) else tokenizer.decode(ids[at + 1 :])

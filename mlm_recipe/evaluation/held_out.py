@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from mlm_recipe.collation.sampler import held_out_streams
-from mlm_recipe.collation.template import Template
 from mlm_recipe.config.command_options import TEXT_KEYS, EvaluateOptions
 from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.mixture import Entry
@@ -27,7 +26,6 @@ from mlm_recipe.evaluation.likelihood import (
     sample_sentences,
     tokens_to_score,
 )
-from mlm_recipe.evaluation.overlap import overlap_rule_accuracy
 from mlm_recipe.evaluation.scorer import Scorer
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError, log
@@ -52,8 +50,8 @@ def with_own_text(model: str, keys: dict[str, Any]) -> dict[str, Any]:
     path = user_path(model, RECIPE_FILE)
     if any(keys.get(key) for key in SOURCES) or not path.is_file():
         return keys
-    stored = load_recipe(path).to_dict()
-    if stored["objective"] == "mlm":  # a generator has no pair head
+    stored = (recipe := load_recipe(path)).to_dict()
+    if recipe.main_objective.fills_masks:  # a generator has no pair head
         keys = {"pair_task": stored["pair_task"]} | keys
     return {
         key: stored[key] for key in (*TEXT_KEYS, *MASK_KEYS, "deduplicate", "streaming") if key in stored
@@ -136,11 +134,9 @@ def _text_stages(scorer: Scorer, pseudo_sentences: int, run: str | None) -> list
 
     def masked_scores() -> dict[str, float]:
         metrics = scorer.held_out_metrics(streams) | {"unknown_share": text.stats["unknown_share"]}
-        for stream in streams[1:]:
-            counts = count_tokens(text.held_out, id_count(tokenizer))
-            metrics["overlap_rule_accuracy"] = overlap_rule_accuracy(
-                stream, Template.of(tokenizer, pair=True), counts
-            )
+        formers = [each for each in scorer.model.objectives if each.forms_pairs]
+        for objective, pairs in zip(formers, streams[1:], strict=False):
+            metrics |= objective.control_metrics(pairs, count_tokens(text.held_out, id_count(tokenizer)))
         return metrics
 
     stages = [Stage(sum(map(len, streams)) * recipe.max_seq_length, masked_scores)]

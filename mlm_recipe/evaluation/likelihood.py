@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mlm_recipe.collation.examples import padded
 from mlm_recipe.collation.masking import UNSCORED
 from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.boundaries.sentences import sentence_starts
@@ -44,33 +45,28 @@ def sentence_losses(scorer: Scorer, sentences: Sequence[str], by_word: bool) -> 
         for number, piece in pieces:
             ids, first = np.array([*template.start, *store.ids[piece], *template.end]), len(template.start)
             word = np.cumsum(store.opens_word[piece])
-            if scorer.recipe.objective == "clm":
+            if not scorer.model.objective.masks:
+                place = np.arange(len(ids))
                 yield (
                     number,
                     ids,
-                    np.where((np.arange(len(ids)) - first) % len(ids) < len(word), ids, UNSCORED),
+                    np.where((place >= max(first, 1)) & (place < first + len(word)), ids, UNSCORED),
                 )
                 continue
             for at in range(len(word)):
                 hidden, labels = ids.copy(), np.full(len(ids), UNSCORED)
                 end = np.searchsorted(word, word[at], side="right") if by_word else at + 1
-                hidden[first + at : first + end], labels[first + at] = (
-                    scorer.tokenizer.mask_token_id,
-                    ids[first + at],
-                )
+                hidden[first + at : first + end] = scorer.tokenizer.mask_token_id
+                labels[first + at] = ids[first + at]
                 yield number, hidden, labels
 
     for batch in _batches(sequences(), scorer.batch_size * scorer.recipe.max_seq_length):
-        shape = (len(batch), max(len(ids) for _, ids, _ in batch))
-        inputs, mask, labels = (np.full(shape, fill) for fill in (template.pad, 0, UNSCORED))
-        for sequence, (_, ids, own) in enumerate(batch):
-            inputs[sequence, : len(ids)], mask[sequence, : len(ids)], labels[sequence, : len(ids)] = (
-                ids,
-                1,
-                own,
-            )
-        if scorer.recipe.objective == "clm":
-            labels[:, 0] = UNSCORED
+        examples = [{"input_ids": ids, "labels": own} for _, ids, own in batch]
+        inputs, mask = (
+            padded(examples, "input_ids", template.pad, 0),
+            padded(examples, "attention_mask", 0, 1),
+        )
+        labels = padded(examples, "labels", UNSCORED, 0)
         owners = np.array([number for number, _, _ in batch])[np.nonzero(labels != UNSCORED)[0]]
         np.add.at(totals, owners, scorer.losses(inputs, mask, labels))
     return totals, len(store.ids)
@@ -79,7 +75,7 @@ def sentence_losses(scorer: Scorer, sentences: Sequence[str], by_word: bool) -> 
 def tokens_to_score(scorer: Scorer, sentences: Sequence[str]) -> int:
     """A masked LM reads a sentence once for each of its tokens."""
     sizes = np.diff(scorer.encoder.encode(sentences).document_starts)
-    return int(sizes.sum() if scorer.recipe.objective == "clm" else (sizes * (sizes + 2)).sum())
+    return int((sizes * (sizes + 2)).sum() if scorer.model.objective.masks else sizes.sum())
 
 
 def _batches(sequences: Iterable[Encoded], tokens: int) -> Iterator[list[Encoded]]:

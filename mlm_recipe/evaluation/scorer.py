@@ -17,8 +17,7 @@ from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
 from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError, log
-from mlm_recipe.models.backbones import backbone_of, is_causal, longest_sequence
-from mlm_recipe.models.flops import flops_per_token
+from mlm_recipe.models.backbones import backbone_of, flops_per_token, is_causal, longest_sequence
 from mlm_recipe.models.pretrained import pretrained_model, stored_config
 from mlm_recipe.models.resize import extends, own_tokenizer
 from mlm_recipe.run_outputs import GENERATOR_FOLDER
@@ -75,8 +74,8 @@ class Scorer:
     @property
     def flops_per_token(self) -> float:
         """Of the forward pass, which is a third of a training step."""
-        recipe = self.recipe
-        return flops_per_token([self.model.config], recipe.max_seq_length, recipe.eval_mlm_probability) / 3
+        length, share = self.recipe.max_seq_length, self.recipe.eval_mlm_probability
+        return flops_per_token(self.model.config, length, share) / 3
 
     def tokens_per_second(self) -> float:
         """From the quicker of two small batches."""
@@ -92,14 +91,13 @@ class Scorer:
 
     def held_out_metrics(self, streams: Sequence[ShuffledStream]) -> dict[str, float]:
         totals = self.held_out_scorer.text_totals(streams, recipe_collator(self.tokenizer, self.recipe))
-        targets = int(totals["mlm_count"] + totals["clm_count"])
-        return to_metrics(totals, self.model.loss_weights) | {"targets": targets}
+        targets = int(totals[f"{self.model.objective.token_loss}_count"])
+        return to_metrics(totals, self.model.objectives) | {"targets": targets}
 
     @torch.no_grad()
     def losses(self, input_ids: np.ndarray, attention_mask: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """One for each label, in reading order."""
+        arrays = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
+        batch = {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}
         with self._running():
-            arrays = (
-                torch.from_numpy(array).to(self.device) for array in (input_ids, attention_mask, labels)
-            )
-            return self.model.target_losses(*arrays).cpu().double().numpy()
+            return self.model.predict(self.model.with_targets(batch)).scores.losses.cpu().double().numpy()

@@ -19,7 +19,7 @@ def working_length(model: PretrainingModel, corpus: Corpus, recipe: Recipe) -> i
     length, most = recipe.max_seq_length, model.backbone.most_positions(model.config)
     text, template = corpus.trained[0], Template.of(corpus.tokenizer, pair=False)
     store = text.held_out if len(text.held_out.ids) >= TOKENS else text.train
-    if recipe.objective != "mlm" or length >= most or len(store.ids) < 2 * most:
+    if not model.objective.fills_masks or length >= most or len(store.ids) < 2 * most:
         return length
     ids = store.ids[: max(TOKENS, 2 * most)].astype(np.int64)
     is_target = (np.arange(len(ids)) % TARGET_EVERY == 0) & ordinary_table(corpus.tokenizer)[ids]
@@ -33,13 +33,12 @@ def working_length(model: PretrainingModel, corpus: Corpus, recipe: Recipe) -> i
         sums = []
         for start in range(0, len(ids), room := template.room(length)):
             piece = [*template.start, *inputs[start : start + room], *template.end]
-            wanted = np.pad(
-                labels[start : start + room],
-                (len(template.start), len(template.end)),
-                constant_values=UNSCORED,
-            )
+            edges = len(template.start), len(template.end)
+            wanted = np.pad(labels[start : start + room], edges, constant_values=UNSCORED)
             shown, true = (torch.from_numpy(np.array([each])).to(device) for each in (piece, wanted))
-            sums.append(model(input_ids=shown, labels=true)["sums"]["mlm_loss_sum"])
+            sums.append(
+                model.predict(model.with_targets({"input_ids": shown, "labels": true})).scores.loss_sum
+            )
         return float(sum(sums)) / max(1, is_target.sum())
 
     model.eval()

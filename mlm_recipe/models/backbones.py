@@ -1,4 +1,4 @@
-"""Everything that differs between backbones. A new one is a row of `BACKBONES`."""
+"""Everything that differs between backbones, and what each costs. A new one is a row of `BACKBONES`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ from torch.nn.functional import gelu
 from mlm_recipe.messages import RecipeError, suggestion
 from mlm_recipe.models.kernels.layers import Narrowed, distilbert_layer, post_norm_layer, pre_norm_layer
 
-DEFAULT_MODEL_TYPES = {"mlm": "modernbert", "rtd": "electra", "clm": "gpt2"}
+PER_MULTIPLY_ADD = 6  # two operations, once forwards and twice backwards
 
 
 def _separate_query_and_key(base: Any) -> list[tuple[Tensor, Tensor]]:
@@ -38,7 +38,7 @@ class Backbone:
     # The list of layers, and how to run the last at some positions only. ALBERT's is also its first.
     layers: str = "encoder.layer"
     narrowed_layer: Narrowed | None = post_norm_layer
-    is_general: bool = False  # only its own forward pass is known
+    is_general: bool = False  # only its own forward pass is known: no packing, and all the logits
     causal: bool = False
     rotary: bool = False
     # Without rotary attention: the table of positions, and each attention's two matrices as (out, in).
@@ -226,3 +226,38 @@ def has_segment_embeddings(config: Any) -> bool:
 
 def is_causal(config: Any) -> bool:
     return backbone_of(config.model_type).causal or bool(getattr(config, "is_decoder", False))
+
+
+def layer_weights(config: Any) -> tuple[int, int]:
+    """Of one layer's attention, and of its feed-forward half."""
+    backbone, width = backbone_of(config.model_type), shape_of(config).width
+    return 4 * width**2, (3 if backbone.gated else 2) * width * backbone.intermediate_size(config)
+
+
+def flops_per_token(
+    config: Any, length: int, share: float, candidates: float | None = None, reads_all: bool = False
+) -> float:
+    """Of the matrix products in a training step that predicts tokens at that share of the positions.
+
+    Work that is skipped, outside a window or at unscored positions, is not counted.
+    """
+    backbone, width = backbone_of(config.model_type), shape_of(config).width
+    embedding = getattr(config, "embedding_size", None) or width
+    head = (
+        PER_MULTIPLY_ADD * embedding * ((0 if backbone.causal else width) + (candidates or config.vocab_size))
+    )
+    return (
+        encoder_flops(config, length, 1.0 if reads_all else share)
+        + (1 if backbone.is_general else share) * head
+    )
+
+
+def encoder_flops(config: Any, length: int, share_read: float) -> float:
+    (attention, feed_forward), (layers, width, _) = layer_weights(config), shape_of(config)
+    window = min(length, getattr(config, "local_attention", length) + 1)
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * layers
+    keys = sum(length if kind == "full_attention" else window for kind in kinds)
+    products: float = layers * (attention + feed_forward) + (1 if is_causal(config) else 2) * keys * width
+    if backbone_of(config.model_type).narrowed_layer is not None:
+        products -= (1 - share_read) * feed_forward
+    return PER_MULTIPLY_ADD * products

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoModelForMaskedLM, set_seed
+from transformers import set_seed
 
-from mlm_recipe.collation.examples import as_examples
-from mlm_recipe.config.checks import check_mix, check_shares
-from mlm_recipe.config.keys import checked_value
+from mlm_recipe.collation.examples import first_examples
+from mlm_recipe.config.checks import recipe_from_arguments
 from mlm_recipe.config.recipe import CONTRAST_LOSS_WEIGHT, COPY_LOSS_WEIGHT, Recipe
 from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.corpus.tokenization.tokenizer import check_tokenizer
@@ -17,14 +16,11 @@ from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.backbones import known_backbone
 from mlm_recipe.models.configs import network_configs
-from mlm_recipe.models.detection import discriminator_class
 from mlm_recipe.models.init.attention import look_at_neighbours, match_tokens
 from mlm_recipe.models.init.counts import MOST_TOKENS, start_from_counts
 from mlm_recipe.models.init.new_tokens import place_new_tokens
-from mlm_recipe.models.language import language_class
 from mlm_recipe.models.model import PretrainingModel
-from mlm_recipe.models.pair_heads import hide_dimensions
-from mlm_recipe.models.pretrained import pretrained_model, with_objective
+from mlm_recipe.models.pretrained import pretrained_model
 
 
 def build_model(
@@ -69,30 +65,24 @@ def build_model(
             "topics" also from its passages.
         corpus: For those two, the training examples.
     """
-    keys: dict[str, Any] = {
-        "objective": objective,
-        "pair_task": pair_task,
-        "bidirectional_clm": bidirectional_clm,
-    }
-    keys |= {"generator_size": generator_size, "rtd_loss_weight": rtd_loss_weight}
-    keys |= {"attention_init": attention_init, "embedding_init": embedding_init}
-    keys |= {"copy_share": copy_share, "copy_loss_weight": copy_loss_weight}
-    keys |= {"contrast_share": contrast_share, "contrast_loss_weight": contrast_loss_weight}
-    keys = {key: checked_value(key, value) for key, value in keys.items()}
-    if (keys["embedding_init"] != "stock") != (corpus is not None):
+    model_config, generator_config = dict(model_config or {}), dict(generator_config or {})
+    unchecked = ("model_type", "model_config", "generator_config", "max_seq_length")
+    recipe = recipe_from_arguments(locals(), unchecked)
+    if (recipe.embedding_init != "stock") != (corpus is not None):
         raise RecipeError(
             "embedding_init 'counts' and 'topics' count the tokens of `corpus`. Give both, or neither."
         )
-    needs_bias = keys["attention_init"] != "stock" and known_backbone(model_type).rotary
-    fields = ({"attention_bias": True} if needs_bias else {}) | dict(model_config or {})
-    recipe = Recipe(
-        model_type=model_type, model_config=fields, generator_config=dict(generator_config or {}), **keys
-    )
-    check_mix(recipe.objective, recipe.pair_task)
-    check_shares(recipe.objective, recipe.pair_task, recipe.copy_share, recipe.contrast_share)
+    if recipe.attention_init != "stock" and known_backbone(model_type).rotary:
+        recipe = recipe.replace(model_config={"attention_bias": True} | model_config)
     check_tokenizer(tokenizer, recipe.objective)
     model = new_model(recipe, tokenizer, max_seq_length)
-    ids = np.zeros(0, np.uint32) if corpus is None else _real_tokens(corpus, tokenizer)
+    examples = [] if corpus is None else first_examples(corpus, tokenizer, MOST_TOKENS)
+    ids = np.concatenate(
+        [np.zeros(0, np.uint32), *(np.asarray(each["input_ids"], np.uint32) for each in examples)]
+    )
+    ids = ids[ordinary_table(tokenizer)[ids]]
+    if corpus is not None and not len(ids):
+        raise RecipeError("`corpus` holds only special tokens. Pass the training examples.")
     initialise(model, recipe, [(ids, 1.0)], np.bincount(ids))
     return model
 
@@ -104,38 +94,21 @@ def initialise(
     token_counts: np.ndarray,
 ) -> None:
     """`texts` holds each corpus's ids and weight."""
-    model.favour_rare_tokens(token_counts)
+    model.note_counts(token_counts)
     if recipe.embedding_init != "stock":
-        start_from_counts(model, texts, token_counts, recipe.embedding_init == "topics")
-    if recipe.attention_init != "stock":
-        look_at_neighbours(model)
-    if recipe.attention_init == "matching":
+        start_from_counts(model.networks[-1], texts, token_counts, recipe.embedding_init == "topics")
+    for network in model.networks if recipe.attention_init != "stock" else ():
+        look_at_neighbours(network)
+    if recipe.attention_init == "matching":  # not in a generator, which is thrown away
         match_tokens(model)
-    if recipe.contrast_share and model.backbone.rotary:
-        hide_dimensions(model.stock.base_model.final_norm)
-
-
-def _real_tokens(corpus: Iterable[Any], tokenizer: Any) -> np.ndarray:
-    is_ordinary, documents, tokens = ordinary_table(tokenizer), [], 0
-    for example in as_examples(corpus, tokenizer):
-        ids = np.asarray(example["input_ids"], dtype=np.uint32)
-        documents.append(ids[is_ordinary[ids]])
-        if (tokens := tokens + len(documents[-1])) >= MOST_TOKENS:
-            break
-    if not tokens:
-        raise RecipeError("`corpus` holds no tokens to count. Pass the training examples.")
-    return np.concatenate(documents)
+    for objective in model.objectives:
+        objective.initialise(model)
 
 
 def new_model(recipe: Recipe, tokenizer: Any, max_seq_length: int | None) -> PretrainingModel:
     """The recipe has a `model_type`."""
-    config, *generator_config = network_configs(recipe, tokenizer, max_seq_length)
-    if recipe.objective != "rtd":
-        stock = language_class(config, recipe.pair_task != "none").from_config(config)
-        return with_objective(recipe, tokenizer, stock)
-    kind = discriminator_class(config)
-    stock = kind.from_config(config) if hasattr(kind, "from_config") else kind(config)
-    return with_objective(recipe, tokenizer, stock, AutoModelForMaskedLM.from_config(*generator_config))
+    stocks = recipe.main_objective.new_stocks(network_configs(recipe, tokenizer, max_seq_length))
+    return PretrainingModel(recipe, tokenizer, *stocks)
 
 
 def starting_model(
@@ -148,7 +121,7 @@ def starting_model(
         model.load_side_heads(checkpoint)
     elif recipe.model_name_or_path:
         model = pretrained_model(recipe, recipe.model_name_or_path, tokenizer, own_tokenizer)
-        model.favour_rare_tokens(corpus.token_counts)
+        model.note_counts(corpus.token_counts)
         if model.is_retokenized:
             shared = f"{len(tokenizer) - len(model.new_ids):,} of its {len(tokenizer):,} tokens"
             log.info(f"The model gets a new tokenizer. It knows {shared}, which keep their embeddings.")

@@ -4,31 +4,26 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForPreTraining,
+)
 
+from mlm_recipe.config.objectives import objectives_of
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenization.vocabulary import id_count
 from mlm_recipe.messages import RecipeError, log, suggestion, summary
 from mlm_recipe.models.backbones import backbone_of, is_causal, known_backbone
-from mlm_recipe.models.language import language_class
 
 USUAL_POSITIONS, MOST_LAYERS, LARGEST_SIZE = 512, 1024, 2**22
 TOKEN_ID_FIELDS = ("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id")
 SIZE_FIELDS = (
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "intermediate_size",
-    "embedding_size",
-)
-# The generator takes these from the model whose embeddings it shares.
-SHARED_FIELDS = (
-    "vocab_size",
-    "embedding_size",
-    "max_position_embeddings",
-    "type_vocab_size",
-    "tie_word_embeddings",
-)
+    "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "embedding_size",
+    "vocab_size", "max_position_embeddings",
+)  # fmt: skip
 
 
 def named_config(name: str, overrides: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -50,63 +45,20 @@ def named_config(name: str, overrides: Mapping[str, Any]) -> tuple[str, dict[str
     return config.model_type, backbone.in_common_names(fields) | backbone.in_common_names(overrides)
 
 
+def language_class(config: Any, has_pair_task: bool = False) -> Any:
+    if is_causal(config):
+        return AutoModelForCausalLM
+    has_pair_head = has_pair_task and backbone_of(config.model_type).pair_head is not None
+    return AutoModelForPreTraining if has_pair_head else AutoModelForMaskedLM
+
+
 def network_configs(recipe: Recipe, tokenizer: Any, max_seq_length: int | None) -> list[Any]:
-    """The model's config, then any generator's. The recipe has a `model_type`."""
+    """The model's config, then those of any further networks. The recipe has a `model_type`."""
     config = build_config(str(recipe.model_type), recipe.model_config, tokenizer, max_seq_length)
-    check_use(config, recipe, max_seq_length or config.max_position_embeddings)
-    return [config, generator_config(config, recipe, tokenizer)] if recipe.objective == "rtd" else [config]
-
-
-def check_use(config: Any, recipe: Recipe, max_seq_length: int) -> None:
-    _check_direction(config, recipe)
-    if recipe.pair_task != "none":
-        _check_pair_window(config, max_seq_length)
-
-
-def generator_config(config: Any, recipe: Recipe, tokenizer: Any) -> Any:
-    if shared := [key for key in SHARED_FIELDS if key in recipe.generator_config]:
-        raise RecipeError(
-            f"generator_config cannot set {shared[0]}, since the generator shares the model's embeddings. "
-            "Set it in model_config."
-        )
-    return build_config("electra", generator_fields(config, recipe), tokenizer, None, "generator_config")
-
-
-def generator_fields(config: Any, recipe: Recipe) -> dict[str, Any]:
-    """An ELECTRA, which can be narrower than its embeddings: as deep as the model, with fewer heads."""
-    heads = max(1, round(config.num_attention_heads * recipe.generator_size))
-    share = heads / config.num_attention_heads
-    return {
-        "num_hidden_layers": config.num_hidden_layers,
-        "num_attention_heads": heads,
-        "hidden_size": round(share * config.hidden_size),
-        "intermediate_size": max(1, round(share * backbone_of(config.model_type).intermediate_size(config))),
-        "embedding_size": getattr(config, "embedding_size", config.hidden_size),
-        "type_vocab_size": getattr(config, "type_vocab_size", 2),
-        **{
-            key: getattr(config, key)
-            for key in ("vocab_size", "max_position_embeddings", "initializer_range")
-        },
-        **{key: getattr(config, key, 0.0) for key in ("hidden_dropout_prob", "attention_probs_dropout_prob")},
-    } | recipe.generator_config
-
-
-def _check_direction(config: Any, recipe: Recipe) -> None:
-    name, objective = f"model_type {config.model_type}", recipe.objective
-    if objective != "clm" and is_causal(config):
-        raise RecipeError(
-            f"objective {objective} needs an encoder, which sees both sides of a token, and this {name} is a "
-            "decoder. Set objective to clm, or choose an encoder without is_decoder."
-        )
-    if objective == "clm" and not is_causal(config) and not recipe.bidirectional_clm:
-        raise RecipeError(
-            f"objective clm cannot train {name}: a bidirectional model sees the next token, so it copies the "
-            "answer and learns nothing. Use model_type gpt2, or set bidirectional_clm to watch that happen."
-        )
-    if objective == "clm" and is_causal(config) and recipe.bidirectional_clm:
-        raise RecipeError(
-            f"bidirectional_clm needs an encoder, and this {name} is a decoder. Choose one such as bert."
-        )
+    objectives = objectives_of(recipe, tokenizer)
+    for objective in objectives:
+        objective.check_config(config, max_seq_length or config.max_position_embeddings)
+    return [config, *objectives[0].other_configs(config, None)]
 
 
 def build_config(
@@ -166,7 +118,7 @@ def _check_fields(model_type: str, fields: Mapping[str, Any], known: list[str], 
 
 
 def check_sizes(fields: Mapping[str, Any], where: str = "model_config") -> None:
-    for key in (*SIZE_FIELDS, "vocab_size", "max_position_embeddings"):
+    for key in SIZE_FIELDS:
         if key in fields and not (type(fields[key]) is int and fields[key] > 0):
             raise RecipeError(f"{key} in {where} must be a whole number above 0, not '{fields[key]}'.")
         if fields.get(key, 0) > (most := MOST_LAYERS if key == "num_hidden_layers" else LARGEST_SIZE):
@@ -181,14 +133,4 @@ def _check_heads(config: Any, rotary: bool, where: str) -> None:
         raise RecipeError(
             f"hidden_size {config.hidden_size} must be a multiple of {multiple} for "
             f"{config.num_attention_heads} attention heads. Change it or num_attention_heads in {where}."
-        )
-
-
-def _check_pair_window(config: Any, max_seq_length: int) -> None:
-    if "full_attention" in getattr(config, "layer_types", ["full_attention"]):
-        return
-    if config.sliding_window * config.num_hidden_layers < max_seq_length - 1:
-        raise RecipeError(
-            "A pair task reads the first position, and with only sliding attention that position cannot "
-            "see the whole sequence. Add a full_attention layer to layer_types, or set pair_task to none."
         )

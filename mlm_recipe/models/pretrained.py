@@ -1,37 +1,25 @@
 """Starts from a trained model, and keeps every part of it, trained or not."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
-from transformers import (
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoConfig,
-    AutoModel,
-    AutoModelForMaskedLM,
-    PreTrainedConfig,
-)
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModel, PreTrainedConfig
 from transformers.utils import cached_file, logging
 
-from mlm_recipe.config.recipe import CONTRAST_LOSS_WEIGHT, COPY_LOSS_WEIGHT, Recipe
-from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
+from mlm_recipe.config.objectives import objective_classes
+from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.files import user_path
-from mlm_recipe.messages import RecipeError, log, suggestion, summary
+from mlm_recipe.messages import RecipeError, suggestion, summary
 from mlm_recipe.models.backbones import BACKBONES, backbone_of
-from mlm_recipe.models.configs import SIZE_FIELDS, check_use, generator_config
-from mlm_recipe.models.detection import ReplacedTokenDetector, discriminator_class
-from mlm_recipe.models.general import GeneralLanguageModel
-from mlm_recipe.models.language import LanguageModel, language_class
-from mlm_recipe.models.model import PretrainingModel, SideHead
+from mlm_recipe.models.configs import SIZE_FIELDS, language_class
+from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.models.pooling import stored_pooling_files
 from mlm_recipe.models.resize import extends, longer_config, reshaped, with_vocabulary
-from mlm_recipe.run_outputs import GENERATOR_FOLDER
 
 PAIR_HEADS = ("seq_relationship", "sop_classifier")
-SIDE_HEADS = ("pair_head", "rtd_head")
 
 
 @contextmanager
@@ -76,11 +64,7 @@ def load_stock(kind: Any, name: str, config: Any, **settings: Any) -> tuple[Any,
     """The model in full precision, and the weights that its files lack."""
     with _loading(name):
         model, report = kind.from_pretrained(
-            str(user_path(name)),
-            config=config,
-            dtype=torch.float32,
-            output_loading_info=True,
-            **settings,
+            str(user_path(name)), config=config, dtype=torch.float32, output_loading_info=True, **settings
         )
     for parameter in model.parameters():  # mapped from a file, its alignment could change the rounding
         parameter.data = parameter.data.clone()
@@ -88,7 +72,7 @@ def load_stock(kind: Any, name: str, config: Any, **settings: Any) -> tuple[Any,
 
 
 def pretrained_configs(recipe: Recipe, name: str) -> list[Any]:
-    """The model's config, then any generator's, checked against the recipe. Both are as stored."""
+    """The model's config, then those of any further networks: as stored, and checked against the recipe."""
     config = stored_config(name, recipe.model_type)
     backbone = backbone_of(config.model_type)
     if recipe.model_type not in (None, config.model_type):
@@ -101,62 +85,31 @@ def pretrained_configs(recipe: Recipe, name: str) -> list[Any]:
             raise RecipeError(
                 f"model_config cannot set '{key}' for {config.model_type}.{suggestion(key, config.to_dict())}"
             )
-        if key in (*SIZE_FIELDS, "vocab_size", "max_position_embeddings") and value != getattr(config, own):
+        if key in SIZE_FIELDS and value != getattr(config, own):
             raise RecipeError(f"'{name}' has {key} {getattr(config, own)}, so model_config cannot change it.")
         with _loading(name):
             setattr(config, own, value)
-    if backbone.is_general and (
-        recipe.objective != "mlm"
-        or recipe.pair_task != "none"
-        or recipe.softmax_candidates
-        or recipe.copy_share
-        or recipe.contrast_share
-    ):
+    main, *auxiliaries = objectives = recipe.objectives
+    is_plain = main.fills_masks and not main.reads_all_positions and not auxiliaries
+    if backbone.is_general and (not is_plain or recipe.softmax_candidates):
         raise RecipeError(
             f"A {config.model_type} trains only with objective mlm, no pair task and no softmax_candidates. "
             f"For the others, start from one of: {', '.join(BACKBONES)}."
         )
-    check_use(config, recipe, recipe.max_seq_length)
-    if recipe.objective != "rtd":
-        return [config]
-    if (source := _generator_source(recipe, name)) is None:
-        generator = generator_config(config, recipe, None)
-        generator.vocab_size, generator.pad_token_id = config.vocab_size, config.pad_token_id
-        return [config, generator]
-    generator = stored_config(source)
-    width = getattr(config, "embedding_size", config.hidden_size)
-    if (generator.model_type, getattr(generator, "embedding_size", 0), generator.vocab_size) != (
-        "electra",
-        width,
-        config.vocab_size,
-    ):
-        raise RecipeError(
-            f"'{source}' cannot share the embeddings of '{name}': it must be an ELECTRA generator with "
-            f"{config.vocab_size:,} tokens of size {width}. Choose another, or leave it out for a new one."
-        )
-    return [config, generator]
-
-
-def _generator_source(recipe: Recipe, name: str) -> str | None:
-    beside = user_path(name, GENERATOR_FOLDER)
-    is_origin = name == recipe.model_name_or_path
-    return (is_origin and recipe.generator_name_or_path) or (str(beside) if beside.is_dir() else None)
+    for objective in objectives:
+        objective.check_config(config, recipe.max_seq_length)
+    return [config, *main.other_configs(config, name)]
 
 
 def pretrained_model(recipe: Recipe, name: str, tokenizer: Any, own_tokenizer: Any) -> PretrainingModel:
     """`own_tokenizer` is the one that the weights were trained with; `tokenizer` may be any."""
-    config, *others = pretrained_configs(recipe, name)
-    if recipe.objective == "rtd":
-        stock, missing = load_stock(discriminator_class(config), name, config)
-    else:
-        stock, missing = _language_stock(name, config, recipe.pair_task != "none")
-    networks = [stock, *(_stock_generator(recipe, name, each) for each in others)]
-    untrained_heads = missing_heads(name, stock, missing)
+    networks, missing = recipe.main_objective.trained_stocks(name, pretrained_configs(recipe, name))
+    untrained_heads = missing_heads(name, networks[0], missing)
     for number, network in enumerate(networks):
         if (longer := longer_config(network.config, recipe.max_seq_length)) is not network.config:
             network = reshaped(network, longer)
         networks[number], new_ids = with_vocabulary(network, tokenizer, own_tokenizer)
-    model = with_objective(recipe, tokenizer, *networks)
+    model = PretrainingModel(recipe, tokenizer, *networks)
     model.new_ids, model.is_retokenized = new_ids, not extends(tokenizer, own_tokenizer)
     with _loading(name):
         model.pooling_files = stored_pooling_files(name)
@@ -164,33 +117,7 @@ def pretrained_model(recipe: Recipe, name: str, tokenizer: Any, own_tokenizer: A
     return model
 
 
-def with_objective(recipe: Recipe, tokenizer: Any, stock: Any, generator: Any = None) -> PretrainingModel:
-    """Wraps stock models, new or trained."""
-    mask_id = tokenizer.mask_token_id
-    model: PretrainingModel
-    if recipe.objective == "rtd":
-        filler = LanguageModel(generator, "mlm", "none", mask_id)
-        model = ReplacedTokenDetector(
-            stock, filler, recipe.rtd_loss_weight, recipe.pair_task, ordinary_table(tokenizer)
-        )
-    else:
-        kind = GeneralLanguageModel if backbone_of(stock.config.model_type).is_general else LanguageModel
-        model = kind(stock, recipe.objective, recipe.pair_task, mask_id)
-    model.add_pair_heads(
-        (recipe.copy_loss_weight or COPY_LOSS_WEIGHT) * bool(recipe.copy_share),
-        (recipe.contrast_loss_weight or CONTRAST_LOSS_WEIGHT) * bool(recipe.contrast_share),
-    )
-    return model
-
-
-def _stock_generator(recipe: Recipe, name: str, config: Any) -> Any:
-    if (source := _generator_source(recipe, name)) is not None:
-        return load_stock(AutoModelForMaskedLM, source, config)[0]
-    log.warning(f"'{name}' comes with no generator, so a new one is trained. See generator_name_or_path.")
-    return AutoModelForMaskedLM.from_config(config)
-
-
-def _language_stock(name: str, config: Any, has_pair_task: bool) -> tuple[Any, set[str]]:
+def language_stock(name: str, config: Any, has_pair_task: bool) -> tuple[Any, set[str]]:
     """With any pooler and pair head that the files hold, frozen unless a pair task trains them."""
     has_stock_head = backbone_of(config.model_type).pair_head is not None
     stock, missing = load_stock(language_class(config, has_pair_task=True), name, config)
@@ -221,13 +148,16 @@ def missing_heads(name: str, stock: Any, missing: set[str]) -> list[str]:
 
 def _load_side_heads(model: PretrainingModel, name: str) -> list[str]:
     """Returns those that the model has and the files do not."""
-    lacking = {part for part in SIDE_HEADS if getattr(model, part, None) is not None}
-    for part in SIDE_HEADS:
-        with suppress(OSError):  # most models have none
-            weights = load_file(cached_file(str(user_path(name)), f"{part}.safetensors") or "")
-            if part == "pair_head" and model.pair_head is None and "pair" not in model.loss_weights:
-                model.pair_head = SideHead(model.config, 2, nn.Tanh()).requires_grad_(False)
-            if (head := getattr(model, part, None)) is not None:
-                head.load_state_dict(weights)
-                lacking.discard(part)
+    lacking = []
+    for objective in (kind(model.recipe) for kind in objective_classes() if kind.keeps_head):
+        head = getattr(model, objective.head_name, None)
+        try:
+            weights = load_file(cached_file(str(user_path(name)), f"{objective.head_name}.safetensors") or "")
+        except OSError:  # most models have none
+            lacking += [objective.head_name] * (head is not None)
+            continue
+        if objective.name not in model.loss_weights and (head := objective.new_head(model)) is not None:
+            model.add_module(objective.head_name, head.requires_grad_(False))  # only carried along
+        if head is not None:
+            head.load_state_dict(weights)
     return sorted(lacking)

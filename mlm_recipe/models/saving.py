@@ -15,14 +15,13 @@ from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.models.pooling import new_pooling_files
 from mlm_recipe.models.portability import restate
 from mlm_recipe.models.resize import scale_head
-from mlm_recipe.run_outputs import GENERATOR_FOLDER
 
 DROPOUT, EMBEDDING_SIZE = 0.1, 0.045  # about those of the published BERTs
 
 
 @torch.no_grad()
 def ready_for_finetuning(model: PretrainingModel) -> None:
-    if model.objective == "mlm" and not model.backbone.is_general:
+    if model.objective.fills_masks and not model.backbone.is_general:
         _shrink_embeddings(model)
     # Fresh text needs no dropout, but a few thousand labelled examples are soon learned by heart.
     for name in (*model.backbone.dropout_fields, "classifier_dropout"):
@@ -51,11 +50,11 @@ def _shrink_embeddings(model: PretrainingModel) -> None:
 
 def export(model: PretrainingModel, tokenizer: Any, folder: Path) -> None:
     model.save_pretrained(folder)
-    for network, place in zip(model.networks, (folder, folder / GENERATOR_FOLDER), strict=False):
+    for place, network in model.networks_in(folder).items():
         finish_stock_folder(place, network.config, tokenizer)
-    # NSP and SOP train the first position to stand for the text. Contrast trains the mean.
+    # A pair task trains the first position to stand for the text.
     width, longest = shape_of(model.config).width, longest_sequence(model.config, tokenizer)
-    files = model.pooling_files or new_pooling_files(width, longest, takes_first=model.pair_task != "none")
+    files = model.pooling_files or new_pooling_files(width, longest, takes_first=model.recipe.forms_pairs)
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)

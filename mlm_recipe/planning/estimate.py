@@ -12,7 +12,7 @@ from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
 from mlm_recipe.corpus.tokenization.trainer import SPECIALS, likely_vocab_size
 from mlm_recipe.models.backbones import shape_of
 from mlm_recipe.models.builder import new_model
-from mlm_recipe.models.language import language_class
+from mlm_recipe.models.configs import language_class
 from mlm_recipe.planning.hardware import Hardware
 from mlm_recipe.planning.plan import make_plan
 from mlm_recipe.planning.planner import Workload, with_sequence_length

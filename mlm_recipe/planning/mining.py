@@ -6,7 +6,6 @@ from typing import Any
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenization.trainer import CHARACTERS_PER_TOKEN
 from mlm_recipe.models.backbones import shape_of
-from mlm_recipe.models.flops import flops_per_token
 from mlm_recipe.planning.hardware import Hardware
 from mlm_recipe.planning.planner import (
     BASE_BATCH_TOKENS,
@@ -22,8 +21,8 @@ FEWEST_TOKENS, BASE_WIDTH = 2e6, 128
 def can_learn_words(recipe: Recipe, configs: list[Any], hardware: Hardware, text_bytes: int) -> bool:
     """`text_bytes` is 0 where it is not known."""
     width = shape_of(configs[0]).width
-    flops = flops_per_token(
-        configs, recipe.max_seq_length, recipe.signal_density, 2 * CANDIDATES_PER_WIDTH * width
+    flops = recipe.main_objective.flops_per_token(
+        configs, recipe.max_seq_length, 2 * CANDIDATES_PER_WIDTH * width
     )
     tokens: float
     if recipe.max_steps:

@@ -12,7 +12,7 @@ from mlm_recipe.messages import log
 from mlm_recipe.models.backbones import backbone_of
 from mlm_recipe.planning.batches import BatchSchedule, schedule_batches
 from mlm_recipe.planning.hardware import Hardware
-from mlm_recipe.planning.planner import Workload, choose_open_keys, outlook
+from mlm_recipe.planning.planner import Workload, choose_open_keys, forecast_for
 
 # Larger ones are no faster. Whether one fits in memory is found by trial, once the model stands.
 MOST_MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 2**16, "other": 2**14}
@@ -51,7 +51,7 @@ def make_plan(
     asked: Recipe, workload: Workload, streams: Mapping[int, StreamSize], resumed_at: tuple[int, int] = (0, 0)
 ) -> Plan:
     recipe, hardware = choose_open_keys(asked, workload), workload.hardware
-    batches, expected = schedule_batches(recipe, streams, resumed_at), outlook(recipe, workload)
+    batches, expected = schedule_batches(recipe, streams, resumed_at), forecast_for(recipe, workload)
     config, is_general = expected.config, backbone_of(expected.config.model_type).is_general
     if recipe.max_seconds:
         tokens = min(

@@ -1,7 +1,7 @@
 """Chooses what a recipe leaves open: the model's shape, the batch and the learning rates.
 
 Only a time budget consults the hardware. With any other, the same recipe is the same experiment
-everywhere. docs/performance.md gives the rule and the range over which it was measured.
+everywhere. docs/how-it-works.md gives the rule and the range over which it was measured.
 """
 
 import math
@@ -11,15 +11,14 @@ from typing import Any
 from transformers import AutoConfig
 
 from mlm_recipe.collation.sampler import StreamSize
+from mlm_recipe.config.objectives import auxiliary_classes
 from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
 from mlm_recipe.corpus.tokenization.vocabulary import id_count
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.models.backbones import backbone_of, shape_of
-from mlm_recipe.models.configs import generator_fields
-from mlm_recipe.models.flops import flops_per_token, layer_weights
+from mlm_recipe.models.backbones import backbone_of, layer_weights, shape_of
 from mlm_recipe.optim.optimizers import BASE_ADAM_ONLY_LEARNING_RATE, learning_rates, width_scale
 from mlm_recipe.planning.hardware import Hardware
-from mlm_recipe.planning.regularisation import with_pair_tasks, with_regularisation
+from mlm_recipe.planning.regularisation import with_regularisation
 from mlm_recipe.planning.shapes import SHAPES, with_shape
 
 DEFAULT_SECONDS, MOST_DEFAULT_EPOCHS = 600.0, 40.0
@@ -57,7 +56,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Draft:
+class Forecast:
     """A recipe with a shape and a batch, and how far its budget is expected to take it."""
 
     recipe: Recipe
@@ -70,13 +69,13 @@ class Draft:
 
 def with_sequence_length(recipe: Recipe, workload: Workload) -> Recipe:
     """Short sequences teach most in a short run, and a long one should leave a model for long texts."""
-    is_bound = any(getattr(recipe, key) for key in LENGTH_BOUND_KEYS) or recipe.pair_task != "none"
+    is_bound = any(getattr(recipe, key) for key in LENGTH_BOUND_KEYS) or recipe.forms_pairs
     has_table = any("position" in field for field in recipe.model_config)
     if is_bound or has_table or not recipe.has_open_length:
         return recipe
-    draft = _largest_affordable(_with_budget(recipe, workload), workload)
-    lengths = [length for length, tokens in LONGER_SEQUENCES.items() if draft.tokens >= tokens]
-    if not hasattr(draft.config, "local_attention"):  # only windows make the longest cheap
+    forecast = _largest_affordable(_with_budget(recipe, workload), workload)
+    lengths = [length for length, tokens in LONGER_SEQUENCES.items() if forecast.tokens >= tokens]
+    if not hasattr(forecast.config, "local_attention"):  # only windows make the longest cheap
         lengths = lengths[:1]
     return recipe.replace(max_seq_length=max(lengths, default=recipe.max_seq_length))
 
@@ -94,16 +93,16 @@ def _with_budget(recipe: Recipe, workload: Workload) -> Recipe:
 
 def choose_open_keys(recipe: Recipe, workload: Workload) -> Recipe:
     recipe = _with_budget(recipe, workload)
-    draft = _largest_affordable(recipe, workload)
-    chosen = with_pair_tasks(draft.recipe, workload.tokenizer, draft.config, draft.tokens)
+    forecast = _largest_affordable(recipe, workload)
+    chosen = _with_auxiliaries(forecast.recipe, workload.tokenizer, forecast.config, forecast.tokens)
     pinned = chosen.model_config if recipe.config_name else recipe.model_config
-    chosen = with_regularisation(chosen, pinned, draft.tokens / workload.stream.tokens)
+    chosen = with_regularisation(chosen, pinned, forecast.tokens / workload.stream.tokens)
     if recipe.max_flops:
-        chosen = chosen.replace(max_flops=None, max_tokens=math.ceil(draft.tokens))
+        chosen = chosen.replace(max_flops=None, max_tokens=math.ceil(forecast.tokens))
     assert chosen.global_batch_size is not None
-    steps = draft.tokens / (chosen.global_batch_size * _mean_length(chosen))
+    steps = forecast.tokens / (chosen.global_batch_size * _mean_length(chosen))
 
-    width = shape_of(draft.config).width
+    width = shape_of(forecast.config).width
     scale = width_scale(width) * (for_length := min(1, BASE_STEPS / steps) ** 0.25)
     if workload.trained_configs:
         scale = ADAPTING_LEARNING_RATE / BASE_ADAM_ONLY_LEARNING_RATE * ADAPTING_WIDTH / width
@@ -112,7 +111,7 @@ def choose_open_keys(recipe: Recipe, workload: Workload) -> Recipe:
     evaluation_tokens = (
         workload.held_out_sequences * recipe.max_seq_length / (2 if chosen.softmax_candidates else 3)
     )
-    evaluations = min(MOST_EVALUATIONS, int(EVALUATION_SHARE * draft.tokens / max(1, evaluation_tokens)))
+    evaluations = min(MOST_EVALUATIONS, int(EVALUATION_SHARE * forecast.tokens / max(1, evaluation_tokens)))
     if recipe.load_best_model_at_end or recipe.tasks:
         evaluations = max(evaluations, FEWEST_STEERING_EVALUATIONS)
     choices: dict[str, Any] = learning_rates(recipe.optim, scale)
@@ -126,37 +125,41 @@ def choose_open_keys(recipe: Recipe, workload: Workload) -> Recipe:
     return chosen.replace(**{key: value for key, value in choices.items() if getattr(recipe, key) is None})
 
 
-def outlook(planned: Recipe, workload: Workload) -> Draft:
-    return _draft(planned, workload, *SHAPES[0])
+def forecast_for(planned: Recipe, workload: Workload) -> Forecast:
+    return _forecast(planned, workload, *SHAPES[0])
 
 
-def _largest_affordable(recipe: Recipe, workload: Workload) -> Draft:
-    best = _draft(recipe, workload, *SHAPES[0])
+def _largest_affordable(recipe: Recipe, workload: Workload) -> Forecast:
+    best = _forecast(recipe, workload, *SHAPES[0])
     most_weights = workload.stream.tokens / CORPUS_TOKENS_PER_WEIGHT
     for layers, width in () if workload.trained_configs else SHAPES[1:]:
         if recipe.model_config.get("hidden_size", width) < width // 2:
             break  # a pinned width should not get the depth of a far wider model
-        draft = _draft(recipe, workload, layers, width)
-        extra = max(1, draft.weights / WEIGHTS_OVERTRAINED_FROM) ** 0.5
-        if draft.weights > min(draft.tokens / (TOKENS_PER_WEIGHT * extra), most_weights):
+        forecast = _forecast(recipe, workload, layers, width)
+        extra = max(1, forecast.weights / WEIGHTS_OVERTRAINED_FROM) ** 0.5
+        if forecast.weights > min(forecast.tokens / (TOKENS_PER_WEIGHT * extra), most_weights):
             break
-        best = draft
+        best = forecast
     return best
 
 
-def _configs(recipe: Recipe, workload: Workload) -> list[Any]:
+def _with_auxiliaries(recipe: Recipe, tokenizer: Any, config: Any, tokens: float) -> Recipe:
+    for kind in auxiliary_classes():
+        recipe = kind(recipe, tokenizer).with_open_keys(config, tokens)
+    return recipe
+
+
+def _config(recipe: Recipe, workload: Workload) -> Any:
     fields = backbone_of(str(recipe.model_type)).in_own_names(recipe.model_config)
     config = AutoConfig.for_model(recipe.model_type, **fields)
     config.vocab_size = id_count(workload.tokenizer)
-    if recipe.objective != "rtd":
-        return [config]
-    return [config, AutoConfig.for_model("electra", **generator_fields(config, recipe))]
+    return config
 
 
-def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft:
+def _forecast(recipe: Recipe, workload: Workload, layers: int, width: int) -> Forecast:
     recipe = recipe if workload.trained_configs else with_shape(recipe, layers, width)
     length, hardware = _mean_length(recipe), workload.hardware
-    configs = workload.trained_configs or _configs(recipe, workload)
+    configs = workload.trained_configs or [_config(recipe, workload)]
     config, (layers, width, _) = configs[0], shape_of(configs[0])
     if recipe.softmax_candidates is None:
         drawn = CANDIDATES_PER_WIDTH * width
@@ -170,9 +173,8 @@ def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft
         recipe = recipe.replace(softmax_candidates=drawn if pays else 0)
     # A step's targets add about as many candidates as are drawn.
     candidates = min(2 * (recipe.softmax_candidates or config.vocab_size), config.vocab_size)
-    density = 1.0 if recipe.objective == "clm" else recipe.masking_probability(0.5)
-    pools = with_pair_tasks(recipe, workload.tokenizer, config, BASE_TOKENS).pools
-    flops = flops_per_token(configs, length, density, candidates, pools)
+    likely = _with_auxiliaries(recipe, workload.tokenizer, config, BASE_TOKENS)
+    flops = likely.main_objective.flops_per_token(configs, length, candidates)
 
     sequences = stated_batch_size(recipe, workload.hardware.processes)
     most_tokens = recipe.most_epochs * workload.stream.tokens
@@ -200,7 +202,7 @@ def _draft(recipe: Recipe, workload: Workload, layers: int, width: int) -> Draft
         tokens = recipe.max_tokens or (recipe.num_train_epochs or 0) * workload.stream.tokens
         tokens = min(tokens or (recipe.max_flops or 0) / flops, most_tokens)
         sequences = sequences or _batch_size(tokens, recipe, workload)
-    return Draft(
+    return Forecast(
         recipe.replace(global_batch_size=sequences),
         tokens,
         layers * sum(layer_weights(config)),

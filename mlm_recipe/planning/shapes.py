@@ -4,7 +4,7 @@ from typing import Any
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import RecipeError, log
-from mlm_recipe.models.backbones import DEFAULT_MODEL_TYPES, backbone_of, known_backbone
+from mlm_recipe.models.backbones import backbone_of, known_backbone
 from mlm_recipe.models.configs import check_sizes, named_config, network_configs
 from mlm_recipe.models.pretrained import pretrained_configs, stored_config
 
@@ -26,8 +26,7 @@ def with_shape(recipe: Recipe, layers: int, width: int) -> Recipe:
             )
         return recipe.replace(model_type=model_type, config_name=None, model_config=named)
 
-    is_demonstration = recipe.objective == "clm" and recipe.bidirectional_clm
-    model_type = recipe.model_type or ("bert" if is_demonstration else DEFAULT_MODEL_TYPES[recipe.objective])
+    model_type = recipe.model_type or recipe.main_objective.default_model_type
     backbone = known_backbone(model_type)
     pinned = backbone.in_common_names(recipe.model_config)
     check_sizes(pinned)

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from safetensors import safe_open
 
+from mlm_recipe.config.objectives import losses_of, objective_classes
 from mlm_recipe.files import read_json, write_text
 from mlm_recipe.messages import log
 from mlm_recipe.models.backbones import backbone_of
@@ -19,11 +20,6 @@ from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import TEMPLATES, score_rows
 
 LOCAL_MODEL_LINE = 'model_id = "."  # this folder'
-OBJECTIVES = {
-    "mlm": "masked language modelling",
-    "rtd": "replaced-token detection",
-    "clm": "next-token prediction",
-}
 SHAPE_FIELDS = {
     "num_hidden_layers": "layers",
     "hidden_size": "wide",
@@ -111,15 +107,17 @@ def render_card(folder: Path, run: RunRecord | None) -> str:
     elif architecture.endswith(("ForMaskedLM", "ForPreTraining")) and architecture != "ElectraForPreTraining":
         model_class, task = "AutoModelForMaskedLM", "fill-mask"
     title = card_title(run.name if run else config["model_type"])
-    measured = [key for key in latest if re.fullmatch(r"eval_(mlm|clm|rtd|pair)_(loss|accuracy)", key)]
-    scores = {key.removeprefix("eval_"): latest[key] for key in measured if latest[key] is not None}
+    names = [
+        f"{loss.name}_{part}" for loss in losses_of(objective_classes()) for part in ("loss", "accuracy")
+    ]
+    scores = {name: latest[f"eval_{name}"] for name in names if latest.get(f"eval_{name}") is not None}
     metadata = model_index(title, task, hub_name(recipe.get("dataset_name")), scores)
     metadata["base_model"] = hub_name(recipe.get("model_name_or_path"))
     return TEMPLATES.get_template("card.md").render(
         **card_facts(folder, metadata, recipe.get("language"), recipe.get("license")),
         title=title,
         is_adapted=bool(recipe.get("model_name_or_path")),
-        objective=f", by {OBJECTIVES[run.objective]}" if run else "",
+        objective=f", by {run.objective.description}" if run else "",
         verdict=run and run.verdict()[1],
         model_class=model_class,
         has_pooling=(folder / MODULES_FILE).is_file() and model_class != "AutoModelForCausalLM",

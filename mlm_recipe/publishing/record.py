@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import yaml
 
-from mlm_recipe.config.recipe import RECIPE_FILE
+from mlm_recipe.config.recipe import OPTIONS, RECIPE_FILE, Recipe
 from mlm_recipe.evaluation.examples import FilledMask
 from mlm_recipe.files import damaged, read_json
 from mlm_recipe.messages import RecipeError, summary
 from mlm_recipe.run_outputs import FINDINGS_FILE, METRICS_FILE, RESULTS_FILE
-from mlm_recipe.training.scores import LEARNED_MARGIN, ignores_word_order, loss_to_judge
+from mlm_recipe.training.scores import LEARNED_MARGIN, ignores_word_order
 
 
 def stored_recipe(folder: Path) -> dict[str, Any]:
@@ -59,8 +59,8 @@ class RunRecord:
         return replace(self, results=results, findings=findings)
 
     @property
-    def objective(self) -> str:
-        return str(self.recipe.get("objective", "mlm"))
+    def objective(self) -> Any:
+        return Recipe(**{key: self.recipe[key] for key in self.recipe.keys() & OPTIONS}).main_objective
 
     @property
     def latest(self) -> dict[str, Any]:
@@ -78,6 +78,8 @@ class RunRecord:
     def verdict(self) -> tuple[str, str]:
         """A grade (good, near, poor or unknown) and its grounds. A run with a warning is at best near."""
         grade, sentence = self._verdict_on_loss()
+        if not self.results:
+            sentence = f"This run is unfinished, at step {self.latest.get('step', 0):,}. {sentence}"
         if not (warnings := self.findings.get("warnings")):
             return grade, sentence
         if grade == "good":
@@ -85,46 +87,24 @@ class RunRecord:
         return grade, " ".join([sentence, *warnings])
 
     def _verdict_on_loss(self) -> tuple[str, str]:
-        latest = self.latest
-        state = "" if self.results else f"This run is unfinished, at step {latest.get('step', 0):,}. "
-        loss, baseline = loss_to_judge(latest, self.objective), self.baseline
+        latest, objective = self.latest, self.objective
+        loss, baseline = objective.loss_to_judge(latest), self.baseline
         if loss is None or baseline is None:
-            return (
-                "unknown",
-                f"{state}There is no held-out score, so it is not known how well the model learned.",
-            )
-        if self.recipe.get("bidirectional_clm") and self.objective == "clm":
-            return (
-                "poor",
-                f"{state}The model sees what it predicts, so its loss of {loss:.2f} is copying.",
-            )
-        what = {
-            "mlm": "at [MASK] positions",
-            "rtd": "at its generator's [MASK] positions",
-            "clm": "on next tokens",
-        }
-        figures = f"a held-out loss of {loss:.2f} {what[self.objective]}, "
+            return "unknown", "There is no held-out score, so it is not known how well the model learned."
+        if objective.sees_its_targets:
+            return "poor", f"The model sees what it predicts, so its loss of {loss:.2f} is copying."
+        figures = f"a held-out loss of {loss:.2f} {objective.judged_at}, "
         figures += f"against {baseline:.2f} for the unigram baseline"
         if loss > baseline - LEARNED_MARGIN:
-            return "poor", f"{state}The model is no better than the unigram baseline: {figures}."
+            return "poor", f"The model is no better than the unigram baseline: {figures}."
         if evidence := ignores_word_order(latest):
-            return (
-                "poor",
-                f"{state}The model is no better than the unigram baseline: {evidence}. It has {figures}.",
-            )
-        if self.objective == "rtd":
-            detection, trivial = latest["eval_rtd_loss"], latest["eval_rtd_baseline_loss"]
-            figures = f"a detection loss of {detection:.3f} against a trivial {trivial:.3f}, and {figures}"
-            if detection > 0.98 * trivial:
-                return "poor", f"{state}The model does not yet tell replaced tokens apart: {figures}."
-        if (before := latest.get(f"initial_eval_{self.objective}_loss")) and self.recipe.get(
-            "model_name_or_path"
-        ):
-            after = latest[f"eval_{self.objective}_loss"]
-            change = f"its held-out loss went from {before:.2f} to {after:.2f}"
-            return (
-                ("good", f"{state}The model has adapted: {change}.")
-                if after < before
-                else ("poor", f"{state}The model has not improved: {change}.")
-            )
-        return "good", f"{state}The model has learned: {figures}."
+            return "poor", f"The model is no better than the unigram baseline: {evidence}. It has {figures}."
+        failure, figures = objective.judge(latest, figures)
+        if failure:
+            return "poor", f"The model {failure}: {figures}."
+        before = latest.get(f"initial_eval_{objective.name}_loss")
+        if not (before and self.recipe.get("model_name_or_path")):
+            return "good", f"The model has learned: {figures}."
+        after = latest[f"eval_{objective.name}_loss"]
+        grade, outcome = ("good", "adapted") if after < before else ("poor", "not improved")
+        return grade, f"The model has {outcome}: its held-out loss went from {before:.2f} to {after:.2f}."

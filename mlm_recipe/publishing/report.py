@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from mlm_recipe.config.objectives import losses_of, objective_classes
 from mlm_recipe.publishing.charts import Line, Point, chart, short
 from mlm_recipe.publishing.record import RunRecord
 
@@ -20,23 +21,8 @@ TEMPLATES = jinja2.Environment(
 )
 TEMPLATES.filters["short"] = short
 SCORES = {
-    "eval_mlm_loss": "Held-out loss, all targets",
-    "eval_mlm_accuracy": "Held-out accuracy",
-    "eval_mlm_masked_loss": "Loss where a target was masked",
-    "eval_mlm_random_loss": "Loss where it was a random token",
-    "eval_mlm_kept_loss": "Loss where it was kept",
-    "eval_clm_loss": "Held-out next-token loss",
-    "eval_clm_accuracy": "Held-out next-token accuracy",
     "word_frequency_loss": "Loss of the unigram baseline",
     "eval_word_order_gain": "Rise in loss with the words shuffled",
-    "eval_rtd_loss": "Held-out detection loss",
-    "eval_rtd_baseline_loss": "Trivial detection loss",
-    "eval_rtd_precision": "Detection precision",
-    "eval_rtd_recall": "Detection recall",
-    "eval_pair_accuracy": "Held-out pair accuracy",
-    "initial_eval_mlm_loss": "Held-out loss at the start",
-    "initial_eval_general_mlm_loss": "Loss on general text at the start",
-    "eval_general_mlm_loss": "Loss on general text",
     "signal_density": "Signal density",
     "padding_share": "Padding",
     "parameters": "Parameters",
@@ -62,9 +48,11 @@ TEMPLATES.globals["shown"] = shown
 
 
 def score_rows(runs: Sequence[RunRecord]) -> list[list[str]]:
-    latest, labels = [run.latest for run in runs], dict(SCORES)
-    for name in (name for run in runs for name in run.recipe.get("corpora", ())):
-        labels |= {f"eval_{name}_{task}_loss": f"Held-out loss on {name}" for task in ("mlm", "clm")}
+    latest = [run.latest for run in runs]
+    labels = {key: label for kind in objective_classes() for key, label in kind.score_labels.items()} | SCORES
+    for run in runs:
+        for name in run.recipe.get("corpora", ()):
+            labels[f"eval_{name}_{run.objective.token_loss}_loss"] = f"Held-out loss on {name}"
     for key in dict.fromkeys(key for each in latest for key in each):
         if found := re.fullmatch(r"eval_(?:task_(.+)|from_position_(\d+)_loss)", key):
             label = (
@@ -96,19 +84,19 @@ def _charts(runs: Sequence[RunRecord], axis: str) -> Iterator[dict[str, Any] | N
             for run, name in zip(runs, named, strict=True)
         ]
 
-    def losses(task: str) -> list[Line]:
-        return lines(f"{task}_loss", "training", "faint") + lines(f"eval_{task}_loss", "held-out", "marked")
-
-    for task, title in (("mlm", "Masked loss"), ("clm", "Next-token loss")):
+    def baselines(name: str, label: str, key: str) -> list[Line]:
+        """A curve if it is logged in training, and otherwise a level."""
+        if any(_points(run, key, axis) for run in runs):
+            return [line._replace(label=label, colour=-1) for line in lines(key, label, "dashed")]
         levels = {
-            round(run.baseline, 2) for run in runs if run.baseline and _points(run, f"{task}_loss", axis)
+            round(run.baseline, 2) for run in runs if run.baseline and _points(run, f"{name}_loss", axis)
         }
-        baselines = [Line("unigram baseline", [(0, level), (end, level)], -1, "dashed") for level in levels]
-        yield chart(f"{title}, in nats", axis, losses(task) + baselines)
-    trivial = [line._replace(label="trivial", colour=-1) for line in lines("rtd_baseline_loss", "", "dashed")]
-    yield chart("Detection loss, in nats", axis, losses("rtd") + trivial)
-    for task in ("pair", "copy", "contrast"):
-        yield chart(f"{task.capitalize()} loss, in nats", axis, losses(task))
+        return [Line(label, [(0, level), (end, level)], -1, "dashed") for level in levels]
+
+    for name, label, _, baseline in losses_of(objective_classes()):
+        curves = lines(f"{name}_loss", "training", "faint") + lines(f"eval_{name}_loss", "held-out", "marked")
+        curves += baselines(name, *baseline) if baseline else []
+        yield chart(f"{label.capitalize()} loss, in nats", axis, curves)
     for key in dict.fromkeys(key for run in runs for key in run.latest if key.startswith("eval_task_")):
         yield chart(f"Task {key.removeprefix('eval_task_')}", axis, lines(key, "linear probe", "marked"))
     yield chart("Signal density", axis, lines("signal_density", "training"), True)

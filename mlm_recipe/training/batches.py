@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from mlm_recipe.collation.collator import PretrainingCollator
 from mlm_recipe.collation.masking import UNSCORED, Batch
-from mlm_recipe.collation.pair_mix import MOST_NEGATIVES
+from mlm_recipe.collation.packing import MOST_NEGATIVES
 from mlm_recipe.collation.sampler import Stream
 from mlm_recipe.machine import STOP_SIGNALS, follow_parent
 from mlm_recipe.messages import RecipeError
@@ -32,15 +32,13 @@ class MicroBatches(Dataset[Batch]):
             len(positions) * number // self.in_a_step : len(positions) * (number + 1) // self.in_a_step
         ]
         stream, first = self.streams[length], positions[:MOST_NEGATIVES]
-        negatives = (
-            stream.read(first)
-            if (self.collator.contrast_share or self.collator.copy_share) and mine[:MOST_NEGATIVES] != first
-            else None
-        )
+        objectives = self.collator.objectives
+        lacks_negatives = any(each.needs_negatives for each in objectives) and mine[:MOST_NEGATIVES] != first
+        negatives = stream.read(first) if lacks_negatives else None
         batch = self.collator(stream.read(mine or positions[:1]), probability, negatives)
         if not mine:  # only padding, since a process with no sequences must still join the gradient exchange
             batch["input_ids"].fill_(self.collator.tokenizer.pad_token_id)
-            for name in batch.keys() & {"labels", "next_sentence_label", "copy_labels", "contrast_labels"}:
+            for name in batch.keys() & {key for each in objectives for key in each.label_keys}:
                 batch[name].fill_(UNSCORED)
         return batch
 

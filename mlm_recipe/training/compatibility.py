@@ -11,7 +11,8 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainingArguments
 
 from mlm_recipe.collation.collator import PretrainingCollator
-from mlm_recipe.collation.examples import PAIR_LABEL_NAMES
+from mlm_recipe.collation.packing import PAIR_LABEL_NAMES
+from mlm_recipe.config.objectives import auxiliary_classes
 from mlm_recipe.corpus.tokenization.vocabulary import id_count
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.model import PretrainingModel
@@ -77,37 +78,35 @@ def default_collator(
     model: PretrainingModel, tokenizer: Any, seed: int, given: Any, *datasets: Any
 ) -> PretrainingCollator:
     """With the model's tasks. It forms no pairs where the examples or the `given` collator may."""
-    forms_pairs = given is None and not any(map(_has_pair_labels, datasets))
-    pair_task = model.pair_task if forms_pairs else "none"
-    return PretrainingCollator(tokenizer, objective=model.objective, pair_task=pair_task, seed=seed)
+    forms_pairs = given is None and not any(_holds(examples, PAIR_LABEL_NAMES) for examples in datasets)
+    pair_task = model.recipe.pair_task if forms_pairs else "none"
+    return PretrainingCollator(tokenizer, objective=model.recipe.objective, pair_task=pair_task, seed=seed)
 
 
 def check_agreement(model: PretrainingModel, collator: PretrainingCollator, examples: Any) -> None:
     """`examples` are those that the collator will be given to train on."""
     tokenizer = collator.tokenizer
-    values: dict[str, tuple[Any, Any]] = {"objective": (model.objective, collator.objective)}
-    # Examples may bring their own pair labels. If they cannot be looked at now, the model checks each batch.
-    if collator.pair_task != "none" or _has_pair_labels(examples) is False:
-        values["pair_task"] = model.pair_task, collator.pair_task
-    for task in ("copy", "contrast") if examples is not None else ():
-        values[f"use of {task}_share"] = task in model.loss_weights, bool(getattr(collator, f"{task}_share"))
-    if model.objective != "clm":
-        values["mask token's id"] = model.networks[-1].mask_id, tokenizer.mask_token_id
+    values: dict[str, tuple[Any, Any]] = {"objective": (model.recipe.objective, collator.recipe.objective)}
+    for kind in auxiliary_classes():
+        is_made = kind.is_wanted(collator.recipe) and (examples is not None or kind.is_scored_held_out)
+        # Examples may bring their own labels. If they cannot be looked at now, the model checks each batch.
+        if is_made or _holds(examples, kind.label_keys) is False:
+            values[kind.key] = kind.setting(model.recipe), kind.setting(collator.recipe)
+    if model.objective.masks:
+        values["mask token's id"] = model.objective.tokenizer.mask_token_id, tokenizer.mask_token_id
     for name, (ours, theirs) in values.items():
         if ours != theirs:
             raise RecipeError(
                 f"The model's {name} is {ours} and the collator's is {theirs}. Give both the same one."
             )
-    if id_count(tokenizer) > model.config.vocab_size or model.config.pad_token_id not in (
-        None,
-        tokenizer.pad_token_id,
-    ):
+    pads_alike = model.config.pad_token_id in (None, tokenizer.pad_token_id)
+    if id_count(tokenizer) > model.config.vocab_size or not pads_alike:
         raise RecipeError(
             "The model was built for another tokenizer than the collator's. Give both the same one."
         )
 
 
-def _has_pair_labels(examples: Any) -> bool | None:
+def _holds(examples: Any, names: tuple[str, ...]) -> bool | None:
     if isinstance(examples, IterableDataset) or not hasattr(examples, "__len__") or not len(examples):
         return None
-    return hasattr(first := examples[0], "keys") and any(name in first for name in PAIR_LABEL_NAMES)
+    return hasattr(first := examples[0], "keys") and any(name in first for name in names)

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mlm_recipe.collation.masking import UNSCORED
+from mlm_recipe.collation.masking import UNSCORED, Batch
 from mlm_recipe.config.recipe import FAST_PATHS
 from mlm_recipe.messages import log, summary
 from mlm_recipe.models.backbones import is_causal
-from mlm_recipe.models.inputs import Inputs
 from mlm_recipe.models.kernels import attention, flash
-from mlm_recipe.models.language import LanguageModel
-from mlm_recipe.models.model import PORTABLE_PATHS, PretrainingModel
+from mlm_recipe.models.model import PretrainingModel
+from mlm_recipe.models.network import PORTABLE_PATHS, Network
 from mlm_recipe.training import devices
 from mlm_recipe.training.process_settings import step_settings
 
@@ -99,7 +97,7 @@ def _comparison(
     def run(paths: Collection[str], precision: str) -> Results:
         model.use_fast_paths(paths)
         with devices.autocast(device, precision):
-            outputs = [_output(network, inputs) for network in model.networks]
+            outputs = [_output(network, inputs, network is model.networks[-1]) for network in model.networks]
         return _with_gradients(model, outputs)
 
     exact = run((), "fp32")
@@ -121,7 +119,7 @@ def _comparison(
     return check
 
 
-def _test_batch(model: PretrainingModel, sequences: int, length: int, device: torch.device) -> Inputs:
+def _test_batch(model: PretrainingModel, sequences: int, length: int, device: torch.device) -> Batch:
     """Random tokens. Each sequence but the first has two documents and padding."""
     ids, column = torch.randint(model.config.vocab_size, (sequences, length)), torch.arange(length)
     documents, positions = torch.ones_like(ids), column.repeat(sequences, 1)
@@ -131,16 +129,15 @@ def _test_batch(model: PretrainingModel, sequences: int, length: int, device: to
     is_target = (documents > 0) & (positions > 0) & (column % 3 == 1)
     labels = torch.where(is_target, ids.roll(1), UNSCORED)
     batch = {"input_ids": ids, "labels": labels, "document_ids": documents, "position_ids": positions}
-    moved: dict[str, Any] = {name: each.to(device) for name, each in model.with_positions(batch).items()}
-    return Inputs(**moved)
+    return {name: each.to(device) for name, each in model.with_positions(batch).items()}
 
 
-def _output(network: PretrainingModel, inputs: Inputs) -> tuple[Tensor, Tensor]:
+def _output(network: Network, inputs: Batch, names_tokens: bool) -> tuple[Tensor, Tensor]:
     """Values to compare, and a sum to take the gradient of. Nothing is sampled, which would vary."""
-    if isinstance(network, LanguageModel):
-        scores = network.predict(inputs)[1]
+    if names_tokens:
+        scores = network.predict(inputs).scores
         return scores.losses, scores.loss_sum
-    hidden = network.encode(inputs.input_ids, **inputs.layout).flatten(0, 1)[inputs.targets].float()
+    hidden = network.encode(**inputs).flatten(0, 1)[inputs["targets"]].float()
     pattern = torch.arange(hidden.numel(), device=hidden.device).sin().view_as(hidden)
     return hidden.detach(), (hidden * pattern).sum()
 
@@ -172,10 +169,9 @@ def _require_near(errors: dict[str, float], usual: dict[str, float], floor: floa
             raise Mismatch(f"{name} is off by {error:.1%}")
 
 
-def _check_flash(model: PretrainingModel, inputs: Inputs, precision: str) -> None:
+def _check_flash(model: PretrainingModel, inputs: Batch, precision: str) -> None:
     """The kernel alone, on sharp scores. A new model attends too evenly to show a window that is one off."""
-    config, documents, edges = model.config, inputs.document_ids, inputs.document_edges
-    assert documents is not None and edges is not None
+    config, documents, edges = model.config, inputs["document_ids"], inputs["document_edges"]
     size, dtype = config.hidden_size // config.num_attention_heads, devices.DTYPES[precision]
     *parts, weights = torch.randn(4, len(documents), 2, documents.shape[1], size).to(documents.device, dtype)
     for half_window in {None, getattr(config, "sliding_window", None)}:

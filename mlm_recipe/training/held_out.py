@@ -17,9 +17,8 @@ from mlm_recipe.collation.run_data import RunData
 from mlm_recipe.collation.sampler import ShuffledStream
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.prepared import unigram_loss
-from mlm_recipe.models.inputs import Inputs
 from mlm_recipe.models.model import PretrainingModel
-from mlm_recipe.training.metrics import MetricSums, TokenCounter, mixed_metrics, position_metrics
+from mlm_recipe.training.metrics import MetricSums, TokenCounter, Totals, mixed_metrics, position_metrics
 
 MOST_PIECES_PER_WORD = 4
 
@@ -44,14 +43,12 @@ class HeldOutScorer:
         for first in range(0, len(data), size * processes):
             mine = range(len(data))[first + size * rank :][:size]
             if mine or is_sharded:  # every process must help to gather a sharded layer
-                yield (
-                    mine,
-                    {name: value.to(self.device) for name, value in data.batch(mine or range(1)).items()},
-                )
+                batch = data.batch(mine or range(1))
+                yield mine, {name: value.to(self.device) for name, value in batch.items()}
         self.model.train(was_training)
 
     @torch.no_grad()
-    def totals(self, data: FixedBatches) -> dict[str, float]:
+    def totals(self, data: FixedBatches) -> Totals:
         sums = MetricSums()
         for positions, batch in self._batches(data):
             with self.autocast():
@@ -59,23 +56,21 @@ class HeldOutScorer:
             sums.add(found | self.count_tokens(batch) if positions else {})
         return sums.totals(self.accelerator)
 
-    def text_totals(
-        self, streams: Sequence[ShuffledStream], collator: PretrainingCollator
-    ) -> dict[str, float]:
+    def text_totals(self, streams: Sequence[ShuffledStream], collator: PretrainingCollator) -> Totals:
         """For a text's `held_out_streams`. Its pairs score only the pair head."""
         totals, *pairs = (self.totals(MaskedSequences(stream, collator)) for stream in streams)
-        return totals | {name: each[name] for each in pairs for name in each if name.startswith("pair_")}
+        own = tuple(f"{each.name}_" for each in self.model.objectives if each.forms_pairs)
+        totals.update({name: each[name] for each in pairs for name in each if name.startswith(own)})
+        return totals
 
     @torch.no_grad()
     def guesses(self, data: FixedBatches) -> tuple[np.ndarray, np.ndarray]:
         """The likeliest tokens and the labels, of all processes and in the data's order."""
         found, filler = [], self.model.networks[-1]
         for positions, batch in self._batches(data):
-            labels, documents = batch["labels"], batch.get("document_ids", batch.get("attention_mask"))
-            optional = batch.get("position_ids"), batch.get("token_type_ids")
-            inputs = Inputs(batch["input_ids"], labels, filler.find_targets(labels), documents, *optional)
+            labels, batch = batch["labels"], filler.with_targets(batch)
             with self.autocast():
-                best = labels.flatten().index_copy(0, inputs.targets, filler.best_guesses(inputs))
+                best = labels.flatten().index_copy(0, batch["targets"], filler.target_logits(batch).argmax(1))
             found.append((positions.start, torch.stack([best.view_as(labels), labels], 2).cpu()))
         sequences = [
             each for _, part in sorted(gather_object(found), key=lambda pair: pair[0]) for each in part
@@ -95,8 +90,8 @@ class HeldOutTexts:
         score_tasks: Callable[[], dict[str, float]],
     ) -> None:
         self.texts, self.is_at_end = data.held_out, is_at_end
-        self.task = "clm" if recipe.objective == "clm" else "mlm"
-        self.unigram_loss = unigram_loss(data.corpus, None if self.task == "clm" else recipe.never_mask)
+        self.main = recipe.main_objective
+        self.unigram_loss = unigram_loss(data.corpus, recipe.never_mask if self.main.masks else None)
         # Not where a "word" is a phrase or a gene, whose inside is much of what there is to learn.
         has_words = data.corpus.texts[0].stats["pieces_per_word"] < MOST_PIECES_PER_WORD
         self.checks_word_order = has_words and not recipe.model_name_or_path
@@ -107,7 +102,7 @@ class HeldOutTexts:
 
     def metrics(self, scorer: HeldOutScorer, collator: PretrainingCollator) -> dict[str, float]:
         parts = [(text.name, text.weight, scorer.text_totals(text.streams, collator)) for text in self.texts]
-        metrics = mixed_metrics(parts, scorer.model.loss_weights)
+        metrics = mixed_metrics(parts, scorer.model.objectives)
         metrics |= position_metrics(parts[0][2], scorer.model.networks[-1].position_bands)
         metrics |= self.score_tasks()
         if self.checks_word_order and self.is_at_end():
@@ -115,5 +110,5 @@ class HeldOutTexts:
             metrics["word_order_gain"] = self._loss(shuffled) - self._loss(parts[0][2])
         return metrics | ({"word_frequency_loss": self.unigram_loss} if "loss" in metrics else {})
 
-    def _loss(self, totals: dict[str, float]) -> float:
-        return totals[f"{self.task}_loss_sum"] / max(1, totals[f"{self.task}_count"])
+    def _loss(self, totals: Totals) -> float:
+        return totals[f"{self.main.token_loss}_loss_sum"] / max(1, totals[f"{self.main.token_loss}_count"])

@@ -130,7 +130,7 @@ class Trial:
         positions, opens_word = np.tile(np.arange(length), (size, 1)), np.ones(ids.shape, dtype=bool)
         full = Sequences(ids, np.ones_like(ids), positions, np.arange(size), opens_word=opens_word)
         full.nearby_ids = np.resize(ids, (size, CROP_LENGTH))
-        if recipe.pair_task != "none":
+        if recipe.forms_pairs:
             full.pair_labels = np.zeros(size, dtype=np.int64)
         probability = max(recipe.masking_probability(0), recipe.masking_probability(1))
         return self.model.with_positions(self.collator(full, probability))

@@ -12,8 +12,7 @@ from mlm_recipe.config.recipe import FAST_PATHS, Recipe
 from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.corpus.tokenization.vocabulary import maskable_table
 from mlm_recipe.messages import RecipeError, suggestion
-from mlm_recipe.models.backbones import backbone_of, shape_of
-from mlm_recipe.models.flops import layer_weights
+from mlm_recipe.models.backbones import backbone_of, layer_weights, shape_of
 from mlm_recipe.models.kernels.flash import has_attention_dropout
 from mlm_recipe.models.resize import own_tokenizer
 from mlm_recipe.optim.schedules import stock_shape
@@ -68,7 +67,7 @@ def check_run(asked: Recipe, request: CorpusRequest, processes: int) -> Setup:
     _check_computation(recipe, setup.configs[0], setup.device)
     _check_memory(setup.configs)
     if tokenizer is not None:
-        Template.of(tokenizer, recipe.pair_task != "none").room(recipe.phases[0][0])
+        Template.of(tokenizer, recipe.forms_pairs).room(recipe.phases[0][0])
         maskable_table(tokenizer, None if request.adds_words else recipe.never_mask)
     return setup
 

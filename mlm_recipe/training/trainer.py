@@ -12,8 +12,10 @@ from torch import Tensor
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import PredictionOutput
 
-from mlm_recipe.collation.collator import FixedExamples, PretrainingCollator, limit_length
+from mlm_recipe.collation.collator import PretrainingCollator
+from mlm_recipe.collation.held_out import FixedExamples
 from mlm_recipe.collation.masking import Batch
+from mlm_recipe.config.objectives import objective_classes
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.models.saving import export
@@ -29,8 +31,10 @@ from mlm_recipe.training.compatibility import (
 )
 from mlm_recipe.training.fast_paths import take_fast_paths, usual_paths
 from mlm_recipe.training.held_out import HeldOutScorer, HeldOutTexts
-from mlm_recipe.training.metrics import LogInterval, TokenCounter, count_scored, to_metrics
+from mlm_recipe.training.metrics import LogInterval, TokenCounter, to_metrics
 from mlm_recipe.training.process_settings import step_settings
+
+LAYOUT_KEYS = ("document_ids", "position_ids")
 
 
 class PretrainingTrainer(Trainer):
@@ -66,10 +70,12 @@ class PretrainingTrainer(Trainer):
             ours = default_collator(model, tokenizer, args.seed, data_collator, train_dataset, eval_dataset)
         collator = data_collator or ours
         check_agreement(model, ours, train_dataset if collator is ours else None)
-        limit_length(ours, model.backbone.most_positions(model.config))
+        ours.limit = model.backbone.most_positions(model.config)
         use_one_gpu(args)
         args.logging_nan_inf_filter = False
         args.remove_unused_columns &= collator is not ours  # it reads columns that the model does not
+        # The model takes these without naming them, so the Trainer would drop their columns.
+        args.label_names = [*(key for kind in objective_classes() for key in kind.label_keys), *LAYOUT_KEYS]
         if args.torch_compile:  # here, since the Trainer would compile the head too, anew for each batch
             model.compile_backbone(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
             args = copy.copy(args)
@@ -117,7 +123,7 @@ class PretrainingTrainer(Trainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
     ) -> tuple[list[Batch], Tensor | None]:
-        """A step's micro-batches, and what each task's summed loss is divided by: its count in them all."""
+        """A step's micro-batches, and what each summed loss is divided by: its count in them all."""
 
         def moved(tensor: Tensor) -> Tensor:
             if device.type == "cuda" and tensor.is_cpu and self.args.dataloader_pin_memory:
@@ -128,14 +134,15 @@ class PretrainingTrainer(Trainer):
         for batch in itertools.islice(epoch_iterator, num_batches):
             batch = model.with_positions(batch)
             self.interval.sums.add(tokens := self._count_tokens(batch))
-            scored.append([count_scored(batch, task, tokens["real_tokens"]) for task in model.loss_weights])
+            counts = [each.counts(batch, int(tokens["real_tokens"])) for each in model.objectives]
+            scored.append([count for each in counts for count in each.values()])
             batches.append({name: moved(value) for name, value in batch.items()})
         if not batches:
             return [], None
-        counts, processes = moved(torch.tensor(scored).sum(0)), self.accelerator.num_processes
+        totals, processes = moved(torch.tensor(scored).sum(0)), self.accelerator.num_processes
         if processes > 1:
-            counts = self.accelerator.reduce(counts, "sum")
-        return batches, counts.clamp(min=1) / processes  # gradients are averaged over processes
+            totals = self.accelerator.reduce(totals, "sum")
+        return batches, totals.clamp(min=1) / processes  # gradients are averaged over processes
 
     def compute_loss(
         self,
@@ -153,7 +160,7 @@ class PretrainingTrainer(Trainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:  # a training log, not an evaluation or the closing summary
             totals = self.interval.close(self.accelerator)
-            logs.update(to_metrics(totals, self._pretraining_model.loss_weights))
+            logs.update(to_metrics(totals, self._pretraining_model.objectives))
             logs["tokens_per_second"] = totals["real_tokens"] / totals["seconds"]
         super().log(logs, start_time)
 
@@ -196,7 +203,7 @@ class PretrainingTrainer(Trainer):
             metrics = data.metrics(scorer, self._own_collator)
         else:
             metrics = to_metrics(
-                scorer.totals(FixedExamples(data, self._own_collator)), scorer.model.loss_weights
+                scorer.totals(FixedExamples(data, self._own_collator)), scorer.model.objectives
             )
         metrics["runtime"] = time.monotonic() - started
         self.interval.leave_out(metrics["runtime"])

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoConfig, AutoModelForPreTraining, Trainer, TrainingArguments
 
 from mlm_recipe import PretrainingCollator, RecipeError
-from mlm_recipe.collation.collator import held_out_collator, recipe_collator
+from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.sampler import held_out_streams, training_stream
 from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.recipe import SCHEMES
@@ -107,7 +107,7 @@ def test_held_out_masks_ignore_the_training_settings(tokenizer):
     def held_out(**keys):
         recipe = load_recipe(max_seq_length=24, **keys)
         stream = held_out_streams(STORE, tokenizer, recipe)[0]
-        collator = held_out_collator(recipe_collator(tokenizer, recipe))
+        collator = recipe_collator(tokenizer, recipe).held_out()
         return collator(stream.read(range(len(stream))))["input_ids"]
 
     assert torch.equal(

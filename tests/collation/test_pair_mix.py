@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlm_recipe import PretrainingCollator, RecipeError
-from mlm_recipe.collation.collator import held_out_collator, recipe_collator
+from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.sampler import training_stream
 from mlm_recipe.config.loader import load_recipe
 from tests.helpers import CLS, MASK, PAD, SEP, numbered_store, within_chance, word_tokenizer
@@ -52,9 +52,9 @@ def test_sequences_start_at_sentences_and_still_hold_every_token_once(documents,
 def test_a_copys_label_is_the_share_that_is_not_in_its_passage(documents, length, masking):
     keys = {"max_seq_length": length, "copy_share": 1, "contrast_share": 0, "masking": masking}
     stream = training_stream(numbered_store(documents), TOKENIZER, recipe := load_recipe(**keys))
-    donors = stream.read(range(len(stream)))
-    donors.input_ids = np.where(donors.input_ids > MASK, STRANGER, donors.input_ids)
-    batch = with_intact(recipe_collator(TOKENIZER, recipe)(stream.read(range(len(stream))), None, donors))
+    negatives = stream.read(range(len(stream)))
+    negatives.input_ids = np.where(negatives.input_ids > MASK, STRANGER, negatives.input_ids)
+    batch = with_intact(recipe_collator(TOKENIZER, recipe)(stream.read(range(len(stream))), None, negatives))
     layouts = (pieces(batch, name) for name in ("intact", "token_type_ids", "position_ids"))
     for labels, *sequence in zip(batch["copy_labels"].tolist(), *layouts, strict=True):
         shares = [label for label in labels if label >= 0]
@@ -111,7 +111,7 @@ def test_held_out_text_has_no_copies():
     assert "copy_labels" in mixed(texts)
     plain = PretrainingCollator(TOKENIZER, packing=True, max_seq_length=64)
     plain(texts)
-    torch.testing.assert_close(held_out_collator(mixed)(texts), held_out_collator(plain)(texts))
+    torch.testing.assert_close(mixed.held_out()(texts), plain.held_out()(texts))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 from mlm_recipe import PretrainingCollator, RecipeError
 from mlm_recipe.collation.collator import recipe_collator
-from mlm_recipe.collation.masking import Masker
 from mlm_recipe.collation.sampler import training_stream
 from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.recipe import SCHEMES
@@ -154,7 +153,7 @@ def test_no_span_crosses_a_document(large_tokenizer, masking, sizes, rate):
     sequences = training_stream(numbered_store([[size] for size in sizes]), large_tokenizer, recipe).read(
         range(20)
     )
-    masker = recipe_collator(large_tokenizer, recipe)._masker
+    [masker] = recipe_collator(large_tokenizer, recipe).objectives
     at, first = masker.scheme(sequences, masker.is_maskable[sequences.input_ids], rate)
     assert (sequences.document_ids.take(at) == sequences.document_ids.take(first)).all() and (
         at // 90 == first // 90
@@ -308,13 +307,13 @@ def test_the_rate_moves_in_a_line(command, small_run):
 
 @pytest.mark.parametrize("budget", [{"max_steps": 8}, {"max_tokens": 1100}, {"max_seconds": 1.5}])
 def test_sequences_grow_in_phases(command, small_run, monkeypatch, budget):
-    lengths, plain = [], Masker.batch
+    lengths, plain = [], PretrainingCollator.__call__
 
-    def spy(self, sequences, rate=None):
+    def spy(self, sequences, rate=None, *others):
         lengths.extend([sequences.input_ids.shape[1]] if rate else [])
-        return plain(self, sequences, rate)
+        return plain(self, sequences, rate, *others)
 
-    monkeypatch.setattr(Masker, "batch", spy)
+    monkeypatch.setattr(PretrainingCollator, "__call__", spy)
     flags = {key: value for key, value in small_run.items() if key != "max_steps"} | budget
     results = command(
         "train", "--json", **flags, seq_length_phases={16: 0.25, 8: 0.25}, eval_strategy="no"

@@ -103,7 +103,7 @@ def test_on_the_same_masks_it_agrees_with_the_shared_scorer():
             return {name: values[positions] for name, values in batch.items()}
 
     totals = scorer.held_out_scorer.totals(Fixed(sequences))
-    ours = to_metrics(totals, {}) | {"targets": totals["mlm_count"]}
+    ours = to_metrics(totals, scorer.model.objectives) | {"targets": totals["mlm_count"]}
     expected = judge["score"]("origin", text, 40, 0)
     assert [ours["mlm_loss"], ours["mlm_accuracy"], ours["targets"]] == pytest.approx(
         list(expected.values()), abs=1e-4

@@ -8,7 +8,7 @@ import yaml
 from transformers import AutoConfig, AutoModelForMaskedLM
 
 from mlm_recipe.config.loader import load_recipe
-from mlm_recipe.planning import regularisation
+from mlm_recipe.objectives import copy_detection
 from mlm_recipe.planning.estimate import estimate_run
 from mlm_recipe.planning.hardware import named_hardware
 from tests.helpers import weights
@@ -46,7 +46,7 @@ def test_who_gets_them(tokenizer, model_type, change, keys, share):
 
 
 def test_a_run_with_them_resumes_exactly_and_loads(command, flags, tokenizer, monkeypatch):
-    monkeypatch.setattr(regularisation, "FORGETS_FROM_TOKENS", 0)
+    monkeypatch.setattr(copy_detection, "FORGETS_FROM_TOKENS", 0)
     save_stock("bert", tokenizer)
     results = command("train", "--json", **flags, save_steps=3).json
     assert results["eval_loss"] == results["eval_mlm_loss"]
@@ -60,6 +60,6 @@ def test_a_run_with_them_resumes_exactly_and_loads(command, flags, tokenizer, mo
 
 @pytest.mark.parametrize(("model_type", "has_copies"), [("bert", True), ("mpnet", False)])
 def test_preview_shows_what_the_run_would_get(command, flags, tokenizer, monkeypatch, model_type, has_copies):
-    monkeypatch.setattr(regularisation, "FORGETS_FROM_TOKENS", 0)
+    monkeypatch.setattr(copy_detection, "FORGETS_FROM_TOKENS", 0)
     save_stock(model_type, tokenizer)
     assert ("copies, swapped" in command("preview", **flags, rows=60).out) == has_copies

@@ -16,7 +16,8 @@ from transformers import (
 )
 
 from mlm_recipe import PretrainingCollator, PretrainingTrainer, RecipeError, build_model
-from mlm_recipe.collation.collator import FixedExamples, recipe_collator
+from mlm_recipe.collation.collator import recipe_collator
+from mlm_recipe.collation.held_out import FixedExamples
 from mlm_recipe.collation.sampler import training_stream
 from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.recipe import SCHEMES

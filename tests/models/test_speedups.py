@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_mask
 
 from mlm_recipe import PretrainingCollator, build_model, machine
-from mlm_recipe.models.flops import flops_per_token
 from mlm_recipe.models.kernels import attention
 from mlm_recipe.models.kernels.pointwise import dropout
 from mlm_recipe.training.candidates import CandidateSampler
@@ -162,7 +161,9 @@ def test_counted_flops_are_those_that_torch_counts(tokenizer, pools):
     batch = collator(["w1 " * 4 * 62])
     with FlopCounterMode(display=False) as counter:
         model(**batch).loss.backward()
-    ours = 256 * flops_per_token([model.config], 64, int((batch["labels"] >= 0).sum()) / 256, pools=pools)
+    ours = 256 * model.objective.flops_per_token(
+        [model.config], 64, share=int((batch["labels"] >= 0).sum()) / 256
+    )
     assert ours == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 

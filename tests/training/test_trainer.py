@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForMaskedLM, DataCollatorForLanguageModeling, TrainingArguments
 
 from mlm_recipe import PretrainingCollator, PretrainingTrainer, RecipeError, build_model, create_optimizer
-from mlm_recipe.collation.collator import FixedExamples
+from mlm_recipe.collation.held_out import FixedExamples
 from tests.helpers import CLS, SEP, TINY, tiny_config, word_tokenizer
 
 pytestmark = pytest.mark.trainer

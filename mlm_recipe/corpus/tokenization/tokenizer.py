@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenizers import Regex, models, pre_tokenizers, processors
 
+from mlm_recipe.config.objectives import main_class
 from mlm_recipe.corpus.tokenization.encoder import PROBE
 from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table, special_ids
 from mlm_recipe.files import user_path
@@ -40,10 +41,10 @@ def load_tokenizer(
         raise RecipeError(
             f"Cannot load the tokenizer '{name}': {summary(error)}. Check that name, and its files."
         ) from None
-    roles = tokenizer.special_tokens_map.keys()
-    if objective == "clm" and "pad_token" not in roles and "eos_token" in roles:
+    roles, masks = tokenizer.special_tokens_map.keys(), main_class(objective).masks
+    if not masks and "pad_token" not in roles and "eos_token" in roles:
         tokenizer.pad_token = tokenizer.eos_token  # as in GPT-2's; padding is told by position, not by id
-    elif "pad_token" not in roles or (objective != "clm" and "mask_token" not in roles):
+    elif "pad_token" not in roles or (masks and "mask_token" not in roles):
         _name_special_tokens(tokenizer)
     check_tokenizer(tokenizer, objective)
     return tokenizer
@@ -56,7 +57,7 @@ def as_text(tokenizer: Any) -> dict[str, bool]:
 
 def check_tokenizer(tokenizer: Any, objective: str) -> None:
     name = f"The tokenizer '{tokenizer.name_or_path}'" if tokenizer.name_or_path else "The tokenizer"
-    for role in ("pad",) if objective == "clm" else ("mask", "pad"):
+    for role in ("mask", "pad") if main_class(objective).masks else ("pad",):
         if role + "_token" not in tokenizer.special_tokens_map:
             raise RecipeError(
                 f"{name} has no {role} token, by role or spelt {' or '.join(USUAL_SPELLINGS[role])}. Name "

@@ -5,14 +5,12 @@ unigram baseline until the heads find their neighbours. Comparing two texts begi
 they share, which heads that start on their neighbours take very long to learn.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from mlm_recipe.messages import log
 from mlm_recipe.models.backbones import is_causal
-from mlm_recipe.models.model import PretrainingModel
+from mlm_recipe.models.network import Network
 
 SHARPNESS = 3.0  # the length of a query or key in each plane, for heads of 32
 PLANES = 8  # of sines and cosines, in a table of absolute positions
@@ -25,23 +23,17 @@ FAST_SHARE = 1 / 3  # of the rotary planes, which turn too quickly to compare di
 
 
 @torch.no_grad()
-def look_at_neighbours(model: PretrainingModel) -> None:
-    for network in model.networks:
-        _aim_heads(network)
-
-
-def _aim_heads(model: PretrainingModel) -> None:
+def look_at_neighbours(model: Network) -> None:
     heads = torch.arange(model.config.num_attention_heads)
     offsets = (heads // 2 + 1) * (heads % 2 * 2 - 1)  # -1, +1, -2, +2, ...
     if is_causal(model.config):
         offsets = -1 - heads
-    sharpness = (
-        SHARPNESS * (model.config.hidden_size / len(heads) / 32) ** 0.25
-    )  # scores are divided by sqrt(size)
+    size = model.config.hidden_size / len(heads)
+    sharpness = SHARPNESS * (size / 32) ** 0.25  # scores are divided by sqrt(size)
     (_through_rotary_biases if model.backbone.rotary else _through_position_table)(model, offsets, sharpness)
 
 
-def _through_rotary_biases(model: PretrainingModel, offsets: Tensor, sharpness: float) -> None:
+def _through_rotary_biases(model: Network, offsets: Tensor, sharpness: float) -> None:
     """A constant key, and a query that is the same constant turned by the offset, meet at that offset."""
     if not model.config.attention_bias:
         log.warning("attention_init needs attention_bias in model_config, so stock weights are used.")
@@ -56,7 +48,7 @@ def _through_rotary_biases(model: PretrainingModel, offsets: Tensor, sharpness: 
         query[:, 0], query[:, 1] = sharpness * angles.cos(), sharpness * angles.sin()
 
 
-def _through_position_table(model: PretrainingModel, offsets: Tensor, sharpness: float) -> None:
+def _through_position_table(model: Network, offsets: Tensor, sharpness: float) -> None:
     """The first dimensions carry only sinusoids of the position. Keys copy them and queries turn them."""
     base = model.stock.base_model
     words, table = (
@@ -73,7 +65,7 @@ def _through_position_table(model: PretrainingModel, offsets: Tensor, sharpness:
     words[:, :reserved] = 0
     if hasattr(model.config, "type_vocab_size"):
         base.embeddings.token_type_embeddings.weight[:, :reserved] = 0
-    if projection := _embedding_projection(model):
+    if projection := dict(base.named_modules()).get(model.backbone.embedding_projection):
         nn.init.normal_(projection.weight, std=width**-0.5)
         projection.weight[:, :reserved] = 0
         projection.weight[:reserved] = torch.eye(reserved, width)
@@ -87,19 +79,15 @@ def _through_position_table(model: PretrainingModel, offsets: Tensor, sharpness:
             rows[..., :reserved] = block * sharpness / radius
 
 
-def position_planes(model: PretrainingModel) -> int:
+def position_planes(model: Network) -> int:
     """How many pairs of dimensions a table of absolute positions keeps to itself."""
     width = model.stock.get_input_embeddings().embedding_dim
     return int(min(PLANES, width // 8, model.config.hidden_size // model.config.num_attention_heads // 2))
 
 
-def _embedding_projection(model: PretrainingModel) -> Any:
-    return dict(model.stock.base_model.named_modules()).get(model.backbone.embedding_projection)
-
-
 @torch.no_grad()
-def match_tokens(model: PretrainingModel) -> None:
-    """A decoder is left as it is, and so is a generator, which is thrown away."""
+def match_tokens(model: Network) -> None:
+    """Half of the first layer's heads, after `look_at_neighbours`. A decoder is left as it is."""
     config, base = model.config, model.stock.base_model
     heads = config.num_attention_heads
     if is_causal(config) or config.vocab_size < FEWEST_IDS or not getattr(config, "attention_bias", True):
@@ -118,7 +106,7 @@ def _reading(outputs: int, width: int, reserved: int = 0) -> Tensor:
     return nn.functional.pad(nn.init.orthogonal_(torch.empty(outputs, width - reserved)), (reserved, 0))
 
 
-def _through_slow_planes(model: PretrainingModel, own: slice) -> None:
+def _through_slow_planes(model: Network, own: slice) -> None:
     """Queries equal keys in the slow planes. In the fast, opposite constants cancel a token's own match."""
     width, planes = model.config.hidden_size, (own.stop - own.start) // 2
     projection, fast = model.stock.base_model.layers[0].attn.Wqkv, int(FAST_SHARE * planes)
@@ -129,7 +117,7 @@ def _through_slow_planes(model: PretrainingModel, own: slice) -> None:
     bias[0, 0, :fast], bias[1, 0, :fast] = -scale * AVERSION, scale * AVERSION
 
 
-def _through_word_dimensions(model: PretrainingModel, own: slice) -> None:
+def _through_word_dimensions(model: Network, own: slice) -> None:
     """Likewise, with the fastest sinusoids of the position table."""
     query, key = (weight[own] for weight in model.backbone.query_and_key(model.stock.base_model)[0])
     (size, width), planes = key.shape, position_planes(model)

@@ -13,7 +13,7 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from mlm_recipe.models.model import PretrainingModel
+from mlm_recipe.models.network import Network
 
 MOST_TOKENS, BLOCK = 20_000_000, 100_000
 MOST_CONTEXTS, MOST_CELLS = 1024, 2**25
@@ -25,18 +25,13 @@ PASSAGE, ROUNDS = 256, 2
 
 @torch.no_grad()
 def start_from_counts(
-    model: PretrainingModel,
-    texts: Sequence[tuple[np.ndarray, float]],
-    token_counts: np.ndarray,
-    with_topics: bool,
-    skips_unseen: bool = True,
+    model: Network, texts: Sequence[tuple[np.ndarray, float]], token_counts: np.ndarray, with_topics: bool
 ) -> None:
     """`texts` holds each corpus's ids and weight. Most of a borrowed vocabulary may never occur in them."""
-    model = model.networks[-1]
     embeddings, decoder = model.stock.get_input_embeddings().weight, model.stock.get_output_embeddings()
     size, width = embeddings.shape
     counts = smoothed_counts(token_counts, size)
-    kept, seen, vectors = counted_vectors(texts, size, width, with_topics, skips_unseen)
+    kept, seen, vectors = counted_vectors(texts, size, width, with_topics)
     trust = torch.from_numpy(seen / (seen + TRUSTED_COUNT)).float()[:, None]
     embeddings[kept] = embeddings[kept].lerp_(vectors * EMBEDDING_LENGTH, trust)
     log_probabilities = torch.from_numpy(np.log(counts / counts.sum()))
@@ -52,15 +47,11 @@ def start_from_counts(
 
 
 def counted_vectors(
-    texts: Sequence[tuple[np.ndarray, float]],
-    size: int,
-    width: int,
-    with_topics: bool,
-    skips_unseen: bool = True,
+    texts: Sequence[tuple[np.ndarray, float]], size: int, width: int, with_topics: bool
 ) -> tuple[np.ndarray, np.ndarray, Tensor]:
     """Ids, how often each was seen, and a vector of about length 1 for each."""
     seen = sum((np.bincount(block, minlength=size) for block in _sampled_blocks(texts)), np.zeros(size))
-    kept = np.flatnonzero(seen) if skips_unseen else np.arange(size)
+    kept = np.flatnonzero(seen)
     number, seen = np.searchsorted(kept, np.arange(size)), seen[kept]
 
     def blocks() -> Iterator[np.ndarray]:

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask
@@ -15,7 +14,7 @@ from mlm_recipe.models.kernels.flash import are_edges, flash_attention, window_o
 from mlm_recipe.models.kernels.pointwise import dropout as quick_dropout
 
 TUNED = "mlm_recipe"  # our name among the attention implementations of `transformers`
-SMALLEST_BLOCK, FEW_KEYS, QUERY_MULTIPLE = 32, 128, 8
+SMALLEST_BLOCK, FEW_KEYS = 32, 128
 
 
 class Band(NamedTuple):
@@ -23,7 +22,6 @@ class Band(NamedTuple):
 
     mask: Tensor  # blocks, 1, queries, keys
     half_window: int
-    documents: Tensor
 
 
 def document_masks(document_ids: Tensor, config: Any, dtype: torch.dtype, edges: Tensor | None = None) -> Any:
@@ -99,7 +97,7 @@ def _band(documents: Tensor, half_window: int, dtype: torch.dtype) -> Band:
         _blocks(numbers, block, 0)[:, None, :, None] != _blocks(numbers, block, half_window)[:, None, None, :]
     )
     hidden |= _too_far(block, block + 2 * half_window, -half_window, half_window, documents.device)
-    return Band(_additive(hidden, dtype), half_window, documents)
+    return Band(_additive(hidden, dtype), half_window)
 
 
 def _blocks(tokens: Tensor, block: int, half_window: int) -> Tensor:
@@ -160,36 +158,6 @@ def tuned_attention(
     return (mixed if len(mixed) == sequences * length else mixed[: sequences * length]).view(
         sequences, length, heads, size
     ), None
-
-
-def attend_from(
-    scored: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Any, scaling: float, dropout: float
-) -> Tensor:
-    """Attention for the queries at those flat positions alone, as (1, scored, width). The host must wait."""
-    sequences, heads, length, size = query.shape
-    sequence, column = np.divmod(scored.numpy(), length)
-    counts, slot = np.bincount(sequence, minlength=sequences), np.empty_like(sequence)
-    slot[np.argsort(sequence, kind="stable")] = np.arange(len(slot)) - np.repeat(
-        counts.cumsum() - counts, counts
-    )
-    columns = np.zeros((sequences, counts.max() + -counts.max() % QUERY_MULTIPLE), dtype=np.int64)
-    columns[sequence, slot] = column
-    asking = torch.from_numpy(columns)
-    if isinstance(mask, Band):
-        hidden = mask.documents.gather(1, asking)[..., None] != mask.documents[:, None]
-        hidden |= _too_far(length, length, 0, mask.half_window, query.device)[asking]
-        mask = _additive(hidden[:, None], mask.mask.dtype)
-    elif mask is not None:
-        mask = _rows(mask.expand(sequences, -1, length, -1), asking)
-    mixed = _attend(_rows(query, asking), key, value, mask, scaling, dropout).view(-1, heads * size)
-    return mixed.index_select(0, torch.from_numpy(sequence * columns.shape[1] + slot))[None]
-
-
-def _rows(matrices: Tensor, rows: Tensor) -> Tensor:
-    """Each sequence's own rows, from all of its heads."""
-    sequences, heads, length, size = matrices.shape
-    flat = torch.arange(sequences * heads).view(sequences, heads, 1) * length + rows[:, None]
-    return matrices.reshape(-1, size).index_select(0, flat.flatten()).view(sequences, heads, -1, size)
 
 
 def _attend(

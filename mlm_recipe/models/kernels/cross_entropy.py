@@ -32,6 +32,10 @@ class Scores(NamedTuple):
     is_correct: Tensor  # the label alone scores highest
     samples: Tensor  # empty without `Sampling`
 
+    def sums(self, name: str) -> dict[str, Any]:
+        parts = {"loss_sum": self.loss_sum, "correct": self.is_correct.sum(), "count": len(self.losses)}
+        return {f"{name}_{part}": value for part, value in parts.items()}
+
 
 def compute_dtype(like: Tensor) -> torch.dtype:
     """The type in which matrix products with `like` run."""

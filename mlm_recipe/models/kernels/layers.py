@@ -35,7 +35,7 @@ def distilbert_layer(
 
 
 def pre_norm_layer(layer: Any, scored: Tensor, hidden: Tensor, **attention_inputs: Any) -> Tensor:
-    hidden = pick(hidden, scored) + layer.attn(layer.attn_norm(hidden), scored=scored, **attention_inputs)[0]
+    hidden = pick(hidden, scored) + pick(layer.attn(layer.attn_norm(hidden), **attention_inputs)[0], scored)
     return hidden + layer.mlp(layer.mlp_norm(hidden))
 
 

@@ -6,18 +6,13 @@ attention itself.
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers.models.modernbert.modeling_modernbert import ModernBertAttention
 
-from mlm_recipe.models.kernels.attention import TUNED, Band, attend_from, tuned_attention
+from mlm_recipe.models.kernels.attention import TUNED, Band, tuned_attention
 from mlm_recipe.models.kernels.cross_entropy import compute_dtype
 from mlm_recipe.models.kernels.flash import are_edges
-from mlm_recipe.models.kernels.layers import pick
-
-LONGEST_NARROWED = 256  # in longer sequences, a few whole rows of scores cost more than a window's blocks
-DISTINCT_MULTIPLE = 64  # a CPU builds a kernel for each new size of product
 
 Factors = tuple[Tensor, Tensor, Tensor]
 
@@ -30,41 +25,19 @@ class RotaryAttention(ModernBertAttention):
         hidden_states: Tensor,
         position_embeddings: Any = None,
         attention_mask: Any = None,
-        scored: Tensor | None = None,
-        token_ids: Tensor | None = None,
         **others: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        """Given `scored` flat positions, it returns (1, scored, width). `token_ids` are the host's."""
         if self.config._attn_implementation != TUNED or torch.compiler.is_compiling():
-            mixed, weights = super().forward(hidden_states, position_embeddings, attention_mask, **others)
-            return mixed if scored is None else pick(mixed, scored), weights
-        dropout, is_band = self.attention_dropout * self.training, isinstance(attention_mask, Band)
-        uses_products = hidden_states.is_cpu and not are_edges(attention_mask)
-        narrows = uses_products and scored is not None and hidden_states.shape[1] <= LONGEST_NARROWED
-        by_head = uses_products and (narrows or not is_band)
-        cos, sin = position_embeddings
-        query, key, value = _RotatedHeads.apply(
-            self._projected(hidden_states, token_ids),
-            self._factors(cos, sin, hidden_states),
-            by_head,
+            return super().forward(hidden_states, position_embeddings, attention_mask, **others)
+        by_head = (
+            hidden_states.is_cpu and not are_edges(attention_mask) and not isinstance(attention_mask, Band)
         )
-        if narrows and scored is not None:
-            mixed = attend_from(scored, query, key, value, attention_mask, 1.0, dropout)
-        else:
-            mixed = tuned_attention(self, query, key, value, attention_mask, scaling=1.0, dropout=dropout)[
-                0
-            ].flatten(2)
-            mixed = mixed if scored is None else pick(mixed, scored)
-        return self.out_drop(self.Wo(mixed)), None
-
-    def _projected(self, hidden: Tensor, token_ids: Tensor | None) -> Tensor:
-        """The first layer's input depends on the token alone, and most tokens of a batch are repeats."""
-        if token_ids is None or self.layer_idx or (self.training and self.config.embedding_dropout):
-            return self.Wqkv(hidden)
-        _, firsts, numbers = np.unique(token_ids.numpy().ravel(), return_index=True, return_inverse=True)
-        firsts = np.resize(firsts, len(firsts) + -len(firsts) % DISTINCT_MULTIPLE)
-        projected = self.Wqkv(pick(hidden, torch.from_numpy(firsts))[0])
-        return _Repeat.apply(projected, torch.from_numpy(numbers)).unflatten(0, token_ids.shape)
+        cos, sin = position_embeddings
+        factors = self._factors(cos, sin, hidden_states)
+        query, key, value = _RotatedHeads.apply(self.Wqkv(hidden_states), factors, by_head)
+        dropout = self.attention_dropout * self.training
+        mixed, _ = tuned_attention(self, query, key, value, attention_mask, scaling=1.0, dropout=dropout)
+        return self.out_drop(self.Wo(mixed.flatten(2))), None
 
     def _factors(self, cos: Tensor, sin: Tensor, hidden: Tensor) -> Factors:
         """Kept while the positions stay the same, except where the host would wait to find that out."""
@@ -80,20 +53,6 @@ class RotaryAttention(ModernBertAttention):
         ):
             self._kept = kept = sin, _factors(cos, sin, heads, dtype)
         return kept[1]
-
-
-class _Repeat(torch.autograd.Function):
-    """Rows by number. Their gradients are added up in fp32, since the mask token's are hundreds."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, numbers: Tensor) -> Tensor:
-        ctx.shape, ctx.numbers = rows.shape, numbers
-        return rows.index_select(0, numbers)
-
-    @staticmethod
-    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor, None]:
-        grad = output_grads[0].to(torch.promote_types(output_grads[0].dtype, torch.float32))
-        return grad.new_zeros(ctx.shape).index_add_(0, ctx.numbers, grad), None
 
 
 class _RotatedHeads(torch.autograd.Function):

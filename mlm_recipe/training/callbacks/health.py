@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import log
 from mlm_recipe.planning.budget import Budget
-from mlm_recipe.training.scores import LEARNED_MARGIN, ignores_word_order, loss_to_judge
+from mlm_recipe.training.scores import LEARNED_MARGIN, ignores_word_order
 
 SMOOTHED_LOGS, LOGS_KEPT = 5, 2000
 DIVERGED_RISE, OVERFIT_RISE, OVERFIT_GAP = 1.0, 0.05, 0.75
@@ -24,7 +24,7 @@ class Health(TrainerCallback):
         self, recipe: Recipe, budget: Budget, baseline: float, vocab_size: int, evaluates: bool
     ) -> None:
         self.recipe, self.budget, self.baseline, self.blind = recipe, budget, baseline, math.log(vocab_size)
-        self.evaluates, self.told = evaluates, set[str]()
+        self.objective, self.evaluates, self.told = recipe.main_objective, evaluates, set[str]()
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         troubles = self.diagnose(state.log_history, self.budget.progress(state.global_step))
@@ -34,7 +34,7 @@ class Health(TrainerCallback):
                 log.warning(message)
 
     def diagnose(self, history: Sequence[dict[str, Any]], progress: float) -> dict[str, str]:
-        key = "clm_loss" if self.recipe.objective == "clm" else "mlm_loss"
+        key = f"{self.objective.token_loss}_loss"
         logs = [entry for entry in history[-LOGS_KEPT:] if key in entry]
         if not logs:
             return {}
@@ -63,10 +63,9 @@ class Health(TrainerCallback):
 
     def _stuck(self, loss: float, step: int, scored: list[Any], progress: float) -> str | None:
         fresh = scored[-1] if scored and scored[-1]["step"] >= step else {}
-        loss = loss_to_judge(fresh, self.recipe.objective) or loss
+        loss = self.objective.loss_to_judge(fresh) or loss
         # A model that copies needs no word order, and no budget would change that. Its verdict says so.
-        copies = self.recipe.objective == "clm" and self.recipe.bidirectional_clm
-        evidence = None if copies else ignores_word_order(fresh)
+        evidence = None if self.objective.sees_its_targets else ignores_word_order(fresh)
         if loss > self.baseline - LEARNED_MARGIN:
             evidence = f"a loss of {loss:.2f} against {self.baseline:.2f}"
         is_due = (fresh or not self.evaluates) if progress >= 1 else (progress >= 0.4 and step >= 100)
@@ -82,7 +81,7 @@ class Health(TrainerCallback):
         if (padding := statistics.fmean(entry["padding_share"] for entry in logs)) <= MOST_PADDING:
             return None
         fix = "Lower max_seq_length" + ("" if self.recipe.packing else ", or turn packing on")
-        if self.recipe.pair_task != "none":  # short documents leave room unused, and so do long sentences
+        if self.recipe.forms_pairs:  # short documents leave room unused, and so do long sentences
             fix = "Pairs are whole sentences of one document, so choose a max_seq_length of several "
             fix += "sentences that most documents fill"
         return f"{padding:.0%} of each batch is padding, which costs time and teaches nothing. {fix}."

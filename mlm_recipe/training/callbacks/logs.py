@@ -8,7 +8,6 @@ from typing import Any
 from transformers import TrainerCallback
 
 from mlm_recipe.files import write_text
-from mlm_recipe.models.flops import flops_per_token
 from mlm_recipe.planning.plan import Plan
 from mlm_recipe.training.callbacks.non_finite import SkipNonFinite
 from mlm_recipe.training.scores import is_closing_summary
@@ -20,7 +19,7 @@ class RunMetrics(TrainerCallback):
     def __init__(self, trainer: Any, plan: Plan, skipping: SkipNonFinite) -> None:
         self.interval, self.batches, self.skipping = trainer.interval, trainer.train_dataset, skipping
         self.configs = [network.config for network in trainer.model.networks]
-        self.pools = plan.recipe.pools
+        self.objective = trainer.model.objective
         self.top_speed = plan.hardware.flops_per_second * plan.hardware.processes
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
@@ -35,10 +34,10 @@ class RunMetrics(TrainerCallback):
 
     def _training_metrics(self, totals: dict[str, float], step: int) -> dict[str, float]:
         batches, skipped, seconds = self.batches, self.skipping.steps, totals["seconds"]
-        density = (totals["mlm_count"] + totals["clm_count"]) / totals["positions"]
+        density = totals[f"{self.objective.token_loss}_count"] / totals["positions"]
         candidates = batches.candidates.latest_count if batches.candidates else self.configs[0].vocab_size
         length = batches.budget.length_changes[-1][1]
-        flops = flops_per_token(self.configs, length, density, candidates, self.pools)
+        flops = self.objective.flops_per_token(self.configs, length, candidates, density)
         speed = flops * (totals["positions"] - totals["padding"]) / seconds
         metrics = {
             "data_wait_share": min(1.0, batches.waited / seconds),

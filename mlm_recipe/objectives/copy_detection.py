@@ -1,79 +1,111 @@
-"""Gives shares of the packed sequences a second task: guessing a copy's swapped share, or finding a crop.
+"""Copy detection: a sequence pairs passages with partly swapped copies, and the model guesses each share.
 
-A sequence's task follows from its key. The first sequences of its step give the text that is swapped in, and
-the crops that are its negatives. So no way of dividing a step changes a loss.
+It guesses from what the stock class for classification would read. One number for a pair teaches little. So
+each token also says whether the other half of its pair holds it, the louder the rarer it is. The mean of
+those answers measures overlap much as TF-IDF does.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from mlm_recipe.collation.masking import UNSCORED, Batch
-from mlm_recipe.collation.packing import Sequences
+from mlm_recipe.collation.packing import MOST_NEGATIVES, Sequences
 from mlm_recipe.collation.randomness import Purpose, below, hashed, uniform
 from mlm_recipe.collation.template import Template
+from mlm_recipe.config.recipe import COPY_LOSS_WEIGHT
 from mlm_recipe.corpus.tokenization.vocabulary import text_table
+from mlm_recipe.messages import RecipeError
+from mlm_recipe.objectives.base import Arrays, Loss, SequenceShare, Sums, summed
 
-Text = tuple[np.ndarray, np.ndarray]  # what `PairMix._text` returns
+Text = tuple[np.ndarray, np.ndarray]  # what `CopyDetection._text` returns
 PAIR_LENGTHS = (21, 32, 42, 64)  # a sequence draws one, and holds as many such pairs as fit
 FEWEST_PAIR_TOKENS, MEAN_RUN, TURNED_SHARE = 4, 2, 0.5
-MOST_NEGATIVES = 128
+SHARE_GAIN = 4.0  # on the logit, so that a small part of the pooled vector can carry the share
+SHARE_WEIGHT, MATCH_WEIGHT = 0.25, 2.0
+USUAL_SHARE, SHARE_FADES_FROM = 0.25, 1e6  # tokens
+ADAPTING_SHARE, FORGETS_FROM_TOKENS, FORGETS_UP_TO_WIDTH = 0.1, 2e6, 256
 
 
-@dataclass(frozen=True)
-class PairMix:
-    copy_share: float
-    contrast_share: float
-    template: Template
-    is_text: np.ndarray  # by id
+class CopyDetection(SequenceShare):
+    losses = (Loss("copy", "copy"),)
+    key, weight_key, usual_weight = "copy_share", "copy_loss_weight", COPY_LOSS_WEIGHT
+    label_keys = ("copy_labels",)
 
-    @classmethod
-    def of(cls, tokenizer: Any, copy_share: float, contrast_share: float) -> Self:
-        return cls(copy_share, contrast_share, Template.of(tokenizer, copy_share > 0), text_table(tokenizer))
+    def usual_share(self, config: Any, tokens: float) -> float:
+        """A trained model needs it only if narrow, since it then adapts fast and soon loses the skill."""
+        from mlm_recipe.models.backbones import backbone_of, shape_of
+        from mlm_recipe.models.pooling import has_pooling
 
-    def __call__(self, sequences: Sequences, negatives: Sequences) -> tuple[Sequences, dict[str, np.ndarray]]:
-        """The sequences to mask, and the tasks' own parts of the batch."""
-        draw, labels = uniform(Purpose.PAIR_TASK, sequences.keys), {}
-        if self.contrast_share:
-            assert sequences.nearby_ids is not None and negatives.nearby_ids is not None
-            labels["contrast_labels"] = np.where(draw >= 1 - self.contrast_share, 0, UNSCORED)
-            labels["nearby_ids"], labels["negative_ids"] = (
-                sequences.nearby_ids,
-                negatives.nearby_ids[:MOST_NEGATIVES],
-            )
-        if self.copy_share:
-            sequences, labels["copy_labels"] = self._with_copies(sequences, draw < self.copy_share, negatives)
-        return sequences, labels
+        try:
+            Template.of(self.tokenizer, pair=True)
+        except RecipeError:
+            return 0.0
+        share = float(f"{USUAL_SHARE * min(1, SHARE_FADES_FROM / tokens) ** 0.25:.2g}")
+        if name := self.recipe.model_name_or_path:
+            is_at_risk = tokens >= FORGETS_FROM_TOKENS and shape_of(config).width <= FORGETS_UP_TO_WIDTH
+            # An embedding model has its own way to compare texts.
+            if not is_at_risk or backbone_of(config.model_type).is_general or has_pooling(name):
+                return 0.0
+            share = min(share, ADAPTING_SHARE)
+        return min(share, 1 - (self.recipe.contrast_share or 0))
 
-    def matches(self, batch: Batch) -> np.ndarray:
+    def new_head(self, model: Any) -> Any:
+        from torch import nn, zeros
+
+        head, width = nn.Module(), model.config.hidden_size
+        head.share, head.match = nn.Linear(width, 1), nn.Linear(width, 1)
+        head.register_buffer("log_weights", zeros(model.stock.get_input_embeddings().num_embeddings))
+        return head
+
+    def sums(self, model: Any, batch: Batch, hidden: Any) -> Sums:
+        from torch.nn.functional import binary_cross_entropy_with_logits
+
+        from mlm_recipe.models.network import pooled
+
+        head, documents, shares = model.copy_head, batch["document_ids"], batch["copy_labels"]
+        pairs, takes_first = shares.shape[1], getattr(model.config, "classifier_pooling", "cls") != "mean"
+        logits = SHARE_GAIN * head.share(pooled(hidden, documents, pairs, takes_first))[..., 0].float()
+        losses = binary_cross_entropy_with_logits(logits, shares.clamp(min=0), reduction="none")
+        wanted = batch["match_labels"] * head.log_weights[batch["input_ids"]].exp()
+        errors = (head.match(hidden).float() - wanted[..., None]) ** 2
+        losses = SHARE_WEIGHT * losses + MATCH_WEIGHT * pooled(errors, documents, pairs)[..., 0]
+        return summed(self.name, losses, (logits > 0) == (shares > 0.5), shares != UNSCORED)
+
+    def caption(self, sequence: dict[str, Any]) -> str | None:
+        shares = [f"{share:.0%}" for share in sequence["copy_labels"] if share != UNSCORED]
+        return f"copies, swapped: {', '.join(shares)}" if shares else None
+
+    def set_up_batches(self) -> None:
+        self.template, self.is_text = Template.of(self.tokenizer, pair=True), text_table(self.tokenizer)
+
+    def after_masking(self, sequences: Sequences, arrays: Arrays) -> Arrays:
         """1 at a token that the other half of its pair shows too, and -1 at one that it does not.
 
-        These follow from the masked batch, so that the model sees all that it needs. The rest are 0.
+        These follow from the masked ids, so that the model sees all that it needs. The rest are 0.
         """
-        ids, documents = batch["input_ids"].numpy(), batch["document_ids"].numpy()
-        is_asked = self.is_text[ids] & (batch["copy_labels"].numpy()[:, :1] != UNSCORED)
+        ids, documents = arrays["input_ids"], sequences.document_ids
+        is_asked = self.is_text[ids] & (arrays["copy_labels"][:, :1] != UNSCORED)
         # The halves' tokens are numbered apart, so that a twin differs in the last bit alone.
         is_middle = ids == self.template.middle[0]
         middles = is_middle.cumsum(1)
-        half = middles > np.maximum.accumulate(middles * (batch["position_ids"].numpy() == 0), 1)
+        half = middles > np.maximum.accumulate(middles * (sequences.position_ids == 0), 1)
         pair = np.arange(len(ids))[:, None] * ids.shape[1] + documents
         numbers = (2 * (pair * len(self.is_text) + ids) + half)[is_asked]
         matches = np.zeros(ids.shape, dtype=np.float32)
         matches[is_asked] = np.where(np.isin(numbers ^ 1, numbers), 1, -1)
-        return matches
+        return {"match_labels": matches}
 
-    def _with_copies(
-        self, sequences: Sequences, is_chosen: np.ndarray, donors: Sequences
-    ) -> tuple[Sequences, np.ndarray]:
+    def before_masking(self, sequences: Sequences, negatives: Sequences) -> tuple[Sequences, Arrays]:
         """The labels have a column for each pair. Pair n of a sequence is its document n + 1."""
         count, length = sequences.input_ids.shape
         choices = np.array([max(1, length // each) for each in PAIR_LENGTHS])
         drawn = choices[below(len(choices), Purpose.COPY, sequences.keys)]
         labels = np.full((count, choices.max()), UNSCORED, dtype=np.float32)
-        (own, own_sizes), others = self._text(sequences), self._text(donors, MOST_NEGATIVES)
+        (own, own_sizes), others = self._text(sequences), self._text(negatives, MOST_NEGATIVES)
         sizes = np.minimum(own_sizes // drawn, length // drawn - self.template.overhead)
-        is_chosen = is_chosen & (sizes >= FEWEST_PAIR_TOKENS)
+        is_chosen = (self.draws(sequences) < (self.recipe.copy_share or 0)) & (sizes >= FEWEST_PAIR_TOKENS)
         blanks = {"input_ids": self.template.pad, "document_ids": 0, "position_ids": 0, "opens_word": True}
         arrays = {
             name: np.where(is_chosen[:, None], blank, array)
@@ -86,13 +118,13 @@ class PairMix:
             labels[chosen, :pairs] = shares.reshape(len(chosen), pairs)
             for name, array in arrays.items():
                 array[chosen, : length - length % pairs] = framed[name].reshape(len(chosen), -1)
-        return replace(sequences, **arrays), labels
+        return replace(sequences, **arrays), {"copy_labels": labels}
 
     def _pairs(
-        self, own: np.ndarray, sizes: np.ndarray, keys: np.ndarray, donors: Text, pairs: int
+        self, own: np.ndarray, sizes: np.ndarray, keys: np.ndarray, negatives: Text, pairs: int
     ) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """A line for each pair, made of `sizes` of its sequence's tokens; and its swapped share."""
-        (count, length, _), (others, other_sizes) = own.shape, donors
+        (count, length, _), (others, other_sizes) = own.shape, negatives
         sequence, number = np.divmod(np.arange(count * pairs)[:, None], pairs)
         keys, size, place = (
             hashed(Purpose.COPY, keys[sequence], number),
@@ -100,8 +132,8 @@ class PairMix:
             np.arange(length // pairs),
         )
         first, places, is_swapped = _copy_places(keys, size, place)
-        donor = below(len(others), keys, 5)
-        swaps = others[donor, (below(length, keys, 6) + place) % other_sizes[donor].clip(1)]
+        source = below(len(others), keys, 5)
+        swaps = others[source, (below(length, keys, 6) + place) % other_sizes[source].clip(1)]
         text = np.where(
             is_swapped[..., None], swaps, own[sequence, (number * size + places).clip(0, length - 1)]
         )
