@@ -61,7 +61,7 @@ class GivenCorpus(CorpusRequest):
     def __init__(self, recipe: Recipe, corpus: Corpus) -> None:
         self.recipe, self.corpus, self.new_words, self.mined_words = recipe, corpus, [], 0
         self.given_tokenizer, self.tokenizer_origin = corpus.tokenizer, "given"
-        self.text_fingerprint, self.fingerprint = {}, {"tokenizer": "given"}
+        self.text_fingerprint, self._fingerprints = {}, [{"tokenizer": "given"}]
 
     def prepare(self, group: Any = None) -> Corpus:
         return self.corpus

@@ -100,9 +100,7 @@ def train_tokenizer(recipe: str | Path | None = "fast", **keys: Any) -> dict[str
     check_writable(folder)
     with request.split_text() as splits:
         trained = request.tokenizer(splits)
-        sample = [
-            text for split in splits for text in training_sample(split, SAMPLE_CHARACTERS, request.workers)
-        ]
+        sample = training_sample(splits, SAMPLE_CHARACTERS, request.workers)
     if not present:
         folder.mkdir(parents=True, exist_ok=True)
         with filling(folder) as draft:

@@ -42,8 +42,8 @@ class CorpusBuilder:
         if not group.first(record.exists):
             corpus_splits = read_and_split(sources, scratch, group, workers)
             group.first(lambda: write_json(record, self._use_text(corpus_splits)))
-        group.each(lambda: wait_until_visible(record))
-        tokenizer, texts = group.each(lambda: self.load_tokenizer(self.folder)), read_json(record)
+        group.each(wait_until_visible, record)
+        tokenizer, texts = group.each(self.load_tokenizer, self.folder), read_json(record)
         id_type = "<u2" if id_count(tokenizer) <= 2**16 else "<u4"
         jobs = [(Shard(scratch / name), text["language"]) for text in texts for name in text["shards"]]
         left = group.first(lambda: [n for n, job in enumerate(jobs) if not job[0].file("tokens").exists()])
@@ -51,8 +51,8 @@ class CorpusBuilder:
             log.info(f"An interrupted build had tokenised {len(jobs) - len(left):,} of {len(jobs):,} shards.")
         mine = [jobs[number] for number in left[group.rank :: group.size]]
         encode = partial(encode_shard, DocumentEncoder(tokenizer), id_type)
-        group.each(lambda: in_workers(encode, mine, min(workers, len(mine) - 1), "Tokenising"))
-        group.first(lambda: self._join(texts, tokenizer, id_type))
+        group.each(in_workers, encode, mine, min(workers, len(mine) - 1), "Tokenising")
+        group.first(self._join, texts, tokenizer, id_type)
 
     def _use_text(self, corpus_splits: Sequence[CorpusSplit]) -> list[dict[str, Any]]:
         """Saves the tokenizer and the splits, and returns what later steps need to know of each text."""

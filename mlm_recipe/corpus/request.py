@@ -45,38 +45,33 @@ class CorpusRequest:
         self.recipe, self.entries = recipe, corpus_recipes(recipe, needs_training_text=not only_held_out)
         opened = (open_sources(entry.recipe) for entry in self.entries)
         self.whole = [(None if only_held_out and apart else train, apart) for train, apart in opened]
-        self.sources = [
-            (SampledSource(train) if train and recipe.streaming else train, apart)
-            for train, apart in self.whole
-        ]
+        self.sources = [(SampledSource(x) if x and recipe.streaming else x, apart) for x, apart in self.whole]
+        self.files = [path for train, _ in self.whole for path in getattr(train, "files", ())]  # to train on
         self.tokenizer_name = recipe.tokenizer_source
         self.training = recipe.tokenizer_type, recipe.vocab_size, recipe.lowercase, migrate.PREPARING_VERSION
         self.new_words, self.mined_words = given_words(recipe), recipe.mined_words
         self.cache = recipe.cache_folder
         self.digests = FileDigests(self.cache / DIGESTS_FOLDER)
-        self._is_told_damaged = False
+        processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.workers = recipe.preprocessing_num_workers or max(1, usable_cores() // processes)
         self._begun_with: str | None = None  # the corpus of the run that this one goes on from
         if recipe.parent_records:
             self._follow_parent(recipe.parent_records)
 
     def _follow_parent(self, records: Path) -> None:
-        """A branch on other text keeps the checkpoint's tokenizer. On the same, it shares the prepared
-        corpus."""
+        """A branch on the same text shares its parent's corpus, and on other text keeps its tokenizer."""
         if (parent := migrate.run_record(records)) is None:
             raise damaged(records / RUN_FILE)
-        kept = (
-            records if records.name == PARENT_FOLDER else user_path(str(self.recipe.resume_from_checkpoint))
-        )
-        has_same_text = all(
-            parent["corpus"].get(k, value) == value for k, value in self.text_fingerprint.items()
-        )
-        if has_same_text and parent["corpus"].get("tokenizer") in self.tokenizer_digests:
+        stored, checkpoint = parent["corpus"], user_path(str(self.recipe.resume_from_checkpoint))
+        kept = records if records.name == PARENT_FOLDER else checkpoint
+        has_same_text = all(stored.get(part, own) == own for part, own in self.text_fingerprint.items())
+        if has_same_text and stored.get("tokenizer") in self.tokenizer_digests:
             self.go_on_from(parent["prepared"], kept)
             return
         if self.recipe.tokenizer_name not in (None, load_recipe(records / RECIPE_FILE).tokenizer_name):
             log.warning("A branch keeps its checkpoint's tokenizer, so tokenizer_name is not used.")
         self._take_tokenizer(kept)
-        self._forget("fingerprint", "_first_fingerprint")
+        self._forget("_fingerprints")
 
     def go_on_from(self, prepared: str, checkpoint: Path) -> None:
         """A run keeps the corpus that it began with or, if that is gone, its tokenizer."""
@@ -101,24 +96,24 @@ class CorpusRequest:
         """Equal origins give equal tokenizers, which can so be told without loading one."""
         origin: Any = self.tokenizer_name or self.training
         if self.tokenizer_name and (folder := user_path(self.tokenizer_name)).is_dir():
-            files = sorted(
-                path for path in folder.iterdir() if path.suffix in TOKENIZER_SUFFIXES and path.is_file()
-            )
+            files = sorted(x for x in folder.iterdir() if x.suffix in TOKENIZER_SUFFIXES and x.is_file())
             origin = files and [[path.name for path in files], self.digests.of(files, is_quick=False)]
         return digest([origin, self.new_words, self.mined_words])
 
-    @cached_property
+    @property
     def fingerprint(self) -> dict[str, str]:
-        return self._fingerprint(self.training)
+        return self._fingerprints[0]
 
     @property
     def tokenizer_digests(self) -> set[str]:
         """Each way in which a run may have recorded this tokenizer."""
-        return {self.fingerprint["tokenizer"], self._first_fingerprint["tokenizer"]}
+        return {each["tokenizer"] for each in self._fingerprints}
 
     @cached_property
-    def _first_fingerprint(self) -> dict[str, str]:
-        return self._fingerprint(migrate.first_tokenizer_settings(self.training))
+    def _fingerprints(self) -> list[dict[str, str]]:
+        """Today's, and the one that the same request used to have."""
+        forms = self.training, migrate.first_tokenizer_settings(self.training)
+        return [self._fingerprint(training) for training in forms]
 
     def _fingerprint(self, training: tuple[Any, ...]) -> dict[str, str]:
         given = self.given_tokenizer
@@ -127,19 +122,15 @@ class CorpusRequest:
 
     @cached_property
     def text_fingerprint(self) -> dict[str, str]:
-        pairs = list(zip(self.entries, self.sources, strict=True))
-        training = [
-            [train and train.fingerprint(self.digests), entry.recipe.deduplicate, entry.recipe.language]
-            for entry, (train, _) in pairs
-        ]
-        held_out = [
-            apart.fingerprint(self.digests) if apart else entry.recipe.validation_split_percentage
-            for entry, (_, apart) in pairs
-        ]
+        training, held_out = [], []
+        for entry, (train, apart) in zip(self.entries, self.sources, strict=True):
+            own = entry.recipe
+            training.append([train and train.fingerprint(self.digests), own.deduplicate, own.language])
+            held_out.append(apart.fingerprint(self.digests) if apart else own.validation_split_percentage)
         found = {"training text": digest(training), "held-out text": digest(held_out)}
         # A stream's own fingerprint, which is quick to take, covers only its files' ends.
-        if self.recipe.streaming and (files := self._training_files):
-            found[STREAMED_TEXT] = self.digests.of(files, is_quick=False)
+        if self.recipe.streaming and self.files:
+            found[STREAMED_TEXT] = self.digests.of(self.files, is_quick=False)
         return found
 
     @cached_property
@@ -151,37 +142,22 @@ class CorpusRequest:
     def _lock_file(self) -> Path:
         return self.cache / f".{self.folder.name}.lock"
 
-    @property
-    def workers(self) -> int:
-        return self.recipe.preprocessing_num_workers or max(
-            1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        )
-
     def prepare(self, group: Processes = ALONE) -> Corpus:
         """The processes of a launch share the work if they share a disk. Otherwise each disk gets its own."""
-        # The main process goes first, so that the others find the files' digests remembered.
-        found: list[Corpus] = []
-
-        def look() -> Path | None:
-            if corpus := self._open():
-                found.append(corpus)
-                self.digests.remember()
-            return corpus.folder if corpus else None
-
-        if folder := group.first(look):
+        # The main process looks first, so that the others find the files' digests remembered.
+        found = group.each(lambda: None if group.rank else self._open(warn=True))
+        if folder := group.first(lambda: found and found.folder):
             log.info(f"Reusing the prepared corpus in {folder}.")
         else:
             self._build(group)
-
-        def own() -> Corpus:
-            if not found and not look():
-                self._build(ALONE)
-            return found[0] if found else self._read(self.folder)
-
-        corpus = group.each(own)
-        self.digests.remember()
+        corpus = group.each(lambda: found or self._open() or self._built_alone())
         describe(corpus, self.entries, self.given_tokenizer is not None)
         return corpus
+
+    def _built_alone(self) -> Corpus:
+        self._build(ALONE)
+        self.digests.remember()
+        return self._read(self.folder)
 
     @contextmanager
     def split_text(self) -> Iterator[list[CorpusSplit]]:
@@ -194,12 +170,7 @@ class CorpusRequest:
         tokenizer, mined = self.given_tokenizer, []
         if tokenizer is None or self.mined_words != 0:
             budget = max(SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN * (self.recipe.vocab_size or 0))
-            trained = [corpus_split for corpus_split in corpus_splits if corpus_split.train]
-            sample = [
-                text
-                for each in trained
-                for text in training_sample(each, budget // len(trained), self.workers)
-            ]
+            sample = training_sample(corpus_splits, budget, self.workers)
             if tokenizer is None:
                 tokenizer = train_tokenizer(sample, *chosen_settings(self.recipe, sample))
             if self.mined_words != 0:
@@ -210,7 +181,7 @@ class CorpusRequest:
         """Its `tokenizer_origin` stays what was asked for, by which a run knows the same command again."""
         _ = self.tokenizer_origin
         self.mined_words = 0
-        self._forget("fingerprint", "_first_fingerprint", "folder")
+        self._forget("_fingerprints", "folder")
 
     def _forget(self, *cached: str) -> None:
         for name in cached:
@@ -219,11 +190,7 @@ class CorpusRequest:
     @property
     def text_bytes(self) -> int:
         """Roughly, and 0 for a Hub data set."""
-        return sum(map(text_bytes, self._training_files))
-
-    @property
-    def _training_files(self) -> list[Path]:
-        return [path for train, _ in self.whole for path in getattr(train, "files", ())]
+        return sum(map(text_bytes, self.files))
 
     @property
     def adds_words(self) -> bool:
@@ -268,7 +235,7 @@ class CorpusRequest:
             if all(group.gather(mark.exists() and mark.is_relative_to(draft))):
                 self._fill(draft, group)
             else:
-                group.first(lambda: self._fill(draft, ALONE))
+                group.first(self._fill, draft, ALONE)
 
     def _fill(self, draft: Path, group: Processes) -> None:
         def finish() -> None:
@@ -291,17 +258,17 @@ class CorpusRequest:
             ) from None
         group.first(finish)
 
-    def _open(self) -> Corpus | None:
+    def _open(self, warn: bool = False) -> Corpus | None:
         """The cached corpus, unless it is absent or damaged."""
-        first = migrate.first_corpus_name(self._first_fingerprint)
+        first = migrate.first_corpus_name(self._fingerprints[1])
         names = (self._begun_with, self.folder.name) if self._begun_with else (self.folder.name, first)
-        for name in dict.fromkeys(names):
+        for folder in (self.cache / name for name in dict.fromkeys(names)):
             with suppress(OSError, ValueError, KeyError, TypeError, EOFError):
-                if is_intact(corpus := self._read(self.cache / name), self.digests):
+                if is_intact(corpus := self._read(folder), self.digests):
+                    self.digests.remember()
                     return corpus
-        if self.folder.exists() and not self._is_told_damaged:
-            self._is_told_damaged = True
-            log.warning(f"The prepared corpus in {self.folder} is damaged, so it is built again.")
+            if warn and folder.exists():
+                log.warning(f"The prepared corpus in {folder} is damaged, so it is built again.")
         return None
 
     def _read(self, folder: Path) -> Corpus:

@@ -98,7 +98,7 @@ def read_shards(source: Source | None, folder: Path, group: Processes, workers: 
     """Every process reads its share, and only the main one gets the result."""
     if source is None:
         return None
-    pieces = group.first(lambda: source.pieces(SHARD_CHARACTERS))
+    pieces = group.first(source.pieces, SHARD_CHARACTERS)
     records = [folder / f"{number}.json" for number in range(len(pieces))]
 
     def read_share() -> None:

@@ -45,7 +45,7 @@ def read_and_split(sources: Sources, scratch: Path, group: Processes, workers: i
     for number, (train, apart) in enumerate(sources):
         trained = read(train, scratch / f"{number}-train")
         if train and not apart:
-            train.stretch = group.first(partial(_size_to_cut_to, trained))
+            train.stretch = group.first(_size_to_cut_to, trained)
         if train and train.stretch:
             whole, trained = trained, read(train, scratch / f"{number}-stretches")
             if whole and trained:
@@ -53,7 +53,7 @@ def read_and_split(sources: Sources, scratch: Path, group: Processes, workers: i
                 for shard in whole.shards:
                     shard.file("text").unlink(missing_ok=True)
         found.append(CorpusSplit(trained, read(apart, scratch / f"{number}-held-out")))
-    group.first(lambda: _split_corpora(found))
+    group.first(_split_corpora, found)
     return found
 
 

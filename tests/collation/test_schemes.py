@@ -326,7 +326,7 @@ def test_sequences_grow_in_phases(command, small_run, monkeypatch, budget):
 
 
 def test_the_documented_scheme_hits_the_rate(tokenizer):
-    page, names = (ROOT / "docs/masking.md").read_text(encoding="utf-8"), {}
-    exec(page.split("```python")[1].split("```")[0], names)
+    page, names = (ROOT / "docs/python.md").read_text(encoding="utf-8"), {}
+    exec(page.split("```python")[-1].split("```")[0], names)
     labels = PretrainingCollator(tokenizer, masking=names["rare_first"])(phrases())["labels"]
     assert within_chance((labels >= 0).sum(), sum(len(sequence) - 2 for sequence in phrases()), 0.15)
