@@ -3,8 +3,10 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
+
+MOST_MARKS = 4  # that are looked at on one letter
 
 
 def dropped_characters(texts: Iterable[str], tokenizer: Any) -> tuple[float, str]:
@@ -22,21 +24,12 @@ def dropped_characters(texts: Iterable[str], tokenizer: Any) -> tuple[float, str
 
 def stripped_share(tokenizer: Any, texts: Iterable[str]) -> float:
     """The share of letters that lose an accent, a vowel sign or another mark, as が does in becoming か."""
-    seen = Counter(letter for text in texts for letter in _letters(text))
-    stripped = sum(times for letter, times in seen.items() if _loses_a_mark(letter, tokenizer))
-    return stripped / max(1, seen.total())
-
-
-def _letters(text: str) -> Iterator[str]:
-    """Each with the marks that follow it."""
-    letter = ""
-    for character in unicodedata.normalize("NFC", text) + " ":
-        if letter and _is_mark(character):
-            letter += character
-            continue
-        if letter:
-            yield letter
-        letter = character if character.isalpha() else ""
+    text = unicodedata.normalize("NFC", " ".join(texts))
+    marks = "".join(filter(_is_mark, set(text)))
+    clusters = Counter(re.findall(f".[{marks}]{{0,{MOST_MARKS}}}", text) if marks else text)
+    letters = {cluster: times for cluster, times in clusters.items() if cluster[0].isalpha()}
+    stripped = sum(times for letter, times in letters.items() if _loses_a_mark(letter, tokenizer))
+    return stripped / max(1, sum(letters.values()))
 
 
 def _is_mark(character: str) -> bool:
