@@ -71,6 +71,19 @@ def begun_with(run: Path) -> Keys:
     return {}
 
 
+def unrecorded_keys(recipe: Path, folder: Path) -> Keys:
+    """A version 1 run's own recipe lacks the size of the tokenizer, which repeating it in `folder` needs."""
+    run = recipe.parent
+    if recipe.name != "recipe.yaml" or not begun_with(run) or begun_with(folder):
+        return {}
+    keys = _from_first_recipe(_run_recipe(run))
+    if keys.get("tokenizer_type") and not keys.get("vocab_size"):
+        for path in [*run.glob("tokenizer.json"), *run.glob("checkpoint-*/tokenizer.json")]:
+            with suppress(RecipeError, KeyError, TypeError):
+                return {"vocab_size": len(read_json(path)["model"]["vocab"])}
+    return {}
+
+
 def run_record(run: Path) -> Keys | None:
     """None if the folder's `run.json` is some other program's."""
     stored = read_json(path := run / "run.json")

@@ -113,6 +113,17 @@ def test_a_stored_recipe_repeats_its_run_and_its_metrics(command, stored):
     assert read("again/run.json")["token_digest"] == read(run, "run.json")["token_digest"]
 
 
+def test_a_version_1_run_repeats_with_the_size_of_its_own_tokenizer(command):
+    """That version sized a tokenizer by another rule, and wrote no size in the recipe."""
+    restore("second-release")
+    shutil.rmtree("cache")
+    for _ in range(2):  # the second time it is finished
+        command("train", "version-1-run/recipe.yaml", output_dir="again")
+    size = len(read("version-1-run/tokenizer.json")["model"]["vocab"])
+    assert f"vocab_size: {size}\n" in Path("again/recipe.yaml").read_text()
+    assert read("again/run.json")["token_digest"] == read("version-1-run/run.json")["token_digest"]
+
+
 def test_a_comparison_gives_a_variants_first_defaults_to_its_further_seeds(command):
     restore("second-release")
     shutil.copytree("version-1-run", "out/first/seed-42")

@@ -75,6 +75,7 @@ def load_recipe(recipe: str | Path | None = None, run_name: str | None = None, /
         values = migrate.recipe_keys(_merge(parent, _merge(from_file, overrides)))
         check_branch(parent, values)
     else:
+        from_file |= migrate.unrecorded_keys(path, user_path(folder)) if path else {}
         values = migrate.recipe_keys(migrate.begun_with(user_path(folder)) | _merge(from_file, overrides))
         values["resume_from_checkpoint"] = None
     values["output_dir"] = folder
