@@ -158,7 +158,7 @@ def _chosen_units(first: np.ndarray, probabilities: np.ndarray, keys: np.ndarray
 
 @dataclass(frozen=True)
 class MaskingSequence:
-    """What a user's own scheme is given. docs/masking.md describes it, so its fields are public."""
+    """What a user's own scheme is given. docs/python.md describes it, so its fields are public."""
 
     input_ids: np.ndarray
     maskable: np.ndarray
