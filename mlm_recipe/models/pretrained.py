@@ -16,8 +16,9 @@ from mlm_recipe.messages import RecipeError, suggestion, summary
 from mlm_recipe.models.backbones import BACKBONES, backbone_of
 from mlm_recipe.models.configs import SIZE_FIELDS, language_class
 from mlm_recipe.models.model import PretrainingModel
-from mlm_recipe.models.pooling import stored_pooling_files
+from mlm_recipe.models.pooling import has_pooling, stored_pooling_files
 from mlm_recipe.models.resize import extends, longer_config, reshaped, with_vocabulary
+from mlm_recipe.run_outputs import checkpoints_in
 
 PAIR_HEADS = ("seq_relationship", "sop_classifier")
 
@@ -99,6 +100,19 @@ def pretrained_configs(recipe: Recipe, name: str) -> list[Any]:
     for objective in objectives:
         objective.check_config(config, recipe.max_seq_length)
     return [config, *main.other_configs(config, name)]
+
+
+def check_embedding_model(recipe: Recipe, config: Any) -> None:
+    """Refuses to train a new masked-LM head over a model that was made for its vectors, unless told to."""
+    name = recipe.model_name_or_path
+    if not name or not recipe.has_open_objective or checkpoints_in(recipe.folder) or not has_pooling(name):
+        return
+    if missing_heads(name, *load_stock(language_class(config), name, config)):
+        raise RecipeError(
+            f"'{name}' is a sentence-transformers model with no masked-LM head. Masked LM would train a new "
+            "head and spoil its vectors, while the loss falls. Use it as it is, or adapt the model that it "
+            f"was made from. To train it all the same, add --objective {recipe.objective}."
+        )
 
 
 def pretrained_model(recipe: Recipe, name: str, tokenizer: Any, own_tokenizer: Any) -> PretrainingModel:

@@ -198,3 +198,14 @@ def test_new_words_are_mined_by_default_and_start_near_those_that_they_occur_wit
     )
     first, second = (table[new.convert_tokens_to_ids(word)].mean() for word in topics)
     assert first > 0.08 > -0.08 > second
+
+
+@pytest.mark.parametrize("kind", [AutoModel, AutoModelForMaskedLM])
+def test_an_embedding_model_gets_a_new_head_only_if_the_objective_is_stated(command, flags, tokenizer, kind):
+    save_stock("bert", tokenizer, kind)
+    Path("origin/modules.json").write_text('[{"idx": 0, "name": "0", "path": "", "type": "Transformer"}]')
+    if kind is AutoModel:
+        command("train", **flags, cache_dir="unused").refuses("no masked-LM head", "--objective mlm")
+        assert not Path("run").exists() and not list(Path("unused").glob("*/corpus.json"))
+        flags = flags | {"objective": "mlm"}
+    assert command("train", **flags).code == 0
