@@ -58,8 +58,9 @@ class Corpus:
         return np.load(self.folder / HASHES_FILE)
 
     def held_out_documents(self) -> list[str] | None:
-        """Of the first text. None if the corpus holds only their tokens."""
-        return read_json(path) if (path := self.folder / "0" / HELD_OUT_FILE).exists() else None
+        """None if the corpus holds only their tokens."""
+        paths = [self.folder / str(number) / HELD_OUT_FILE for number in range(len(self.texts))]
+        return [text for path in paths for text in read_json(path)] if paths[0].exists() else None
 
 
 def read_texts(

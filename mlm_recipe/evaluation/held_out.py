@@ -1,6 +1,7 @@
 """Scores a trained model on held-out text, with the masks that a run uses."""
 
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from mlm_recipe.collation.sampler import held_out_streams
+from mlm_recipe.collation.collator import recipe_collator
+from mlm_recipe.collation.sampler import ShuffledStream, held_out_streams
 from mlm_recipe.config.command_options import TEXT_KEYS, EvaluateOptions
 from mlm_recipe.config.loader import load_recipe
-from mlm_recipe.config.mixture import Entry
+from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.recipe import RECIPE_FILE
-from mlm_recipe.corpus.prepared import Corpus, is_intact, read_texts
+from mlm_recipe.corpus.prepared import Corpus, Text, is_intact, read_texts
 from mlm_recipe.corpus.readers.digests import FileDigests
 from mlm_recipe.corpus.request import DIGESTS_FOLDER, CorpusRequest
 from mlm_recipe.corpus.samples import held_out_sample
@@ -30,8 +32,9 @@ from mlm_recipe.evaluation.scorer import Scorer
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.migrate import run_record
+from mlm_recipe.training.metrics import mixed_metrics
 
-SOURCES = ("eval_files", "train_files", "dataset_name")
+SOURCES = ("eval_files", "train_files", "dataset_name", "corpora")
 MASK_KEYS = ("never_mask", "eval_mlm_probability", "eval_mask_replace_prob", "eval_random_replace_prob")
 USUAL_OPERATIONS = 1.8e12  # for each of the two scores; about half a minute on one core
 USUAL_SENTENCES, FEWEST_SAMPLES, TOKENS_TO_SCORE_A_SENTENCE = 100, 4, 1800
@@ -54,18 +57,17 @@ def with_own_text(model: str, keys: dict[str, Any]) -> dict[str, Any]:
     if recipe.main_objective.fills_masks:  # a generator has no pair head
         keys = {"pair_task": stored["pair_task"]} | keys
     return {
-        key: stored[key] for key in (*TEXT_KEYS, *MASK_KEYS, "deduplicate", "streaming") if key in stored
+        key: stored[key]
+        for key in (*TEXT_KEYS, *MASK_KEYS, "corpora", "deduplicate", "streaming")
+        if key in stored
     } | keys
 
 
 def model_scores(
     model: str, keys: dict[str, Any], options: EvaluateOptions, pairs: list[Path]
 ) -> Iterator[dict[str, float]]:
-    is_own_text = not pairs and not keys.keys() & {*TEXT_KEYS, "tokenizer_name"} - {
-        "max_eval_samples",
-        "max_seq_length",
-        "cache_dir",
-    }
+    other_text = {*TEXT_KEYS, "tokenizer_name"} - {"max_eval_samples", "max_seq_length", "cache_dir"}
+    is_own_text = not pairs and other_text.isdisjoint(keys)
     keys = keys if pairs else with_own_text(model, keys)
     scorer = Scorer(model, keys)
     has_text = any(getattr(scorer.recipe, key) for key in SOURCES)
@@ -111,11 +113,11 @@ def _affordable(scorer: Scorer, keys: dict[str, Any], sentences: int | None) -> 
 
 def _prepared_by(run: Path, scorer: Scorer) -> Corpus | None:
     """The corpus that a run was trained on, if the cache still has it. Its source is then not read at all."""
-    cache = scorer.recipe.cache_folder
+    cache, entries = scorer.recipe.cache_folder, corpus_recipes(scorer.recipe, needs_training_text=False)
     with suppress(OSError, ValueError, KeyError, TypeError, EOFError):
         stored = run_record(run) or {}
         folder = cache / stored["prepared"]
-        texts, stats = read_texts(folder, [Entry("", 1.0, scorer.recipe)], [None])
+        texts, stats = read_texts(folder, entries, [None] * len(entries))
         corpus, digests = Corpus(folder, scorer.tokenizer, texts, stats), FileDigests(cache / DIGESTS_FOLDER)
         if stats["token_digest"] == stored["token_digest"] and is_intact(corpus, digests):
             return corpus
@@ -124,28 +126,47 @@ def _prepared_by(run: Path, scorer: Scorer) -> Corpus | None:
 
 def _text_stages(scorer: Scorer, pseudo_sentences: int, run: str | None) -> list[Stage]:
     recipe, tokenizer = scorer.recipe, scorer.tokenizer
-    corpus = (run and _prepared_by(user_path(run), scorer)) or CorpusRequest(
-        recipe, only_held_out=True
-    ).prepare()
-    text = corpus.texts[0]
-    if not text.held_out.documents:
+
+    def request() -> CorpusRequest:  # the weights of a mixture may follow its training texts' sizes
+        return CorpusRequest(recipe, only_held_out=not recipe.corpora)
+
+    corpus = (run and _prepared_by(user_path(run), scorer)) or request().prepare()
+    texts = [text for text in corpus.texts if text.held_out.documents]
+    if not any(text.weight for text in texts):
         raise RecipeError("There is no held-out text that the tokenizer knows. Give some with --eval_files.")
-    streams = held_out_streams(text.held_out, tokenizer, recipe, not scorer.model.backbone.is_general)
-
-    def masked_scores() -> dict[str, float]:
-        metrics = scorer.held_out_metrics(streams) | {"unknown_share": text.stats["unknown_share"]}
-        formers = [each for each in scorer.model.objectives if each.forms_pairs]
-        for objective, pairs in zip(formers, streams[1:], strict=False):
-            metrics |= objective.control_metrics(pairs, count_tokens(text.held_out, id_count(tokenizer)))
-        return metrics
-
-    stages = [Stage(sum(map(len, streams)) * recipe.max_seq_length, masked_scores)]
+    can_pack = not scorer.model.backbone.is_general
+    streams = [held_out_streams(text.held_out, tokenizer, recipe, can_pack) for text in texts]
+    tokens = recipe.max_seq_length * sum(len(stream) for each in streams for stream in each)
+    stages = [Stage(tokens, lambda: _masked_scores(scorer, texts, streams))]
     if pseudo_sentences:
         if (documents := corpus.held_out_documents()) is None:
-            with CorpusRequest(recipe, only_held_out=True).split_text() as [corpus_split]:
-                documents = list(held_out_sample(corpus_split))
+            with request().split_text() as splits:
+                documents = [document for split in splits for document in held_out_sample(split)]
         sentences = sample_sentences(documents, pseudo_sentences, recipe.language)
         stages.append(
             Stage(2 * tokens_to_score(scorer, sentences), lambda: pseudo_perplexities(scorer, sentences))
         )
     return stages
+
+
+def _masked_scores(
+    scorer: Scorer, texts: list[Text], streams: list[list[ShuffledStream]]
+) -> dict[str, float]:
+    """Those of a mixture are weighted as in training, and each corpus has its own beside them."""
+    objectives, collator = scorer.model.objectives, recipe_collator(scorer.tokenizer, scorer.recipe)
+    parts = [
+        (text.name, text.weight, scorer.held_out_scorer.text_totals(own, collator))
+        for text, own in zip(texts, streams, strict=True)
+    ]
+    metrics = mixed_metrics(parts, objectives)
+    metrics["targets"] = int(sum(totals[f"{objectives[0].token_loss}_count"] for *_, totals in parts))
+    unknown, weights = [text.stats["unknown_share"] for text in texts], [text.weight for text in texts]
+    metrics["unknown_share"] = statistics.fmean(unknown, weights)
+    formers = [each for each in objectives if each.forms_pairs]
+    for text, own in zip(texts, streams, strict=True):
+        for objective, pairs in zip(formers, own[1:], strict=False):
+            controls = objective.control_metrics(
+                pairs, count_tokens(text.held_out, id_count(scorer.tokenizer))
+            )
+            metrics |= {f"{text.name}_{key}".lstrip("_"): value for key, value in controls.items()}
+    return metrics

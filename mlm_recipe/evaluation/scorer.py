@@ -1,16 +1,13 @@
 """A trained language model, ready to give losses: ours or any other on the Hub."""
 
 import timeit
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.masking import UNSCORED
-from mlm_recipe.collation.sampler import ShuffledStream
 from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.corpus.tokenization.encoder import DocumentEncoder
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
@@ -23,7 +20,7 @@ from mlm_recipe.models.resize import extends, own_tokenizer
 from mlm_recipe.run_outputs import GENERATOR_FOLDER
 from mlm_recipe.training import devices
 from mlm_recipe.training.held_out import HeldOutScorer
-from mlm_recipe.training.metrics import TokenCounter, to_metrics
+from mlm_recipe.training.metrics import TokenCounter
 
 USUAL_LENGTH, TIMED_TOKENS = 128, 512
 
@@ -88,11 +85,6 @@ class Scorer:
 
     def _running(self) -> Any:
         return torch.autocast(self.device, self.dtype, enabled=self.dtype != torch.float32)
-
-    def held_out_metrics(self, streams: Sequence[ShuffledStream]) -> dict[str, float]:
-        totals = self.held_out_scorer.text_totals(streams, recipe_collator(self.tokenizer, self.recipe))
-        targets = int(totals[f"{self.model.objective.token_loss}_count"])
-        return to_metrics(totals, self.model.objectives) | {"targets": targets}
 
     @torch.no_grad()
     def losses(self, input_ids: np.ndarray, attention_mask: np.ndarray, labels: np.ndarray) -> np.ndarray:

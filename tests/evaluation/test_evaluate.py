@@ -144,3 +144,19 @@ def test_a_large_model_is_scored_on_less_and_each_score_comes_when_it_is_known(
     monkeypatch.setattr(held_out, "pseudo_perplexities", lambda *_: sys.exit(7))
     stopped = command("evaluate", "origin", eval_files=text_file)
     assert stopped.code == 7 and "mlm_loss" in stopped.out
+
+
+@pytest.mark.parametrize("weights", [({"weight": 3}, {"weight": 1}), ({}, {})])
+def test_a_run_on_several_corpora_is_scored_on_its_own_text(command, small_run, weights):
+    Path("other.txt").write_text(
+        "".join(f"w{n % 7} w{n % 11} w{n % 13} w{n // 13} .\n\n" for n in range(400))
+    )
+    files = {"usual": str(small_run["train_files"]), "other": "other.txt"}
+    corpora = {name: {"train_files": files[name]} | own for name, own in zip(files, weights, strict=True)}
+    flags = {key: value for key, value in small_run.items() if key != "train_files"}
+    trained = command("train", "--json", **flags, corpora=corpora).json
+    names = ["eval_mlm_loss", "eval_usual_mlm_loss", "eval_other_mlm_loss"]
+    for cache in ({}, {"cache_dir": "empty"}):
+        found = command("evaluate", "run", "--json", max_pseudo_sentences=4, **cache).json
+        assert [found[name] for name in names] == pytest.approx([trained[name] for name in names], rel=1e-5)
+        assert found["eval_pseudo_sentences"] == 4
