@@ -7,7 +7,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import yaml
+from huggingface_hub import EvalResult, ModelCardData
 from safetensors import safe_open
 
 from mlm_recipe.config.objectives import losses_of, objective_classes
@@ -64,8 +64,13 @@ def card_facts(
             parameters += sum(math.prod(weights.get_slice(name).get_shape()) for name in weights.keys())  # noqa: SIM118
     code = re.fullmatch(r"([a-z]{2,3})([-_]\w+)*", (language or "").lower())
     is_known = re.fullmatch(HUB_LICENCES, (licence or "").lower())
-    metadata = {"library_name": "transformers", "tags": ["mlm-recipe", config["model_type"]]} | metadata
-    metadata |= {"language": code and [code[1]], "license": is_known[0] if is_known else licence and "other"}
+    card = ModelCardData(
+        library_name="transformers",
+        tags=["mlm-recipe", config["model_type"]],
+        language=[code[1]] if code else None,
+        license=is_known[0] if is_known else "other" if licence else None,
+        **metadata,
+    )
     shape = [f"{sizes[key]:,} {unit}" for key, unit in SHAPE_FIELDS.items() if type(sizes.get(key)) is int]
     longest = settings.get("model_max_length", math.inf)
     facts = {
@@ -76,9 +81,7 @@ def card_facts(
         "Licence": licence and _as_text(licence),
     }
     return {
-        "metadata": yaml.safe_dump(
-            {key: each for key, each in metadata.items() if each}, sort_keys=False
-        ).strip(),
+        "metadata": card.to_yaml(),
         "model_type": config["model_type"],
         "facts": facts,
         "version_4_trouble": version_4_trouble(config),
@@ -87,14 +90,11 @@ def card_facts(
 
 
 def model_index(title: str, task: str, dataset: str | None, scores: dict[str, float]) -> dict[str, Any]:
-    result = {
-        "task": {"type": task},
-        "dataset": {"type": dataset or "held-out", "name": "Held-out text"},
-        "metrics": [{"type": key, "value": round(value, 4)} for key, value in scores.items()],
-    }
-    return {"pipeline_tag": task, "datasets": dataset and [dataset]} | {
-        "model-index": scores and [{"name": title, "results": [result]}]
-    }
+    """Arguments of `ModelCardData`."""
+    text = dataset or "held-out", "Held-out text"
+    results = [EvalResult(task, *text, key, round(value, 4)) for key, value in scores.items()]
+    scored = {"model_name": title, "eval_results": results} if results else {}
+    return {"pipeline_tag": task, "datasets": dataset and [dataset], **scored}
 
 
 def render_card(folder: Path, run: RunRecord | None) -> str:
