@@ -21,7 +21,14 @@ SCORES_FILE = "scores.json"
 PARTS = tuple(f"eval_{part}_loss" for kind in main_classes() for part in kind.loss_parts)
 WHOLES = tuple(f"eval_{loss.name}_loss" for loss in losses_of(main_classes()))
 LOSSES = (WHOLES[0], *PARTS, *WHOLES[1:])
-COSTS = ("signal_density", "targets_per_gigaflop", "parameters", "train_tokens", "train_runtime")
+COSTS = (
+    "signal_density",
+    "targets_per_gigaflop",
+    "parameters",
+    "trained_parameters",
+    "train_tokens",
+    "train_runtime",
+)
 
 
 class RunScorer:

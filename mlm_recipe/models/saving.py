@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mlm_recipe.messages import log
 from mlm_recipe.models.backbones import has_segment_embeddings, longest_sequence, shape_of
 from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.models.pooling import new_pooling_files
@@ -40,8 +41,12 @@ def _shrink_embeddings(model: PretrainingModel) -> None:
     if not EMBEDDING_SIZE * 2**0.5 < words.std() < math.inf:
         return
     factor = 2 ** round(math.log2(words.std() / EMBEDDING_SIZE))  # a power of two rounds nothing
-    if model.backbone.tasks_reuse_head:
+    if model.backbone.tasks_reuse_head and decoder.weight is words:
         decoder.weight, stock.config.tie_word_embeddings = nn.Parameter(decoder.weight.clone()), False
+        log.info(
+            f"The saved model has {stock.num_parameters():,} parameters, since its masked-LM head now has "
+            "its own copy of the embeddings. A model that is fine-tuned from it leaves that copy out."
+        )
     for table in (module for module in body if isinstance(module, nn.Embedding)):
         table.weight /= factor
     if decoder.weight is words:

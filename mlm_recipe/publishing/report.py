@@ -26,6 +26,7 @@ SCORES = {
     "signal_density": "Signal density",
     "padding_share": "Padding",
     "parameters": "Parameters",
+    "trained_parameters": "Parameters in training",
     "train_tokens": "Tokens trained on",
     "epoch": "Epochs",
     "best_step": "Step of the saved weights",

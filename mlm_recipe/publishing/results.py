@@ -36,6 +36,7 @@ def _publish(run: Run, folder: RunFolder, tracking: Tracking) -> dict[str, Any]:
         tokenizer.model_max_length = working_length(model, run.corpus, recipe)
     if recipe.ready_for_finetuning:
         ready_for_finetuning(model)
+    results["parameters"] = model.stock.num_parameters()
     with filling(folder.path) as draft:
         export(model, tokenizer, draft)
     examples = _describe(run, results)

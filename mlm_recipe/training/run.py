@@ -211,7 +211,9 @@ class Run:
             "tokens_per_second": tokens / (budget.seconds - (budget.setup_seconds or 0)),
             "train_flops": tokens * plan.flops_per_token,
             "targets_per_gigaflop": 1e9 * plan.recipe.signal_density / plan.flops_per_token,
-            "parameters": sum(weight.numel() for weight in self.checkpointing.whole_model.parameters()),
+            "trained_parameters": sum(
+                weight.numel() for weight in self.checkpointing.whole_model.parameters()
+            ),
             "skipped_steps": len(self.skipping.steps),
             "world_size": trainer.args.world_size,
             "distributed_type": trainer.accelerator.distributed_type.value,

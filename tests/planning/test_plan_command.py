@@ -66,7 +66,7 @@ def test_it_is_the_plan_that_a_run_follows(command, small_run, keys):
     flags = {key: small_run[key] for key in ("tokenizer_name", "max_seq_length", "model_config")} | keys
     trained = command("train", "--json", **flags, train_files=small_run["train_files"], max_tokens=1500).json
     found = plan(command, **flags, corpus_tokens=2000, max_tokens=1500).json
-    assert found["parameters"] == trained["parameters"]
+    assert found["parameters"] == trained["trained_parameters"]
     assert found["flops"] / found["tokens"] == pytest.approx(trained["train_flops"] / trained["train_tokens"])
 
 

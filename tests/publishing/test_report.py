@@ -165,7 +165,7 @@ def test_a_dry_run_estimates_and_writes_nothing(command, small_run):
     real = command("train", "--json", **small_run).json
     assert found["tokens"] == pytest.approx(real["train_tokens"] / 6 * 1000, rel=0.03)
     assert found["epochs"] == pytest.approx(real["epoch"] / 6 * 1000, rel=0.01)
-    assert found["parameters"] == real["parameters"] and found["seconds"] > 0
+    assert found["parameters"] == real["trained_parameters"] and found["seconds"] > 0
 
 
 def wandb_records(file):

@@ -67,9 +67,8 @@ def announce(plan: Plan, model: PretrainingModel, resumed: Checkpoint | None) ->
     recipe, batches, hardware = plan.recipe, plan.batches, plan.hardware
     layers, width, _ = shape_of(model.config)
     parameters = sum(weight.numel() for weight in model.parameters())
-    log.info(
-        f"Model: {model.config.model_type}, {count(layers, 'layer')} of {width}, {parameters:,} parameters."
-    )
+    shape = f"{model.config.model_type}, {count(layers, 'layer')} of {width}"
+    log.info(f"Model: {shape}, {parameters:,} parameters in training.")
     for generator in model.networks[1:]:
         layers, width, _ = shape_of(generator.config)
         log.info(f"Those include a generator of {count(layers, 'layer')} of {width}.")

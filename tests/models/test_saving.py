@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from mlm_recipe import build_model
@@ -56,3 +57,11 @@ def test_the_tokenizer_takes_as_much_as_the_model_works_at(command, small_run, m
     monkeypatch.setattr("mlm_recipe.evaluation.working_length.MOST_RISE", rise)
     command("train", **small_run | {"max_steps": 1})
     assert AutoTokenizer.from_pretrained("run").model_max_length == limit
+
+
+def test_the_results_and_the_log_count_the_parameters_of_the_saved_file(command, small_run):
+    outcome = command("train", "--json", **small_run | {"model_config": TINY | {"initializer_range": 0.3}})
+    saved = sum(each.numel() for each in load_file("run/model.safetensors").values())
+    assert not AutoModelForMaskedLM.from_pretrained("run").config.tie_word_embeddings
+    assert outcome.json["parameters"] == saved and f"saved model has {saved:,} parameters" in outcome.err
+    assert f"{outcome.json['trained_parameters']:,} parameters in training" in outcome.err
