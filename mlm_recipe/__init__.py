@@ -4,6 +4,8 @@ The names in `__all__` are the public API. They load on first use, so that `--he
 """
 
 import importlib
+import sys
+from types import ModuleType
 from typing import Any
 
 __version__ = "0.1.0"
@@ -19,8 +21,11 @@ _HOMES = {
     "fill_mask": "api.scores",
     "finetune": "api.tasks",
     "plan": "api.runs",
+    "predict": "api.tasks",
     "prepare": "api.corpora",
     "preview": "api.corpora",
+    "push": "api.publications",
+    "report": "api.publications",
     "train": "api.runs",
     "train_tokenizer": "api.corpora",
 }
@@ -35,3 +40,13 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'mlm_recipe' has no attribute '{name}'")
     return getattr(importlib.import_module(f"mlm_recipe.{_HOMES[name]}"), name)
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Importing the subpackage `finetune` would otherwise hide the function."""
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

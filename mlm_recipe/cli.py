@@ -58,7 +58,7 @@ COMMANDS = {
     "finetune": Command(
         "Fit an encoder to a labelled task, score it and save it.", MODEL, (), FinetuneOptions
     ),
-    "predict": Command("Label files with a task model, one JSON line a text.", MODEL, (), PredictOptions),
+    "predict": Command("Label files with a task model, one row for each text.", MODEL, (), PredictOptions),
     "compare": Command(
         "Train variants on equal budgets.", {"recipes": "*"}, KEY_TYPES, options.CompareOptions
     ),

@@ -3,15 +3,23 @@
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from mlm_recipe.files import atomic_folder, read_json, writing
+from mlm_recipe import migrate
+from mlm_recipe.files import atomic_folder, read_json, user_path, writing
 
 TASK_FILE = "task_results.json"  # of a task model
 METRICS_FILE, RESULTS_FILE, FINDINGS_FILE = "metrics.jsonl", "all_results.json", "findings.json"
 GENERATOR_FOLDER = "generator"
 NOT_KEPT = re.compile(r"\..*|checkpoint-\d+|finished-\d+|wandb|tensorboard")
+
+
+def task_record(model: str | Path) -> dict[str, Any]:
+    """Empty for a model that `finetune` did not save. Until that has finished, there is no metric."""
+    path = user_path(model, TASK_FILE)
+    return migrate.task_results(read_json(path), path) if path.is_file() else {}
 
 
 def checkpoint_step(folder: Path) -> int:

@@ -8,7 +8,7 @@ from mlm_recipe.api import tasks
 from mlm_recipe.commands.terminal import aligned, printable
 from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.evaluation.summaries import with_deviation
-from mlm_recipe.finetune.verdict import task_verdict
+from mlm_recipe.finetune.verdict import task_notes, task_verdict
 from mlm_recipe.training.distributed import is_main_process
 
 SHOWN_CLASSES = 20
@@ -35,7 +35,7 @@ def finetune(model: str, options: FinetuneOptions, as_json: bool) -> Iterator[st
     )
     if "by_class" in results:
         yield from _errors(results)
-    yield from ["", *task_verdict(results)]
+    yield from ["", *task_notes(results), *task_verdict(results)]
     if saved := results.get("saved"):
         metric, folder = results["metric"], printable(results["output_dir"])
         yield f"\nThe model of seed {options.seed}, with {metric} {saved[metric]:.3f}, is in {folder}"

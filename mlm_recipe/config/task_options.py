@@ -9,7 +9,7 @@ from mlm_recipe.config.recipe import option
 @dataclass(frozen=True, kw_only=True)
 class FinetuneOptions:
     train_files: list[str] | None = option(None, "JSON, CSV, TSV, Parquet, CoNLL or CoNLL-U.", section="Task")
-    eval_files: list[str] | None = option(None, "Examples to score on. Without them, a tenth is held out.")
+    eval_files: list[str] | None = option(None, "Examples to score on. Without them, some are held out.")
     dataset_name: str | None = option(None, "A Hub data set, or a GLUE task such as mrpc.")
     dataset_config_name: str | None = option(None, "The data set's configuration.")
     dataset_revision: str | None = option(None, "Its branch, tag or commit.")
@@ -23,16 +23,21 @@ class FinetuneOptions:
     text_column: str | None = option(None, "The text, or the list of words. Found for you where it is clear.")
     text_pair_column: str | None = option(None, "The second text of a pair.")
     label_column: str | None = option(
-        None, "The label. In CoNLL its number from 1; in CoNLL-U upos if unset."
+        None, "The label, or several joined by commas. In CoNLL its number from 1; in CoNLL-U upos if unset."
     )
     label_names: list[str] | None = option(None, "Names for labels that are numbers, from 0 on.")
     minus_one: Literal["auto", "label", "unlabelled"] = option(
-        "auto", "What -1 means. auto: a label only beside other negative ones, or beside 1 alone."
+        "auto", "What -1 means, where the other labels do not show it."
     )
+    na_marks: Literal["auto", "label", "unlabelled"] = option("auto", "What labels such as NA, null and - mean.")
+    label_case: Literal["auto", "keep", "ignore"] = option("auto", "Whether A and a are two classes or one.")
+    decimal_mark: Literal["auto", "point", "comma"] = option("auto", "Settles numbers such as 1,234.")
     encoding: str | None = option(None, "Encoding of files with no byte-order mark. UTF-8 if unset.")
     max_train_samples: int | None = option(None, "Train on a fixed sample of this many.", least=1)
     max_eval_samples: int | None = option(None, "Score on a fixed sample of this many.", least=1)
-    max_seq_length: int = option(128, "Longer texts are cut; longer tagged sentences are split.", least=8)
+    max_seq_length: int | None = option(
+        None, "Tokens read at once; a longer text is read in windows. The model's limit if unset.", least=8
+    )
 
     mode: Literal["full", "probe"] = option(
         "full", "Train all weights, or only a linear layer on the frozen encoder.", section="Training"
@@ -47,7 +52,7 @@ class FinetuneOptions:
     learning_rate: float | None = option(
         None, "Of full fine-tuning. Follows the model's width if unset.", above=0
     )
-    per_device_train_batch_size: int = option(32, "Examples in a step.", least=1)
+    per_device_train_batch_size: int = option(32, "Examples in a step; fewer if they are long.", least=1)
     precision: Literal["auto", "fp32", "bf16"] = option("auto", "auto takes bf16 where it is fast.")
     use_cpu: bool = option(False, "Even if there is a GPU.")
 
@@ -61,6 +66,7 @@ class PredictOptions:
     files: list[str] | None = option(
         None, "Files, folders or globs: text, JSON, CSV, Parquet, CoNLL or FASTA."
     )
+    output: str | None = option(None, "A .jsonl, .csv or .tsv file to write. JSON lines are printed if unset.")
     text_column: str | None = option(
         None, "The text, or the list of words. As in training, where it is there."
     )
@@ -69,5 +75,5 @@ class PredictOptions:
         "line", "What ends a text in a text file."
     )
     encoding: str | None = option(None, "Encoding of files with no byte-order mark. UTF-8 if unset.")
-    per_device_eval_batch_size: int = option(64, "Texts in a batch.", least=1)
+    per_device_eval_batch_size: int = option(64, "Texts in a batch; fewer if they are long.", least=1)
     use_cpu: bool = option(False, "Even if there is a GPU.")

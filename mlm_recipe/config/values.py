@@ -87,6 +87,8 @@ def without_none(annotation: Any) -> Any:
 def coerce(key: str, value: Any, annotation: Any, **bounds: float) -> Any:
     """A value of that type, within `bounds` as `operator` names them. A mapping's items stay as they are."""
     kind = without_none(annotation)
+    if not isinstance(value, str | list | tuple | Mapping) and len(getattr(value, "shape", ())) > 0:
+        raise RecipeError(f"{key} takes no {type(value).__name__}. Pass what is in memory as data=.")
     origin, value = typing.get_origin(kind) or kind, _as_text(value)
     if kind is not annotation and (
         value is None or (value in ("auto", "null") and origin not in (str, list))

@@ -2,14 +2,16 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from scipy import stats
+from sklearn.feature_extraction import DictVectorizer
+from sklearn.metrics import precision_recall_fscore_support
 
-from mlm_recipe.finetune.entities import entities
-from mlm_recipe.finetune.loading import Task
+from mlm_recipe.finetune.tags import entities
+from mlm_recipe.finetune.task import Task
 
 RESAMPLES, CONFIDENCE, CONFUSIONS = 500, 0.95, 5
 Guesses = Sequence[Sequence[Any]]  # for each held-out example, one for each of its labels
@@ -18,7 +20,7 @@ Guesses = Sequence[Sequence[Any]]  # for each held-out example, one for each of 
 def _claims(labels: Sequence[Any], metric: str) -> set[tuple[Any, str]]:
     """What an example's labels say, each as a place and a class."""
     if metric == "entity_f1":
-        return {((start, end), name) for _, start, end, name in entities([labels])}
+        return {((start, end), name) for start, end, name in entities(labels)}
     return {(0, name) for name in labels[0]} if metric == "micro_f1" else set(enumerate(labels))
 
 
@@ -31,9 +33,20 @@ def _scorer(task: Task, guesses: Guesses, metric: str) -> Callable[[np.ndarray],
             float(stats.spearmanr(*values[:, rows])[0]) if np.ptp(values[:, rows], axis=1).all() else 0.0
         )
     # Accuracy is the F1 of claims, one for each place.
-    pairs = ((_claims(a, metric), _claims(b, metric)) for a, b in zip(guesses, right, strict=True))
-    hits, sizes = np.array([(len(a & b), len(a) + len(b)) for a, b in pairs]).T
-    return lambda rows: float(2 * hits[rows].sum() / max(1, sizes[rows].sum()))
+    pairs = [(_claims(a, metric), _claims(b, metric)) for a, b in zip(guesses, right, strict=True)]
+
+    def tallies(claims: Iterable[tuple[Any, str]]) -> Counter[str]:
+        return Counter(name if metric == "macro_f1" else "" for _, name in claims) or Counter({"": 0})
+
+    table = DictVectorizer()
+    sizes = table.fit_transform(tallies([*a, *b]) for a, b in pairs)
+    hits = table.transform(tallies(a & b) for a, b in pairs)
+
+    def score(rows: np.ndarray) -> float:
+        found, named = (np.bincount(rows, minlength=len(pairs)) @ each for each in (hits, sizes))
+        return float(np.mean(2 * found[named > 0] / named[named > 0])) if named.any() else 0.0
+
+    return score
 
 
 def paired_gain(
@@ -65,20 +78,19 @@ def paired_gain(
 
 def by_class(task: Task, runs: Sequence[Guesses], metric: str) -> dict[str, dict[str, float]]:
     """Over all seeds, the commonest class first."""
-    found, wanted, hits = Counter[str](), Counter[str](), Counter[str]()
+    sides: tuple[list[str], list[str]] = [], []  # each claim, as the labels and as the model make it or not
     for guesses in runs:
         for labels, example in zip(guesses, task.held_out, strict=True):
-            guessed, right = _claims(labels, metric), _claims(example.labels, metric)
-            for tally, claims in ((found, guessed), (wanted, right), (hits, guessed & right)):
-                tally.update(name for _, name in claims)
+            made = _claims(example.labels, metric), _claims(labels, metric)
+            for claim in made[0] | made[1]:
+                for side, own in zip(sides, made, strict=True):
+                    side.append(claim[1] if claim in own else "")
+    if not (names := sorted({*sides[0], *sides[1]} - {""})):
+        return {}
+    scores = zip(names, *precision_recall_fscore_support(*sides, labels=names, zero_division=0), strict=True)
     return {
-        name: {
-            "precision": hits[name] / max(1, found[name]),
-            "recall": hits[name] / max(1, wanted[name]),
-            "f1": 2 * hits[name] / (found[name] + wanted[name]),
-            "support": wanted[name] // len(runs),
-        }
-        for name in sorted(found | wanted, key=lambda name: (-wanted[name], name))
+        name: {"precision": float(precision), "recall": float(recall), "f1": float(f1), "support": int(size) // len(runs)}
+        for name, precision, recall, f1, size in sorted(scores, key=lambda each: -each[-1])
     }
 
 

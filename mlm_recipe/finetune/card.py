@@ -5,8 +5,10 @@ from typing import Any
 
 from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.evaluation.summaries import with_deviation
-from mlm_recipe.files import user_path
-from mlm_recipe.finetune.verdict import task_verdict
+from mlm_recipe.files import read_json, user_path
+from mlm_recipe.finetune.tags import is_bio
+from mlm_recipe.finetune.verdict import task_notes, task_verdict
+from mlm_recipe.finetune.windows import overlap
 from mlm_recipe.publishing.card import card_facts, card_title, hub_name, model_index
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import TEMPLATES
@@ -41,4 +43,8 @@ def render_task_card(folder: Path, encoder: str, results: dict[str, Any], option
         results=results,
         columns=columns,
         verdict=task_verdict(results),
+        notes=list(task_notes(results)),
+        overlap=overlap(results["max_seq_length"]),
+        has_offsets="tokenizer.json" in results["files"],
+        is_bio=is_bio(read_json(folder / "config.json")["label2id"]),
     )

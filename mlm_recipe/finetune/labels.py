@@ -1,113 +1,266 @@
-"""What a column of labels means: the kind of task, the marks for no label, and each label's value."""
+"""What a column of labels means: classes, several labels a text, or numbers on a scale."""
 
-import math
+import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from mlm_recipe.corpus.readers.records import named_column
-from mlm_recipe.messages import RecipeError
+from mlm_recipe.config.task_options import FinetuneOptions
+from mlm_recipe.finetune.cells import UNITS, is_number, list_in, number_in, written
+from mlm_recipe.finetune.columns import CLASS_NAME, FLAGS, SCALE_NAME, ambiguous, is_named
+from mlm_recipe.finetune.rows import Row
+from mlm_recipe.messages import RecipeError, log
 
-MOST_NUMBERED_CLASSES = 200
-LIST_COLUMNS = ("labels", "tags", "classes", "categories", "topics")
-SCALE_COLUMNS = ("score", "rating", "similarity")
-Label = str | tuple[str, ...]  # a cell, or the list that a record has for one text
-
-
-def number_in(label: Label) -> float | None:
-    """Also as a spreadsheet writes it, with a decimal comma."""
-    if not isinstance(label, str):
-        return None
-    try:
-        value = float(re.sub(r"^(-?\d+),(\d{1,2}|\d{4,})$", r"\1.\2", label.replace("\u2212", "-")))
-    except ValueError:
-        return None
-    return value if math.isfinite(value) else None
+NA_MARK = re.compile(r"NA|(?i:#?n/a|n\.a\.|nan|null|<na>)|\\N|[-?\u2013\u2014]+|#[A-Z/0]+[!?]")
+CODE = re.compile(r"[-+]?0\d.*|\d+[eE]\d+|\d{16,}")
+GROUPED = re.compile(r"\D*[1-9]\d{0,2}([.,]\d{3})+\D*")
+PLURAL_NAME = "labels|tags|classes|categories|topics|intents|emotions|genres|codes|targets"
+SEPARATORS, WEAK_SEPARATORS = "|;,", "/+& "
+FEW_CLASSES, MOST_UNLABELLED_SHARE = 20, 0.2
 
 
-def is_minus_one_a_label(trained: Sequence[Label]) -> bool:
-    """-1 usually marks no label. It is one beside other negative labels, or beside 1 alone."""
-    numbers = {number for number in map(number_in, set(trained)) if number is not None}
-    return numbers == {-1, 1} or any(number < 0 for number in numbers - {-1})
+class LeftOut(NamedTuple):
+    reason: str  # it continues "3 examples ..."
 
 
-def task_kind(asked: str, is_tagged: bool, labels: Sequence[Label], column: str) -> str:
-    if asked != "auto" and (asked == "tagging") != is_tagged:
-        raise RecipeError(
-            f"task {asked} does not suit these examples: tagging, and only that, has lists of words."
-        )
-    if is_tagged:
-        return "tagging"
-    cells = [label for label in labels if isinstance(label, str)]
-    if asked != "auto":
-        return asked
-    if len(cells) < len(labels) or _holds_lists(cells, column):
-        return "multi_label"
-    numbers = [number_in(cell) for cell in cells]
-    known = {number for number in numbers if number is not None}
-    is_scale = len(known) > MOST_NUMBERED_CLASSES or not all(number.is_integer() for number in known)
-    return "regression" if is_scale and numbers.count(None) < len(numbers) / 2 else "classification"
+NO_LABEL = LeftOut("with no label")
 
 
-def _holds_lists(cells: Sequence[str], column: str) -> bool:
-    """A comma parts two labels, or is a decimal comma, or belongs to one label's name."""
-    distinct = set(cells)
-    joined = sorted(cell for cell in distinct if "," in cell)
-    if not joined or named_column([column], SCALE_COLUMNS):
-        return False
-    if named_column([column], LIST_COLUMNS):
-        return True
-    if all(number_in(cell) is not None for cell in joined):
-        raise RecipeError(
-            f"'{joined[0]}' in '{column}' may be two labels or one number. Set --task multi_label or "
-            "--task regression."
-        )
-    return sum(all(part in distinct for part in _parts(cell)) for cell in joined) > len(joined) / 2
-
-
-def _parts(label: Label) -> list[str]:
-    return [part.strip() for part in (label.split(",") if isinstance(label, str) else label) if part.strip()]
-
-
-def are_flags(labels: Sequence[Label]) -> bool:
-    """Lists such as [0, 1, 1], with a place for each class. A list of classes would repeat none."""
-    lists = [_parts(label) for label in set(labels)]
-    return (
-        len({len(parts) for parts in lists}) == 1
-        and len(lists[0]) > 1
-        and all(number_in(part) in (0, 1) for parts in lists for part in parts)
-    )
-
-
-def label_value(label: Label, kind: str, column: str, names: Sequence[str] | None, is_flags: bool) -> Any:
-    """A number, a class's name, or the sorted names of several."""
-    if kind == "multi_label":
-        parts = _parts(label)
-        if is_flags:
-            parts = [str(place) for place, flag in enumerate(parts) if number_in(flag)]
-        return tuple(sorted({label_value(part, "classification", column, names, False) for part in parts}))
-    if not isinstance(label, str):
-        raise RecipeError(f"'{column}' holds lists of labels. Set --task multi_label.")
-    number = number_in(label)
-    if kind == "regression":
-        if number is None:
+def class_names(seen: Counter[str], options: FinetuneOptions, column: str) -> dict[str, str]:
+    """For each spelling, its class's name. Only case and a whole number's .0 may differ within a class."""
+    if names := options.label_names:
+        places = {name: number_in(name) for name in seen}
+        for name in (name for name, place in places.items() if place not in range(len(names))):
             raise RecipeError(
-                f"'{label}' in '{column}' is not a number. Mend it, or set --task classification."
-            )
-        return number
-    if names:
-        if number is None or not number.is_integer() or not 0 <= number < len(names):
-            raise RecipeError(
-                f"'{label}' in '{column}' is not a number from 0 to {len(names) - 1}. Give --label_names a "
+                f"'{name}' in '{column}' is not a number from 0 to {len(names) - 1}. Give --label_names a "
                 "name for each number, in order."
             )
-        return names[int(number)]
-    if kind == "tagging":
-        return label
-    return label if number is None or "," in label else f"{number:.15g}"
+        return {name: written(names[int(place or 0)]) for name, place in places.items()}
+    whole = {name: re.sub(r"^([-+]?(?:0|[1-9]\d*))\.0+$", r"\1", name) for name in seen}
+    has_fractions = any(re.fullmatch(r"[-+]?\d*\.\d+", name) for name in whole.values())
+    whole = {name: short if short in seen or not has_fractions else name for name, short in whole.items()}
+    spellings: dict[str, list[str]] = {}  # the commonest first
+    for name, _ in seen.most_common():
+        key = re.sub(r"^\+(?=\d)", "", whole[name])
+        spellings.setdefault(key if options.label_case == "keep" else key.casefold(), []).append(name)
+    clashes = [each for each in spellings.values() if len({whole[name].lstrip("+") for name in each}) > 1]
+    # Case can be all that tells two short codes apart. Mixed case in a word shows that typing was loose.
+    are_codes = all(len(each[0]) <= 3 and each[0].casefold() not in ("yes", "no") for each in clashes)
+    for first, second, *_ in clashes:
+        if options.label_case == "auto" and are_codes and seen[second] > max(1, seen[first] / 5):
+            readings = {"--label_case keep": "two classes", "--label_case ignore": "one"}
+            raise ambiguous(f"'{column}' has both '{first}' and '{second}'", readings)
+    if clashes:
+        log.info(f"Taken for one class: {'; '.join(', '.join(each) for each in clashes[:5])}.")
+    return {name: whole[each[0]] for each in spellings.values() for name in each}
 
 
-def usual_spellings(names: Iterable[str]) -> dict[str, str]:
-    """For each class in lower case, the way in which it is most often written."""
-    return {name.casefold(): name for name, _ in reversed(Counter(names).most_common())}
+class Labels:
+    """The labels of a task's texts. The first `trained` rows are the training rows."""
+
+    def __init__(self, rows: Sequence[Row], trained: int, columns: list[str], options: FinetuneOptions) -> None:
+        self.rows, self.trained, self.options, self.name = rows, trained, options, ",".join(columns)
+        self.cells = [row.cell(columns[0]) for row in rows] if len(columns) == 1 else _joined(rows, columns)
+        self.is_plural, self.is_scale = (is_named(self.name, names) for names in (PLURAL_NAME, SCALE_NAME))
+
+    def read(self) -> tuple[str, list[Any]]:
+        """The kind of task, and for each row a class, a tuple of classes, a number or a `LeftOut`."""
+        asked = self.options.task
+        if (lists := self._bracketed()) is not None:
+            if asked in ("auto", "multi_label"):
+                return "multi_label", self._several(lists)
+            if all(len(each or ()) < 2 for each in lists):
+                self.cells = [each[0] if each else None for each in lists]
+            elif any(isinstance(cell, list) for cell in self.cells):
+                raise RecipeError(f"'{self.name}' holds lists of labels. Set --task multi_label.")
+        names = list(map(written, self.cells))
+        seen = Counter(name for name in names if name and not NA_MARK.fullmatch(name))
+        separators = self._separators(seen) if asked in ("auto", "multi_label") else ""
+        if separators or asked == "multi_label":
+            pattern = f"[{re.escape(separators or '|')}]"
+            lists = [[name] if NA_MARK.fullmatch(name) else re.split(pattern, name) for name in names]
+            return "multi_label", self._several(lists)
+        if asked == "regression" or (asked == "auto" and not self.options.label_names and self._is_scale(seen)):
+            return "regression", self._numbers(names, seen)
+        empty = names[: self.trained].count("")
+        is_often_empty = empty > max(4, MOST_UNLABELLED_SHARE * self.trained) and not all(map(is_number, seen))
+        if asked == "auto" and seen and empty and (self.is_plural or is_often_empty or len(seen) == 1):
+            readings = {
+                "--task multi_label": "texts to which no label applies",
+                "--task classification": "unlabelled texts to leave out",
+            }
+            raise ambiguous(f"'{self.name}' is empty in {empty:,} of {self.trained:,} rows", readings)
+        return "classification", [
+            each if isinstance(each, LeftOut) else each[0] if each else NO_LABEL
+            for each in self._several([[name] for name in names])
+        ]
+
+    def _refusal(self, cell: Any, problem: str) -> RecipeError:
+        row = next(row for row, own in zip(self.rows, self.cells, strict=True) if written(own) == written(cell))
+        return RecipeError(f"{row.place()}, has '{written(cell):.80}' in '{self.name}', {problem}.")
+
+    def _bracketed(self) -> list[list[str] | None] | None:
+        """None, unless the column holds lists. Where [] says that no label applies, an empty cell does not."""
+        lists = list(map(list_in, self.cells))
+        pairs = [(cell, each) for cell, each in zip(self.cells, lists, strict=True) if written(cell)]
+        is_sure = any(isinstance(cell, list) or (each is not None and len(each) != 1) for cell, each in pairs)
+        if not pairs or not (is_sure or all(each for _, each in pairs)):
+            return None
+        for cell, each in pairs:
+            if each is None and written(cell)[0] in "[({":
+                raise self._refusal(cell, "which is not a whole list. Mend it")
+            if any(isinstance(item, list | tuple | dict) for item in each or ()):
+                raise self._refusal(cell, "which is no list of labels or of spans. Name another --label_column")
+        has_empty_list = [] in lists
+        lists = [[cell] if each is None else each for cell, each in zip(self.cells, lists, strict=True)]
+        names = [list(map(written, each or ())) for each in lists]
+        return [None if each == [""] and has_empty_list else each for each in names]
+
+    def _separators(self, seen: Collection[str]) -> str:
+        """A comma parts two labels, or belongs to a number, or to one label's name."""
+        for separator in SEPARATORS + WEAK_SEPARATORS:
+            parts = {name: [part.strip() for part in name.split(separator)] for name in seen}
+            joined = {name: each for name, each in parts.items() if len(each) > 1}
+            if not joined or (self.is_scale and self.options.task == "auto"):
+                continue
+            times = Counter(part for each in parts.values() for part in set(each) if part)
+            stand_alone = _most(all(part in seen for part in each if part) for each in joined.values())
+            recombine = _most(any(times[part] > 1 for part in each) for each in joined.values())
+            vary, is_weak = len(set(map(len, parts.values()))) > 1, separator in WEAK_SEPARATORS
+            if is_weak and not (stand_alone and all(all(each) for each in joined.values())):
+                continue
+            are_numbers = all(map(is_number, joined))
+            if not (is_sure := self.options.task == "multi_label"):
+                if are_numbers and not self.is_plural:
+                    if any(re.search(r",0|[^\d,]", name) for name in joined) or (
+                        all(map(GROUPED.fullmatch, joined)) and not stand_alone
+                    ):
+                        return ""
+                elif separator == "," and not (recombine or self.is_plural):
+                    continue
+                elif not is_weak:
+                    is_list = recombine and (self.is_plural or (vary and separator != ","))
+                    is_sure = stand_alone or is_list or are_numbers
+            if is_sure:  # a person who types lists may change the separator
+                inner = ((mark, part.split(mark)) for mark in SEPARATORS for part in times if mark in part)
+                return separator + "".join(mark for mark, each in inner if all(x.strip() in times for x in each))
+            other = {"--task regression": "one number"} if are_numbers else {"--task classification": "one class"}
+            readings = {"--task multi_label": "several labels"} | other
+            raise ambiguous(f"'{min(joined)}' in '{self.name}' can be read in two ways", readings)
+        return ""
+
+    def _is_scale(self, seen: Counter[str]) -> bool:
+        numbers = {name: number_in(name) or number_in(name, ",") or 0.0 for name in seen if is_number(name)}
+        if sum(map(seen.__getitem__, numbers)) <= seen.total() / 2:
+            return False
+        values = sorted(set(numbers.values()))
+        are_whole = all(map(float.is_integer, values))
+        are_few = len(values) <= FEW_CLASSES
+        names_classes = is_named(self.name, CLASS_NAME) and not is_named(self.name, "sentiment|polarity")
+        if _most(UNITS.search(name) or GROUPED.fullmatch(name) for name in numbers) and not names_classes:
+            return True
+        if self.is_scale:
+            return not (are_whole and are_few)
+        fractions = [name for name, value in numbers.items() if not value.is_integer()]
+        has_twins = len({numbers[name] for name in fractions}) < len(fractions)  # 4.10 beside 4.1
+        if any(map(CODE.fullmatch, numbers)) or (has_twins and (are_few or names_classes)):
+            return False
+        is_even = len({round(b - a, 6) for a, b in itertools.pairwise(values)}) <= 1
+        recur = seen.total() >= 5 * len(values)
+        if are_whole and (are_few or names_classes or (is_even and abs(values[0]) <= 1)):
+            return False
+        if not (are_whole or names_classes or has_twins and recur) and (is_even or not (are_few and recur)):
+            return True
+        readings = {"--task classification": "names of classes", "--task regression": "amounts on a scale"}
+        shown = ", ".join(itertools.islice(numbers, 3))
+        raise ambiguous(f"'{self.name}' has {len(numbers):,} different numbers, such as {shown}", readings)
+
+    def _decimal_mark(self, seen: Counter[str]) -> str:
+        if self.options.decimal_mark != "auto":
+            return {"point": ".", "comma": ","}[self.options.decimal_mark]
+        point, comma = (sum(number_in(name, mark) is not None for name in seen) for mark in ".,")
+        marked = [name for name in seen if GROUPED.fullmatch(name)]
+        if point != comma or not marked:
+            return "," if comma > point else "."
+        # Each has three digits after its mark. Thousands stand beside hundreds, and decimals beside units.
+        has_hundreds = any(re.fullmatch(r"\D*\d{3}\D*", name) for name in seen)
+        are_large = _most(re.search(r"\d\d[.,]|[$£]", name) for name in marked)
+        if "," in marked[0] and (has_hundreds or are_large) or ("." in marked[0] and not has_hundreds):
+            return "."
+        readings = {
+            f"--decimal_mark {word}": f"{number_in(marked[0], mark):g}"
+            for word, mark in (("point", "."), ("comma", ","))
+        }
+        raise ambiguous(f"'{marked[0]}' in '{self.name}' can be read in two ways", readings)
+
+    def _numbers(self, names: list[str], seen: Counter[str]) -> list[Any]:
+        mark = self._decimal_mark(seen)
+        values: dict[str, Any] = {name: number_in(name, mark) for name in seen}
+        units = {name: "".join(UNITS.findall(name)).strip() for name in seen if values[name] != 0}
+        usual = Counter(units.values()).most_common(1)
+        for name, value in values.items():
+            if value is None:
+                raise self._refusal(name, "which is not a number. Mend it, or set --task classification")
+            if name in units and units[name] != usual[0][0]:
+                raise self._refusal(name, "which is not in the unit of the others. Mend it")
+        values |= self._marked_minus_one(Counter(names[: self.trained]), seen, is_scale=True)
+        return [values.get(name, LeftOut(f"marked {name}") if name else NO_LABEL) for name in names]
+
+    def _several(self, lists: Sequence[list[str] | None]) -> list[Any]:
+        """Each row's classes, sorted."""
+        lists = [each and [part.strip() for part in each if part.strip()] for each in lists]
+        filled = [each for each in lists if each]
+        are_flags = all(part.casefold() in FLAGS for each in filled for part in each)
+        if are_flags and len(set(map(len, filled))) == 1 and len(filled[0]) > 1:  # one place for each class
+            lists = [each and [str(at) for at, part in enumerate(each) if FLAGS[part.casefold()]] for each in lists]
+        seen, trained = (Counter(x for each in part for x in each or ()) for part in (lists, lists[: self.trained]))
+        marks = self._marked_na(seen) | self._marked_minus_one(trained, seen, is_scale=False)
+        classes = class_names(Counter({x: n for x, n in seen.items() if x not in marks}), self.options, self.name)
+        return [
+            NO_LABEL
+            if each is None
+            else next((marks[x] for x in each if x in marks), None) or tuple(sorted({classes[x] for x in each}))
+            for each in lists
+        ]
+
+    def _marked_na(self, seen: Counter[str]) -> dict[str, LeftOut]:
+        # A dash is also the opposite of a plus.
+        marks = [name for name in seen if NA_MARK.fullmatch(name) and not (name[0] == "-" and "+" in seen)]
+        if marks and self.options.na_marks == "auto":
+            readings = {"--na_marks unlabelled": "examples to leave out", "--na_marks label": "a class"}
+            problem = f"'{self.name}' is '{marks[0]}' in {seen[marks[0]]:,} rows, which may mean no label"
+            raise ambiguous(problem, readings)
+        return {name: LeftOut(f"marked {name}") for name in marks if self.options.na_marks == "unlabelled"}
+
+    def _marked_minus_one(self, trained: Counter[str], seen: Counter[str], is_scale: bool) -> dict[str, LeftOut]:
+        """Data sets that number their classes from 0 give an unlabelled example -1."""
+        value_of = {name: number_in(name) if "," not in name else number_in(name, ",") for name in seen}
+        marks = {name: LeftOut("marked -1") for name in seen if value_of[name] == -1}
+        others = {value_of[name] for name in trained if name in seen and name not in marks}
+        times, meaning = sum(trained[name] for name in marks), self.options.minus_one
+        if marks and meaning == "auto":
+            is_counted = not is_scale and len(others) > 2 and others == set(range(len(others)))
+            if others == {1} or any(value is not None and value < 0 for value in others):
+                meaning = "label"
+            elif not times or self.options.label_names or (is_counted and times <= trained.total() / 8):
+                meaning = "unlabelled"
+            else:
+                readings = {"--minus_one label": "a label", "--minus_one unlabelled": "examples to leave out"}
+                raise ambiguous(f"'{self.name}' is -1 in {times:,} rows, which may mean no label", readings)
+        return marks if meaning == "unlabelled" else {}
+
+
+def _most(flags: Iterable[Any]) -> bool:
+    truths = list(map(bool, flags))
+    return sum(truths) > len(truths) / 2
+
+
+def _joined(rows: Sequence[Row], columns: list[str]) -> list[list[str]]:
+    """Several columns as one of lists: the names of those that are flagged, or else what they hold."""
+    cells = [[written(row.cell(column)) for column in columns] for row in rows]
+    if not all(cell.casefold() in FLAGS for own in cells for cell in own):
+        return [list(filter(None, own)) for own in cells]
+    has_one_parent = len({column.rpartition(".")[0] for column in columns}) == 1
+    names = [column.rpartition(".")[2] if has_one_parent else column for column in columns]
+    return [[name for name, cell in zip(names, own, strict=True) if FLAGS[cell.casefold()]] for own in cells]

@@ -7,14 +7,18 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from sklearn import config_context
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
-from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import MultiLabelBinarizer
 from sklearn.svm import LinearSVC
+from tqdm.auto import tqdm
 
-from mlm_recipe.finetune.loading import Example, Task
+from mlm_recipe.finetune.task import Example, Task
 
+# Its cost is that of this many classes on all the examples, or of so many features, whichever is more.
+WHOLE_CLASSES, WHOLE_WORK, FEWEST_RIVALS = 30, 2e7, 100
 LONGEST_MEAN_WORD = 12  # characters; text with longer "words" does not put spaces between them
 
 
@@ -22,15 +26,30 @@ def linear_guesses(task: Task) -> list[Any]:
     """One for each held-out label, in order."""
     train, held_out = _word_features(task) if task.kind == "tagging" else _text_features(task)
     labels = [label for example in task.train for label in example.labels]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of classes that are rare, or in every example
-        if task.kind == "regression":
-            return list(Ridge().fit(train, labels).predict(held_out).tolist())
-        if task.kind != "multi_label":
-            return list(LinearSVC(random_state=0).fit(train, labels).predict(held_out).tolist())
-        flags = MultiLabelBinarizer()
-        model = OneVsRestClassifier(LinearSVC(random_state=0)).fit(train, flags.fit_transform(labels))
-        return list(flags.inverse_transform(model.predict(held_out)))
+    if task.kind == "regression":
+        return list(Ridge().fit(train, labels).predict(held_out).tolist())
+    sets = labels if task.kind == "multi_label" else [(label,) for label in labels]
+    flags = MultiLabelBinarizer(classes=task.classes, sparse_output=True).fit_transform(sets).tocsc()
+    # With many classes, each is set only against the examples most like its own, which alone would matter.
+    rivals = int(train.shape[0] * max(WHOLE_CLASSES, WHOLE_WORK / train.nnz) / len(task.classes))
+    by_feature, margins = train.tocsc(), np.zeros((held_out.shape[0], len(task.classes)), np.float32)
+    with warnings.catch_warnings(), config_context(assume_finite=True, skip_parameter_validation=True):
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        for number in tqdm(range(len(task.classes)), "TF-IDF", leave=False, disable=None, delay=1):
+            is_member = flags[:, [number]].toarray()[:, 0] > 0
+            if is_member.all():
+                margins[:, number] = 1
+                continue
+            rows = np.arange(len(is_member))
+            if (wanted := max(rivals, FEWEST_RIVALS) + is_member.sum()) < len(rows):
+                own = train[is_member].tocoo()
+                likeness = by_feature[:, own.col] @ own.data
+                rows = np.argpartition(np.where(is_member, -np.inf, -likeness), wanted)[:wanted]
+            model = LinearSVC(random_state=0).fit(train[rows], is_member[rows])
+            margins[:, number] = held_out @ model.coef_[0] + model.intercept_[0]
+    if task.kind == "multi_label":
+        return [tuple(itertools.compress(task.classes, own > 0)) for own in margins]
+    return [task.classes[number] for number in margins.argmax(1)]
 
 
 def _text_features(task: Task) -> list[Any]:
@@ -41,17 +60,15 @@ def _text_features(task: Task) -> list[Any]:
         if is_spaced
         else {"analyzer": "char", "ngram_range": (1, 5)}
     )
-    weights = TfidfVectorizer(sublinear_tf=True, **grams).fit(texts)
+    weights = TfidfVectorizer(sublinear_tf=True, **grams)
+    sides = [weights.fit_transform(texts), weights.transform(x for each in task.held_out for x in each.texts)]
 
-    def features(examples: Sequence[Example]) -> Any:
-        first, *others = map(weights.transform, zip(*(example.texts for example in examples), strict=True))
-        if not others:
-            return first
-        shared = first.multiply(others[0])
+    def of_pairs(first: Any, second: Any) -> Any:
+        shared = first.multiply(second)
         cosine = sparse.csr_matrix(np.asarray(shared.sum(axis=1)).reshape(-1, 1))
-        return sparse.hstack([abs(first - others[0]), shared, cosine], format="csr")
+        return sparse.hstack([abs(first - second), shared, cosine], format="csr")
 
-    return [features(task.train), features(task.held_out)]
+    return [of_pairs(side[::2], side[1::2]) for side in sides] if len(task.train[0].texts) == 2 else sides
 
 
 def _windows(examples: Sequence[Example]) -> Iterator[list[str]]:

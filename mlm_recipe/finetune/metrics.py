@@ -12,7 +12,7 @@ import numpy as np
 from scipy import stats
 from sklearn import metrics
 
-from mlm_recipe.finetune.entities import entities, marks_entities
+from mlm_recipe.finetune.tags import entities, marks_entities
 
 
 def _info(kind: Any) -> Any:
@@ -64,19 +64,19 @@ class Tagging(evaluate.Metric):
     def _info(self) -> Any:
         return _info(datasets.List(datasets.Value("string")))
 
-    def _compute(self, predictions: list[list[str]], references: list[list[str]]) -> dict[str, float]:
+    def _compute(self, predictions: list[list[str]], references: list[list[str]], has_entities: bool | None) -> dict[str, float]:
         guessed, right = (list(itertools.chain.from_iterable(side)) for side in (predictions, references))
         scores = {"accuracy": metrics.accuracy_score(right, guessed)}
-        if not marks_entities(right):
+        if not (marks_entities(right) if has_entities is None else has_entities):
             return scores
-        found, wanted = entities(predictions), entities(references)
+        found, wanted = ({(at, x) for at, tags in enumerate(side) for x in entities(tags)} for side in (predictions, references))
         return {"entity_f1": 2 * len(found & wanted) / max(1, len(found) + len(wanted))} | scores
 
 
 def task_scores(
-    kind: str, predictions: Sequence[Sequence[Any]], references: Sequence[Sequence[Any]]
+    kind: str, predictions: Sequence[Sequence[Any]], references: Sequence[Sequence[Any]], metric: str | None = None
 ) -> dict[str, float]:
-    """Each example has one value, or one for each word. The headline metric comes first."""
+    """Each example has one value, or one for each word. The headline `metric` comes first."""
     module: Any = {
         "classification": Classification,
         "multi_label": MultiLabel,
@@ -86,7 +86,8 @@ def task_scores(
     sides = [
         [list(row) if kind == "tagging" else row[0] for row in side] for side in (predictions, references)
     ]
+    settings = {"has_entities": metric and metric == "entity_f1"} if kind == "tagging" else {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a control that gives one label is meant to
-        scores = module(keep_in_memory=True).compute(predictions=sides[0], references=sides[1])
-    return {name: float(value) for name, value in scores.items()}
+        scores = module(keep_in_memory=True).compute(predictions=sides[0], references=sides[1], **settings)
+    return {name: float(scores[name]) for name in sorted(scores, key=lambda name: name != metric)}

@@ -1,11 +1,33 @@
 """Fits one linear layer to a frozen encoder's vectors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from mlm_recipe.finetune.windows import Window, WindowCutter, at_labels, by_text, padded_inputs
 
 STEPS, BATCH, LEARNING_RATE, DECAY = 1000, 256, 3e-3, 0.1
+
+
+def vectors(encoder: Any, cutter: WindowCutter, texts: Sequence[tuple[str, ...]]) -> Tensor:
+    """One for each word, or for each text the mean of all its positions."""
+
+    def of(windows: list[Window]) -> Tensor:
+        inputs = padded_inputs(windows, encoder, cutter.pad_id)
+        hidden, mask = encoder(**inputs).last_hidden_state.float(), inputs["attention_mask"][..., None]
+        if cutter.is_tagging:
+            return at_labels(hidden, windows)
+        return torch.cat([(hidden * mask).sum(1), mask.sum(1)], 1)  # with their number
+
+    shown = tqdm(texts, "Encoding", leave=False, disable=None, delay=1)
+    lines = [torch.cat(list(own)) for own in by_text(of, map(cutter, shown))]
+    if cutter.is_tagging:
+        return torch.cat(lines)
+    sums = torch.stack([own.sum(0) for own in lines])
+    return sums[:, :-1] / sums[:, -1:]
 
 
 def standardised(train: Tensor, held_out: Tensor) -> list[Tensor]:

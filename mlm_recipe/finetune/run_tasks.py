@@ -8,9 +8,9 @@ from typing import Any, Literal
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.files import scratch_folder, user_path
-from mlm_recipe.finetune.finetuning import TaskFitter
-from mlm_recipe.finetune.loading import Task, load_task
-from mlm_recipe.finetune.records import task_files
+from mlm_recipe.finetune.fitter import TaskFitter
+from mlm_recipe.finetune.rows import task_files
+from mlm_recipe.finetune.task import Task, load_task
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.saving import export
 from mlm_recipe.training.distributed import ProcessGroup
@@ -41,8 +41,7 @@ def task_metrics(tasks: dict[str, Task], run: Run, group: ProcessGroup) -> dict[
     def scores() -> dict[str, float]:
         with scratch_folder(recipe.folder / "scored") as folder:
             export(run.checkpointing.whole_model, run.trainer.processing_class, folder)
-            found = {name: TaskFitter(str(folder), task, options).score(0) for name, task in tasks.items()}
-        return {name: next(iter(each.values())) for name, each in found.items()}
+            return {name: _score(str(folder), task, options, 0) for name, task in tasks.items()}
 
     run.checkpointing.gather_weights()
     metrics = group.first(scores)
@@ -60,4 +59,11 @@ def compared_tasks(paths: Sequence[str]) -> dict[str, Task]:
 def finished_run_score(recipe: Recipe, task: Task, mode: Literal["full", "probe"]) -> tuple[str, float]:
     """The headline metric's name and value."""
     options = FinetuneOptions(mode=mode, use_cpu=bool(recipe.trainer_options.get("use_cpu")))
-    return next(iter(TaskFitter(str(recipe.output_dir), task, options).score(recipe.seed).items()))
+    return task.metric, _score(str(recipe.output_dir), task, options, recipe.seed)
+
+
+def _score(model: str, task: Task, options: FinetuneOptions, seed: int) -> float:
+    from mlm_recipe.finetune.controls import fresh_scores  # it needs `evaluate` and `datasets`
+
+    fit = TaskFitter(model, task, options).fit(seed)
+    return fresh_scores(task, [answer.labels for answer in fit.answers])[task.metric]

@@ -1,10 +1,12 @@
 """The stock classes that classify, score and tag, and how their outputs are read."""
 
+import array
 import copy
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
@@ -13,7 +15,7 @@ from transformers import (
     AutoModelForTokenClassification,
 )
 
-from mlm_recipe.finetune.encoding import Encoded, at_labels, padded_inputs
+from mlm_recipe.finetune.windows import Window, WindowCutter, at_labels, by_text, padded_inputs, pooled
 from mlm_recipe.messages import RecipeError
 
 PROBLEM_TYPES = {
@@ -35,6 +37,7 @@ def task_class(kind: str, config: Any) -> Any:
 def task_config(encoder_config: Any, kind: str, classes: Sequence[str], pad_id: int) -> Any:
     config, names = copy.deepcopy(encoder_config), list(classes) or ["score"]
     config.id2label, config.label2id = dict(enumerate(names)), {name: n for n, name in enumerate(names)}
+    config.architectures = [f"{type(config).__name__[:-6]}For{'Token' if kind == 'tagging' else 'Sequence'}Classification"]
     config.problem_type, config.pad_token_id = PROBLEM_TYPES.get(kind), pad_id
     return config
 
@@ -59,14 +62,38 @@ def last_layer(model: Any) -> tuple[str, nn.Linear]:
     ][-1]
 
 
-def task_outputs(model: Any, batch: Sequence[Encoded], pad_id: int) -> tuple[Tensor, Tensor]:
-    """A line of logits for each label, and that label's number."""
-    return at_labels(model(**padded_inputs(batch, model, pad_id)).logits.float(), batch)
+def task_logits(model: Any, windows: Sequence[Window], pad_id: int) -> Tensor:
+    return at_labels(model(**padded_inputs(windows, model, pad_id)).logits.float(), windows)
 
 
-def decoded(outputs: Tensor, kind: str, classes: Sequence[str]) -> list[Any]:
-    if kind == "regression":
-        return outputs[:, 0].tolist()
-    if kind == "multi_label":
-        return [tuple(itertools.compress(classes, flags)) for flags in (outputs > 0).tolist()]
-    return [classes[number] for number in outputs.argmax(1).tolist()]
+class Answer(NamedTuple):
+    labels: list[Any]  # one, or one for each word
+    scores: Sequence[float]  # the probability of each; with several labels a text, of each class
+
+
+def answer_from(lines: Iterable[Tensor], kind: str, classes: Sequence[str]) -> Answer:
+    """From the logits of each window of one text."""
+    logits = lines if kind == "tagging" else [pooled(torch.cat(list(lines)), kind)[None]]
+    labels: list[Any] = []
+    scores = array.array("f")  # a book has too many words for a list of numbers
+    for own in logits:
+        if not own.isfinite().all():
+            raise RecipeError("The model's outputs are not finite. Fine-tune it with a lower --learning_rate.")
+        if kind == "regression":
+            return Answer([own.item()], ())
+        if kind == "multi_label":
+            return Answer([tuple(itertools.compress(classes, (own[0] > 0).tolist()))], own[0].sigmoid().tolist())
+        best, numbers = own.softmax(1).max(1)
+        labels += map(classes.__getitem__, numbers.tolist())
+        scores.extend(best.tolist())
+    return Answer(labels, scores)
+
+
+def answers(
+    model: Any, cutter: WindowCutter, texts: Iterable[Iterable[str]], batch_size: int = 64
+) -> Iterator[Answer]:
+    """In full precision, as a pipeline would run it. Both `finetune` and `predict` read texts through this."""
+    kind, names = str(kind_of(model.config)), model.config.id2label
+    classes = [names[number] for number in range(len(names))]
+    lines = by_text(lambda windows: task_logits(model, windows, cutter.pad_id), map(cutter, texts), batch_size)
+    return (answer_from(own, kind, classes) for own in lines)

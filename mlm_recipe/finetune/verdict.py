@@ -3,12 +3,22 @@
 from collections.abc import Iterator
 from typing import Any
 
+from mlm_recipe.messages import count
+
 RIVALS = {"baseline": "the baseline", "tfidf": "TF-IDF", "untrained": "untrained weights"}
 RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not clearly different from"}
 
 
 def task_verdict(results: dict[str, Any]) -> Iterator[str]:
     """Of `finetune`. The rival that a user would otherwise use comes first."""
+    if constant := results["constant_seeds"]:
+        yield (
+            f"The model has not learned the task: it predicts one {'value' if results['task'] == 'regression' else 'class'}, "
+            f"the same for every held-out example, with {len(constant)} of {len(results['model'][results['metric']]['values'])} "
+            "seeds. Give it more examples of the rarer labels, more --num_train_epochs or another --learning_rate.\n"
+        )
+    if results["metric"] == "macro_f1":
+        yield "The classes differ in size, so each counts equally here, as it would not in accuracy."
     yield f"By {results['metric']}, with 95% intervals, the model is"
     for side, name in RIVALS.items():
         if found := results["against"].get(side):
@@ -16,3 +26,20 @@ def task_verdict(results: dict[str, Any]) -> Iterator[str]:
             yield f"- {RELATIONS[found['verdict']]} {name}: {interval}"
     if results["model"][results["metric"]]["std"] is None:
         yield "\nThese are from one seed, so they leave out the chance in training."
+
+
+def task_notes(results: dict[str, Any]) -> Iterator[str]:
+    """What the scores leave out, and what was done to the text."""
+    for reason, number in results["left_out"].items():
+        yield f"Left out: {number:,} {reason}."
+    if copies := results["eval_copies"]:
+        yield (
+            f"The scores leave out {count(copies, 'held-out example')} with a copy or near copy in the training data. "
+            f"With them, {results['metric']} would be {results['with_copies'][results['metric']]:.3f}."
+        )
+    if long := results["long_texts"]:
+        yield f"{count(long, 'training text')} had over {results['max_seq_length']:,} tokens, and were read whole, in windows."
+    if added := results["added_characters"]:
+        yield f"The tokenizer was given {count(added, 'character')} that it lacked."
+    if (share := results["stripped_share"]) >= 0.001:
+        yield f"The tokenizer strips the marks from {share:.1%} of the letters."

@@ -61,7 +61,7 @@ def tagged_sentences(path: Path, encoding: str | None) -> Iterator[tuple[int, di
             if is_universal and not cells[0].isdecimal():
                 continue  # a token of several words, or a word that is not in the text
             width, first = width or len(cells), first or number
-            if len(cells) != (len(CONLLU_COLUMNS) if is_universal else max(2, width)):
+            if len(cells) != (len(CONLLU_COLUMNS) if is_universal else width):
                 raise RecipeError(
                     f"{path}, line {number}, is read as CoNLL, but does not have a word and its tags in as "
                     "many columns as the other lines. Mend it, or name a table .csv or .tsv."
@@ -75,4 +75,4 @@ def tagged_sentences(path: Path, encoding: str | None) -> Iterator[tuple[int, di
         else:
             names = [str(number) for number in range(1, width + 1)]
             names[bool(numbered)] = "tokens"
-            yield first, dict(zip(names, columns, strict=True)) | {"tags": columns[tags]}
+            yield first, dict(zip(names, columns, strict=True)) | ({"tags": columns[tags]} if width > 1 else {})

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -18,12 +19,13 @@ NOT_BZIP2, PZSTD = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))"), re.compile
 # Bytes that do not decode become a lone surrogate, so that the line they are on can be named.
 codecs.register_error("mlm_recipe.mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 SURROGATE = re.compile("[\ud800-\udfff]")
+MARKED_ENCODINGS = {"utf-8-sig": "utf-8", "utf-16": "utf-16", "utf-32": "utf-32"}
 Span = tuple[int, int]  # of the bytes of a plain file; lines are numbered from its start
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    from xopen import xopen  # only here, as bs4 is, so that the package loads in a bare GPU container
+    from xopen import xopen  # only here, so that the package loads in a bare GPU container
 
     # Reopened without its name, since names mislead and xopen would believe one.
     with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
@@ -40,10 +42,9 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 
 def encoding_of(path: Path, encoding: str | None) -> str:
-    from bs4.dammit import EncodingDetector
-
+    """A byte-order mark beats what was asked for, since files from several programs may be read together."""
     with open_bytes(path) as stream:
-        return EncodingDetector.strip_byte_order_mark(stream.read(4).ljust(4))[1] or encoding or "utf-8"
+        return MARKED_ENCODINGS.get(json.detect_encoding(stream.read(4)), encoding or "utf-8")
 
 
 @contextmanager

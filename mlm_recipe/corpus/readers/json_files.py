@@ -9,7 +9,7 @@ from typing import Any
 
 from mlm_recipe.corpus.readers import decoding
 from mlm_recipe.corpus.readers.decoding import Span, has_text, read_head, read_lines
-from mlm_recipe.corpus.readers.records import BadRecord, Numbered, is_prose, named_column
+from mlm_recipe.corpus.readers.records import WORD_COLUMNS, BadRecord, Numbered, is_prose, named_column, plain_name
 from mlm_recipe.messages import RecipeError
 
 DEEPEST_NESTING, DESCRIPTION_SHARE = 200, 0.2
@@ -74,7 +74,10 @@ def _line_values(path: Path, encoding: str | None, span: Span | None) -> Iterato
 
 
 def _multiline_values(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    """An array's items or a file's values, one at a time, so that the file need not fit in memory."""
+    """An array's items or a file's values, one at a time, so that the file need not fit in memory.
+
+    `ijson` would refuse the NaN that Python writes and a bare tab in a string, and could name no line.
+    """
     pieces, text, at, line, in_array = read_lines(path, encoding, PIECE), "", 0, 1, False
 
     def read_more() -> bool:
@@ -122,16 +125,33 @@ def _multiline_values(path: Path, encoding: str | None) -> Iterator[tuple[int, A
         raise refusal("ends inside the array, so the file is incomplete")
 
 
+def _by_column(whole: dict[str, Any], column: str | None) -> list[dict[str, Any]] | None:
+    """The records of a table that is saved column by column, as `DataFrame.to_json()` does."""
+    tables = {
+        name: dict(enumerate(value)) if isinstance(value, list) else value
+        for name, value in whole.items()
+        if isinstance(value, list | dict)
+    }
+    if column in tables and plain_name(str(column)) not in WORD_COLUMNS:  # whose list is one sentence
+        rows = tables[str(column)]
+        if not all(isinstance(cell, str | None) for cell in rows.values()):
+            return None
+    else:
+        rows = next(iter(whole.values()), None)
+        is_indexed = isinstance(rows, dict) and rows and all(map(str.isdecimal, rows))
+        if not is_indexed or len(tables) < len(whole):
+            return None
+    return [{name: cells[row] for name, cells in tables.items() if row in cells} for row in rows]
+
+
 def _unwrapped(whole: dict[str, Any], columns: Sequence[str]) -> list[Any]:
     """The records in a file that is one object: under some key, column by column, or by id."""
-    column = named_column(whole, [name.partition(".")[0] for name in columns] + list(columns))
-    if column is not None:
-        value = whole[column]
-        items = list(value.values()) if isinstance(value, dict) else value
-        is_column = isinstance(items, list) and all(isinstance(item, str | None) for item in items)
-        if is_column and named_column(whole, columns):
-            return [{column: item} for item in items]
-        return items if isinstance(value, list) and named_column(whole, columns) else [whole]
+    if (records := _by_column(whole, column := named_column(whole, columns))) is not None:
+        return records
+    if column is not None and isinstance(whole[column], list) and plain_name(column) not in WORD_COLUMNS:
+        return list(whole[column])
+    if named_column(whole, [*columns, *(name.partition(".")[0] for name in columns)]) is not None:
+        return [whole]
     if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):
         names = list(map(str, whole["columns"]))
         return [

@@ -1,38 +1,59 @@
-"""Whole records, for labelled tasks: from the record formats, CoNLL and CoNLL-U."""
+"""Whole records, with all their columns: from the record formats, CoNLL and CoNLL-U."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mlm_recipe.corpus.readers.conll import tagged_sentences
-from mlm_recipe.corpus.readers.decoding import read_head
+from mlm_recipe.corpus.readers.decoding import has_text, read_head
 from mlm_recipe.corpus.readers.formats import RECORD_READERS, detect_format, format_suffix
-from mlm_recipe.corpus.readers.records import BadRecord
+from mlm_recipe.corpus.readers.records import BadRecord, Numbered
+from mlm_recipe.corpus.readers.tables import named_layout, table_records
 from mlm_recipe.messages import RecipeError
 
-Records = Iterator[tuple[int, Mapping[str, Any]]]
+LONGEST_MEAN_WORD = 15  # characters
+
+
+def record_format(path: Path, encoding: str | None, columns: Sequence[str], is_labelled: bool = True) -> str:
+    """A .txt that is known to hold labels is a table or CoNLL, whatever it looks like."""
+    kind = detect_format(path, encoding, columns)
+    may_be_tagged = (kind == "csv" and format_suffix(path) != ".csv") or (kind == "text" and is_labelled)
+    if not may_be_tagged:
+        return kind
+    head = read_head(path, encoding).strip()
+    if named_layout(head, columns) is None and _has_a_word_a_line(head):
+        return "conll"
+    return "csv" if "\t" in head else kind
+
+
+def _has_a_word_a_line(head: str) -> bool:
+    """With as many short cells on each, and blank lines between sentences."""
+    lines = [line for line in head.split("\n")[:-1] if not line.startswith(("#", "-DOCSTART-"))]
+    rows = [line.split() for line in lines if has_text(line)]
+    sentences = sum(is_text for is_text, _ in itertools.groupby(lines, has_text))
+    if not 1 < sentences < len(rows) or len(set(map(len, rows))) > 1:
+        return False
+    return sum(max(map(len, row)) for row in rows) < LONGEST_MEAN_WORD * len(rows)
 
 
 def read_records(
-    path: Path, encoding: str | None, columns: Sequence[str], keeps_empty: bool = False
-) -> Records:
+    path: Path, encoding: str | None, columns: Sequence[str], kind: str | None = None
+) -> Iterator[tuple[int, Mapping[str, Any]]]:
     """Each with its line. `columns` are names that a header may hold. A tagged sentence has lists."""
-    kind = detect_format(path, encoding, columns)
-    if kind not in RECORD_READERS or _is_tagged(path, encoding, kind):
-        yield from tagged_sentences(path, encoding)
+    kind = kind or record_format(path, encoding, columns)
+    records: Iterator[Numbered]
+    if kind == "conll":
+        records = tagged_sentences(path, encoding)
+    elif kind == "csv":
+        records = table_records(path, encoding, columns, is_whole=True)
+    elif kind in RECORD_READERS:  # a Parquet reader would keep only the first of the columns
+        records = RECORD_READERS[kind](path, encoding, columns if kind == "json" else [])
+    elif has_text(read_head(path, encoding)):
+        raise RecipeError(f"{path} has no columns. Save it as CSV with a header, as JSON Lines or as CoNLL.")
+    else:
         return
-    # A Parquet reader keeps only the first of the columns if it finds it, and here all are wanted.
-    for line, record in RECORD_READERS[kind](path, encoding, [] if kind in ("parquet", "arrow") else columns):
+    for line, record in records:
         if isinstance(record, BadRecord):
             raise RecipeError(f"{path}, line {line}, {record}. Mend it.")
-        if keeps_empty or any(value not in (None, "") for value in record.values()):
-            yield line, record
-
-
-def _is_tagged(path: Path, encoding: str | None, kind: str) -> bool:
-    """A .tsv with one word a line, and blank lines between sentences."""
-    if kind != "csv" or format_suffix(path) == ".csv":
-        return False
-    head = read_head(path, encoding, 4096).strip()
-    lines = [line.strip() for line in head.splitlines() if not line.startswith("#")]
-    return "\n\n" in head and not any(" " in line for line in lines)
+        yield line, record

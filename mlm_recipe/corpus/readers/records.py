@@ -8,6 +8,7 @@ from mlm_recipe.messages import RecipeError
 
 SAMPLED_RECORDS = 100
 USUAL_COLUMNS = ("text", "content", "body", "document", "sentence", "sequence")
+WORD_COLUMNS = ("tokens", "words", "token", "word")
 LONGEST_LABEL = 40
 
 

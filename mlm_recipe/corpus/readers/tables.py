@@ -24,9 +24,9 @@ class Layout(NamedTuple):
     skipped_rows: int  # titles and the header
 
 
-def _reader(lines: Any, delimiter: str, quoting: Any = csv.QUOTE_MINIMAL, strict: bool = False) -> Any:
+def _reader(lines: Any, delimiter: str, skipinitialspace: bool = True, **settings: Any) -> Any:
     csv.field_size_limit(decoding.LONGEST_RECORD)
-    return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=True)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=skipinitialspace, **settings)
 
 
 def _filled(row: list[str]) -> int:
@@ -37,7 +37,7 @@ def _filled(row: list[str]) -> int:
 def _sample(head: str, delimiter: str) -> list[list[str]]:
     is_cut = len(head) >= SAMPLED_CHARACTERS - 1
     quoting = _quoting(io.StringIO(head), delimiter, is_cut)
-    rows = list(itertools.islice(_reader(io.StringIO(head), delimiter, quoting), SAMPLED_ROWS))
+    rows = list(itertools.islice(_reader(io.StringIO(head), delimiter, quoting=quoting), SAMPLED_ROWS))
     return rows[:-1] if is_cut and len(rows) > 1 else rows
 
 
@@ -117,9 +117,20 @@ def _may_be_sentences(head: str, layout: Layout) -> bool:
     return len(set(firsts)) > len(firsts) / 2 and not all(re.search(r"\d", cell) for cell in firsts)
 
 
-def table_records(path: Path, encoding: str | None, columns: Sequence[str]) -> Iterator[Numbered]:
+def _numbered_twins(names: list[str]) -> list[str]:
+    """As pandas names them, so that no column hides another."""
+    earlier = [names[:at].count(name) for at, name in enumerate(names)]
+    return [f"{name}.{times}" if times else name for name, times in zip(names, earlier, strict=True)]
+
+
+def table_records(
+    path: Path, encoding: str | None, columns: Sequence[str], is_whole: bool = False
+) -> Iterator[Numbered]:
+    """A `whole` table has every cell of a short row, and a row for each blank line if it has one column."""
     head = read_head(path, encoding, SAMPLED_CHARACTERS).replace("\0", "")
     layout = named_layout(head, columns) or _guessed_layout(head)
+    if "1" in columns and len(layout.names) == 1 and layout.names != ["1"]:
+        layout = Layout(layout.delimiter, [""], 0)  # the user says that its first line is no header
     if _may_be_sentences(head, layout) and not any(map(str.isdecimal, columns)):
         raise RecipeError(
             f"{path} has no header, and its commas may be punctuation. If each line is one text, name the "
@@ -133,9 +144,13 @@ def table_records(path: Path, encoding: str | None, columns: Sequence[str]) -> I
     rows = _reader(
         read_lines(path, encoding),
         layout.delimiter,
-        _quoting(read_lines(path, encoding), layout.delimiter),
+        # Spans count a text's opening spaces, so they go only where a program padded the cells.
+        skipinitialspace=not is_whole or bool(re.search(rf'(^|{re.escape(layout.delimiter)}) +"', head, re.M)),
+        quoting=_quoting(read_lines(path, encoding), layout.delimiter),
         strict=True,
     )
+    names = _numbered_twins(names)
+    blank = dict.fromkeys(names)
     for number in itertools.count():
         line = rows.line_num + 1
         try:
@@ -152,5 +167,7 @@ def table_records(path: Path, encoding: str | None, columns: Sequence[str]) -> I
             continue  # joined exports repeat their header
         if _filled(row) > len(names):
             yield line, BadRecord(f"has {len(row)} cells under {len(names)} columns; a cell may need quotes")
-        elif row:
-            yield line, dict(zip(names, row, strict=False)) if _filled(row) else dict.fromkeys(names)
+        elif _filled(row):
+            yield line, (blank if is_whole else {}) | dict(zip(names, row, strict=False))
+        elif len(row) > is_whole or (is_whole and len(names) == 1):
+            yield line, blank

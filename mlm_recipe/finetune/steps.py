@@ -1,19 +1,53 @@
-"""Runs the steps of fine-tuning with the stock `Trainer`."""
+"""Forms the steps of fine-tuning, and runs them with the stock `Trainer`."""
 
+import math
 import tempfile
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
+from mlm_recipe.finetune.windows import Window, bounded
+from mlm_recipe.machine import world_size
 from mlm_recipe.training.arguments import quiet_arguments
 from mlm_recipe.training.compatibility import use_one_gpu
 from mlm_recipe.training.distributed import is_main_process
 
-WARM_UP_SHARE = 0.1
+WARM_UP_SHARE, SORTED_STEPS, TOKENS_FOR_AN_EXAMPLE = 0.1, 20, 256
+EPOCHS, FEWEST_STEPS, MOST_EPOCHS = 3, 400, 20  # a small task needs more epochs than a large one
+
+
+class Encoded(NamedTuple):
+    """A text with all its windows, or one window of words."""
+
+    windows: list[Window]
+    targets: Tensor  # a line for the text, or for each word
+
+    def size(self) -> int:
+        return sum(len(window.ids) for window in self.windows)
+
+
+def steps_of(examples: Sequence[Encoded], size: int, epochs: float | None, seed: int) -> list[list[Encoded]]:
+    """Of like lengths, so that little is padding, and in a new order in each epoch."""
+    generator, tokens = torch.Generator().manual_seed(seed), size * TOKENS_FOR_AN_EXAMPLE
+
+    def shuffled(items: Sequence[Any]) -> list[Any]:
+        return [items[at] for at in torch.randperm(len(items), generator=generator).tolist()]
+
+    def epoch() -> list[list[Encoded]]:
+        order, pool = shuffled(examples), SORTED_STEPS * size
+        pools = (sorted(order[at : at + pool], key=Encoded.size) for at in range(0, len(order), pool))
+        return shuffled([batch for own in pools for batch in bounded(own, Encoded.size, size, tokens)])
+
+    steps = epoch()
+    epochs = epochs or min(MOST_EPOCHS, max(EPOCHS, FEWEST_STEPS * world_size() / len(steps)))
+    wanted = math.ceil(epochs * len(steps))
+    while len(steps) < wanted:
+        steps += epoch()
+    return steps[:wanted]
 
 
 class StepLoss(nn.Module):
@@ -35,7 +69,7 @@ class Advance(TrainerCallback):
         self.bar.update(args.world_size)
 
 
-def fit(model: nn.Module, loss: Callable[[int], Tensor], steps: int, optimizer: Any, device: str) -> None:
+def run_steps(model: nn.Module, loss: Callable[[int], Tensor], steps: int, optimizer: Any, device: str) -> None:
     """`loss` brings its own precision. Under a launcher, the processes take the batches in turn."""
     options = {
         "num_train_epochs": 1,

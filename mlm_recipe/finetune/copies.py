@@ -1,0 +1,102 @@
+"""Finds copies and near copies, and holds examples out so that none has a copy in training."""
+
+import math
+import unicodedata
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+import regex
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from mlm_recipe.finetune.tags import UNSPACED
+
+# Shares of two texts' words, each weighted by its rarity. 1 is for copies.
+NEAR, VERY_NEAR, LIKENESSES = 0.7, 0.9, (0.7, 0.8, 0.9, 1.0)
+RAREST_WORDS, COMPARED, SHORT_TEXT, LONGEST_WORD, GRAM = 4, 16, 12, 30, 8
+TERM = regex.compile(rf"[{UNSPACED}\p{{S}}]|[^\s\p{{P}}\p{{S}}\p{{Cf}}{UNSPACED}]+")
+Texts = Sequence[tuple[str, ...]]
+
+
+def _terms(text: str) -> Iterator[str]:
+    """Without case, spacing and punctuation. A long run, as of DNA, gives its overlapping parts."""
+    for word in TERM.findall(unicodedata.normalize("NFKC", text).casefold()) or [text]:
+        yield from [word] if len(word) <= LONGEST_WORD else (word[at : at + GRAM] for at in range(len(word) - GRAM + 1))
+
+
+def _triples(terms: list[str]) -> set[tuple[str, ...]]:
+    return set(zip(terms, terms[1:], terms[2:], strict=False))
+
+
+def _alike(texts: Texts, labels: Sequence[Hashable]) -> Iterator[tuple[int, int, float]]:
+    """Each example, an earlier one, and their likeness. Near copies have the same label, or flatter nothing."""
+    terms = [[term for text in own for term in _terms(text)] for own in texts]
+    sets = list(map(frozenset, terms))
+    times = Counter(term for own in sets for term in own)
+    weight = {term: math.log((len(texts) + 1) / own) for term, own in times.items()}
+    totals = [math.fsum(map(weight.__getitem__, own)) for own in sets]
+    firsts: dict[Hashable, int] = {}
+    holders = defaultdict[Hashable, list[int]](list)
+    for at, own in enumerate(sets):
+        if (first := firsts.setdefault(tuple(terms[at]), at)) != at:
+            yield at, first, 1.0
+            continue
+        rarest = sorted((times[term], term) for term in own if times[term] > 1)[:RAREST_WORDS]
+        places = [holders[labels[at], term] for _, term in rarest]
+        for other in sorted({other for place in places for other in place[-COMPARED:]}):
+            likeness = 2 * math.fsum(map(weight.__getitem__, own & sets[other])) / (totals[at] + totals[other])
+            if likeness >= NEAR and len(terms[at]) > SHORT_TEXT:  # long texts share words, so order counts too
+                ours, theirs = _triples(terms[at]), _triples(terms[other])
+                likeness *= len(ours & theirs) >= (len(ours) + len(theirs)) / 4
+            if likeness >= NEAR:
+                yield at, other, min(likeness, 0.99)
+        for place in places:
+            place.append(at)
+
+
+def copies_of_trained(texts: Texts, labels: Sequence[Hashable], trained: int) -> set[int]:
+    """Among the examples after the first `trained`, counted from there."""
+    found: set[int] = set()
+    least = 1.0 if labels[0] is None or len(texts[0]) == 2 else VERY_NEAR  # one word can be a pair's whole point
+    for at, other, likeness in _alike(texts, labels):
+        if at >= trained and likeness >= least and (other < trained or (likeness == 1 and other in found)):
+            found.add(at)
+    return {at - trained for at in found}
+
+
+def _groups(texts: Texts, labels: Sequence[Hashable], strata: Sequence[Hashable]) -> np.ndarray:
+    """Texts from one template can chain into half of a class. Such a group is parted where it is weakest."""
+    links = np.array([*_alike(texts, labels), (0, 0, 1.0)])
+    sizes = Counter(strata)
+    largest = np.array([max(sizes[stratum] / 2, 4) for stratum in strata])
+    groups = np.arange(len(texts))
+    for least in LIKENESSES:
+        is_too_large = np.bincount(groups)[groups] > largest
+        links = links[(links[:, 2] >= least) | ~is_too_large[links[:, 0].astype(int)]]
+        graph = sparse.coo_array((links[:, 2], tuple(links[:, :2].T.astype(int))), (len(texts),) * 2)
+        groups = connected_components(graph, directed=False)[1]
+    return groups
+
+
+def held_out_places(texts: Texts, labels: Sequence[Hashable], strata: Sequence[Hashable]) -> set[int]:
+    """A tenth of each stratum, or of a small task up to a quarter. A stratum's last group is trained on."""
+    members = defaultdict[int, list[int]](list)
+    for at, group in enumerate(_groups(texts, labels, strata).tolist()):
+        members[group].append(at)
+    by_stratum = defaultdict[Hashable, list[list[int]]](list)
+    for own in sorted(members.values(), key=lambda own: min(zlib.crc32(ascii(texts[at]).encode()) for at in own)):
+        by_stratum[Counter(strata[at] for at in own).most_common(1)[0][0]].append(own)
+    share, wanted = max(0.1, min(0.25, 20 / len(texts))), 0.0
+    held_out: set[int] = set()
+    for _, groups in sorted(by_stratum.items(), key=lambda item: (sum(map(len, item[1])), ascii(item[0]))):
+        quota = share * sum(map(len, groups))
+        wanted, before = wanted + quota, len(held_out)  # what rounding leaves over goes to the next stratum
+        target = max(round(min(wanted - before, quota + 1)), int(quota), len(groups) > 3)
+        if target and len(groups) > 1 and all(len(own) > target for own in groups[:-1]):
+            held_out.update(min(groups, key=len))
+        for own in groups[:-1]:
+            if len(held_out) - before + len(own) <= target:
+                held_out.update(own)
+    return held_out

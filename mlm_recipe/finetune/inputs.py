@@ -1,0 +1,112 @@
+"""What `predict` reads: every row of its files in order, and none that it wrote itself."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from mlm_recipe.config.task_options import PredictOptions
+from mlm_recipe.corpus.readers.decoding import read_head, read_lines
+from mlm_recipe.corpus.readers.formats import DOCUMENT_READERS
+from mlm_recipe.corpus.readers.labelled import record_format
+from mlm_recipe.corpus.readers.locating import find_files
+from mlm_recipe.corpus.readers.text_files import plain_documents
+from mlm_recipe.files import user_path
+from mlm_recipe.finetune.cells import is_empty
+from mlm_recipe.finetune.columns import ANSWER_NAME, TEXT_NAME, Column, Table, ambiguous, flag, is_named
+from mlm_recipe.finetune.rows import Row, file_rows, header_names
+from mlm_recipe.finetune.windows import bounded
+from mlm_recipe.messages import RecipeError, log
+
+OUR_OPENING = re.compile(r'\{"file": ".*", "index": 0, |"?file"?[,\t]"?index"?[,\t].*prediction')
+SAMPLED_ROWS, SAMPLED_CHARACTERS = 200, 2**20
+
+
+class Source(NamedTuple):
+    """A file, or rows from Python."""
+
+    path: Path | None
+    kind: str = ""
+    given: Sequence[Row] = ()
+
+
+def input_files(options: PredictOptions, output: Path | None) -> list[Path]:
+    """A shell makes the file for `> in/out.jsonl` before the folder is listed."""
+    files, streams = find_files(options.files or [], "files"), []
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            streams.append(os.fstat(descriptor))
+    named = {user_path(pattern).resolve() for pattern in options.files or ()}
+    kept = []
+    for path in files:
+        status, is_named_alone = path.stat(), path.resolve() in named
+        is_ours = not is_named_alone and (not status.st_size or OUR_OPENING.match(read_head(path, options.encoding)))
+        is_stream = any(os.path.samestat(status, stream) for stream in streams)
+        if (is_stream and is_named_alone) or (output and output.exists() and path.samefile(output) and not is_ours):
+            raise RecipeError(f"{path} is both read and written. Write the predictions to another file.")
+        if not (is_ours or is_stream):
+            kept.append(path)
+        elif status.st_size and not is_stream:
+            log.info(f"Skipped {path}, which holds predictions.")
+    return kept
+
+
+def file_source(path: Path, options: PredictOptions, trained: Sequence[str]) -> Source:
+    names = header_names(options.text_column, *trained)
+    return Source(path, record_format(path, options.encoding, names, is_labelled=False))
+
+
+def rows_of(source: Source, options: PredictOptions, trained: Sequence[str]) -> Iterator[Row]:
+    if (path := source.path) is None:
+        return iter(source.given)
+    if source.kind == "conll" or source.kind not in ("text", *DOCUMENT_READERS):
+        return file_rows(path, options.encoding, header_names(options.text_column, *trained), source.kind)
+    if source.kind != "text":
+        texts = DOCUMENT_READERS[source.kind](path, options.encoding)
+    elif options.document_separator == "line":
+        texts = read_lines(path, options.encoding)
+    else:
+        texts = plain_documents(path, options.encoding, options.document_separator)
+    stripped = map(lambda text: text.rstrip("\n"), texts)  # noqa: C417 (a loop's name would keep a second copy)
+    return (Row(str(path), number, {"text": text}, "text") for number, text in enumerate(stripped, start=1))
+
+
+def text_columns(rows: Iterator[Row], options: PredictOptions, trained: Sequence[str]) -> list[Column]:
+    """Those that are asked for, or as in training, or the only one there is. None if every row is empty."""
+    filled = (row for row in rows if not all(map(is_empty, row.record.values())))
+    runs = bounded(filled, lambda row: sum(len(x) for x in row.record.values() if isinstance(x, str)), SAMPLED_ROWS, SAMPLED_CHARACTERS)
+    if not (sample := next(runs, None)):
+        return []
+    table = Table(sample)
+    if sample[0].unit == "text":
+        found = list(table.columns.values())
+    elif options.text_column or not trained or not all(map(table.find, trained)):
+        found = table.asked_texts(options) or _only_text(table, options, trained)
+    else:
+        second = table.asked("text_pair_column", options.text_pair_column)
+        found = [column for column in (table.find(trained[0]), second or table.find(*trained[1:])) if column]
+    if len(found) < len(trained) or (options.text_pair_column and len(trained) == 1):
+        raise RecipeError(
+            f"The model was trained on {'pairs' if len(trained) == 2 else 'single texts'}, so {table.name} must give "
+            f"{' and '.join(['--text_column', '--text_pair_column'][: len(trained)])}, and no more."
+        )
+    return found[: len(trained) or None]
+
+
+def _only_text(table: Table, options: PredictOptions, trained: Sequence[str]) -> list[Column]:
+    """A name that is not a usual one may be a first row, or stand over addresses."""
+    second = table.asked("text_pair_column", options.text_pair_column)
+    pool = [each for each in table.columns.values() if each.has_letters and each is not second]
+    if usual := table.find("text") or (table.words if table.words and table.words.holds_lists else None):
+        return [usual, *filter(None, [second])]
+    texts = [each for each in pool if each.is_text or each is table.words]
+    texts = texts or [each for each in pool if not (each.is_bookkeeping or is_named(each.name, ANSWER_NAME))]
+    if len(texts) == 1 and (re.fullmatch(rf"(?i)\d+|{TEXT_NAME}", texts[0].name) or texts[0] is table.words):
+        return [texts[0], *filter(None, [second])]
+    readings = {flag("text_column", name): f"'{name}'" for name in [each.name for each in pool] or table.columns}
+    if len(table.columns) == 1:
+        readings["--text_column 1"] = "a file with no header"
+    lacked = f" has no column {' or '.join(map(repr, trained))}, as training had, so it" if trained else ""
+    raise ambiguous(f"{table.name}{lacked} does not show which column is the text", readings)

@@ -1,0 +1,161 @@
+"""Labels rows with a saved task model: one row out for each row in, however long a text is."""
+
+import itertools
+import statistics
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.config.task_options import PredictOptions
+from mlm_recipe.corpus.readers.records import named_column
+from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
+from mlm_recipe.finetune.cells import is_empty, list_in, text_in
+from mlm_recipe.finetune.columns import Column
+from mlm_recipe.finetune.inputs import Source, rows_of, text_columns
+from mlm_recipe.finetune.rows import Row
+from mlm_recipe.finetune.sentences import by_sentence
+from mlm_recipe.finetune.tags import entities, placed_words, stray_tags, word_spans
+from mlm_recipe.finetune.task_models import Answer, answers, kind_of, task_class
+from mlm_recipe.finetune.windows import WindowCutter
+from mlm_recipe.messages import RecipeError
+from mlm_recipe.models.backbones import longest_sequence
+from mlm_recipe.models.pretrained import load_stock, stored_config
+from mlm_recipe.training import devices
+
+
+
+class Text(NamedTuple):
+    """What the model reads of a row."""
+
+    texts: tuple[str, ...]  # one, or a pair
+    spans: Sequence[tuple[int, int]] | None = None  # of a tagger's words, where the input gives them
+    is_word_a_row: bool = False
+
+    @classmethod
+    def of_words(cls, words: Sequence[str], text: str | None = None) -> "Text":
+        text, spans = placed_words(words, text)
+        return cls((text,), spans)
+
+    def word_spans(self) -> Iterator[tuple[int, int]]:
+        return word_spans(self.texts[0]) if self.spans is None else iter(self.spans)
+
+    def words(self) -> Iterator[str]:
+        return (self.texts[0][start:end] for start, end in self.word_spans())
+
+
+def answer_fields(text: Text, answer: Answer, kind: str, classes: Sequence[str], has_entities: bool) -> dict[str, Any]:
+    """What is written for one text. A tagger's lists are iterators, so that a book's need not be held."""
+    fields: dict[str, Any] = dict(zip(("text", "text_pair"), text.texts, strict=False))
+    if not answer.labels or all(map(is_empty, text.texts)):
+        return fields | {"prediction": None}
+    if kind == "tagging":
+        fields |= {"tokens": text.words(), "prediction": iter(answer.labels)}
+        return fields | ({"entities": _entities(text, answer)} if has_entities else {})
+    scores = [round(score, 6) for score in answer.scores]
+    if kind == "multi_label":
+        return fields | {"prediction": list(answer.labels[0]), "scores": dict(zip(classes, scores, strict=True))}
+    return fields | {"prediction": answer.labels[0]} | ({"score": scores[0]} if scores else {})
+
+
+def _entities(text: Text, answer: Answer) -> Iterator[dict[str, Any]]:
+    spans, passed = text.word_spans(), 0
+    for start, end, label in entities(answer.labels):
+        own = list(itertools.islice(spans, start - passed, end - passed))
+        first, last, passed = own[0][0], own[-1][1], end
+        yield {"label": label, "text": text.texts[0][first:last], "start": start, "end": end} | {
+            "start_char": first,
+            "end_char": last,
+            "score": round(statistics.fmean(answer.scores[start:end]), 6),
+        }
+
+
+class Predictor:
+    def __init__(self, name: str, stored: dict[str, Any], options: PredictOptions) -> None:
+        """`stored` is what `finetune` recorded. A model from elsewhere has nothing."""
+        config, self.options, self.trained = stored_config(name), options, stored.get("text_columns", [])
+        if (kind := kind_of(config)) is None:
+            raise RecipeError(
+                f"'{name}' is an encoder with no task head. Give it one with 'mlm-recipe finetune "
+                "--output_dir', and name that folder."
+            )
+        self.kind, self.classes = kind, [config.id2label[number] for number in range(config.num_labels)]
+        self.has_entities = stored.get("metric") == "entity_f1" or stray_tags(Counter(self.classes)) == []
+        tokenizer = load_tokenizer(name, "clm")
+        length = stored.get("max_seq_length") or longest_sequence(config, tokenizer)
+        self.cutter = WindowCutter(tokenizer, config, length, kind == "tagging")
+        model, missing = load_stock(task_class(kind, config), name, config)
+        if missing:
+            raise RecipeError(f"'{name}' lacks weights such as {min(missing)}. Use a whole task model.")
+        self.model = model.to(devices.device_type(Recipe(trainer_options={"use_cpu": options.use_cpu}))).eval()
+
+    def predictions(self, sources: Sequence[Source]) -> tuple[list[str], Iterator[dict[str, Any]]]:
+        """The fields that a row may have, and the rows. Every source is checked before the first is labelled."""
+        chosen = [text_columns(self._rows(source), self.options, self.trained) for source in sources]
+        own = ["tokens", "prediction", *["entities"] * self.has_entities] if self.kind == "tagging" else ["prediction"]
+        own += {"classification": ["score"], "multi_label": ["scores"]}.get(self.kind, [])
+        names = ["text", *["text_pair"] * any(len(columns) == 2 for columns in chosen), *own]
+        others: dict[str, Any] = {}
+        for source, columns in zip(sources, chosen, strict=True):
+            for row in self._rows(source):
+                self._text(row, columns)
+                others |= dict.fromkeys(self._carried(source, 0, row, columns, names))
+        rows = (row for each in zip(sources, chosen, strict=True) for row in self._labelled(*each, names))
+        return list(dict.fromkeys([*others, *names])), rows
+
+    def _rows(self, source: Source) -> Iterator[Row]:
+        return rows_of(source, self.options, self.trained)
+
+    def _text(self, row: Row, columns: list[Column]) -> Text:
+        is_blank = all(map(is_empty, row.record.values()))
+        cells = [None if is_blank else row.cell(column.name) for column in columns] or [None]
+        lists = [list_in(cell) if column.holds_lists else None for column, cell in zip(columns, cells, strict=False)]
+        if self.kind == "tagging" and lists and lists[0] is not None:
+            whole = row.record.get("text")
+            return Text.of_words(list(map(text_in, lists[0])), whole if isinstance(whole, str) else None)
+        return Text(tuple(text_in(cell if own is None else own) for cell, own in itertools.zip_longest(cells, lists)))
+
+    def _carried(self, source: Source, index: int, row: Row, columns: list[Column], names: list[str]) -> dict[str, Any]:
+        """Where the row is from, and its own cells. One that is named like a field of ours gets input_ in front."""
+        fields: dict[str, Any] = ({"file": str(source.path)} if source.path else {}) | {"index": index}
+        if "id" not in row.record and (key := named_column(row.record, ["id", "idx"])):
+            fields["id"] = row.record[key]
+        taken = {*fields, *names} - {"id"}
+        read = {column.name for column, name in zip(columns, ("text", "text_pair"), strict=False) if column.name == name}
+        read |= {"tokens"} if self.kind == "tagging" and columns and columns[0].name == "tokens" else set()
+        for name, cell in row.record.items():
+            if name not in (read if columns else {"text"}):
+                key = name
+                while key in taken or (key != name and key in row.record):
+                    key = f"input_{key}"
+                fields[key] = cell
+        return fields
+
+    def _labelled(self, source: Source, columns: list[Column], names: list[str]) -> Iterator[dict[str, Any]]:
+        waiting = deque[tuple[list[Row], Text]]()
+
+        def read() -> Iterator[Iterable[str]]:
+            for rows, text in self._units(source, columns):
+                waiting.append((rows, text))
+                yield text.words() if self.kind == "tagging" else text.texts
+
+        numbers = itertools.count()
+        for answer in answers(self.model, self.cutter, read(), self.options.per_device_eval_batch_size):
+            rows, text = waiting.popleft()
+            fields = answer_fields(text, answer, self.kind, self.classes, self.has_entities)
+            for at, row in enumerate(rows):
+                if text.is_word_a_row:
+                    word = text_in(row.record.get(columns[0].name))
+                    fields = {"text": word, "prediction": None if is_empty(word) else answer.labels[at]}
+                yield self._carried(source, next(numbers), row, columns, names) | fields
+
+    def _units(self, source: Source, columns: list[Column]) -> Iterator[tuple[list[Row], Text]]:
+        """The rows that are read together: one, or those of a sentence that has one word a row."""
+        rows = self._rows(source)
+        may_be_words = self.kind == "tagging" and columns and source.kind != "text" and columns[0].holds_words
+        if may_be_words and (sentences := by_sentence(listed := list(rows), columns[0].name)):
+            for own in sentences:
+                words = [text_in(row.record.get(columns[0].name)) for row in own]
+                yield own, Text.of_words(words)._replace(is_word_a_row=True)
+        else:
+            yield from (([row], self._text(row, columns)) for row in (listed if may_be_words else rows))

@@ -1,0 +1,159 @@
+"""Tagged sentences from a table: from lists of words, from one word a row, or from spans of characters."""
+
+import dataclasses
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from mlm_recipe.config.task_options import FinetuneOptions
+from mlm_recipe.finetune.cells import is_empty, list_in, span_in, text_in, written
+from mlm_recipe.finetune.columns import Column, Table
+from mlm_recipe.finetune.labels import NO_LABEL, class_names
+from mlm_recipe.finetune.rows import Row
+from mlm_recipe.finetune.tags import OUTSIDE, stray_tags, word_spans
+from mlm_recipe.messages import RecipeError
+
+SENTENCE_NAME = re.compile(r"(?i)sent|doc|utt|para|line|seq|(^|[\W_])id$")
+UNTAGGED = {"", "_", "-1"}
+Sentence = tuple[Row, list[str], list[str]]  # with its words and their tags
+
+
+def items_in(cell: Any, separator: str = r"\s+") -> list[str]:
+    items = list_in(cell)
+    return list(map(written, filter(None, re.split(separator, text_in(cell))) if items is None else items))
+
+
+def tagged_column(table: Table, label: Column, options: FinetuneOptions) -> Column | None:
+    """The column that the labels tag, if they tag any."""
+    if options.task not in ("auto", "tagging"):
+        return None
+    asked = table.asked("text_column", options.text_column)
+    others = [column for column in table.columns.values() if column is not label and column.has_letters]
+    pool = [asked] if asked else sorted(others, key=lambda each: (each is not table.words, not each.holds_lists))
+    if label.holds_spans:
+        return table.texts(options, [label])[0]
+    sizes = [len(items_in(cell, r"[\s,]+")) for cell in label.cells]
+    for column in pool:
+        pairs = [(len(items_in(cell)), size) for cell, size in zip(column.cells, sizes, strict=True) if size]
+        if sum(words == size > 1 for words, size in pairs) > 0.8 * sum(words > 1 for words, _ in pairs) > 0:
+            # Three labels for each text of three words are no tags, but a list of labels repeats none.
+            repeats = any(len(set(items_in(cell, r"[\s,]+"))) < size for cell, size in zip(label.cells, sizes))
+            if repeats or column.holds_lists or options.task == "tagging":
+                return column
+    first = pool[0] if pool else None
+    if first and first.holds_lists and label.holds_lists and (asked or not any(each.is_text for each in others)):
+        return first
+    are_tags = stray_tags(Counter(label.values)) is not None and OUTSIDE in label.values
+    words = [column for column in pool if column.holds_words and not label.holds_lists]
+    words = [each for each in words if each in (asked, table.words) or not SENTENCE_NAME.search(each.name)]
+    if words and (are_tags or options.task == "tagging" or words[0] is table.words):
+        return words[0]
+    return None
+
+
+def by_sentence(rows: Sequence[Row], word_column: str) -> list[list[Row]] | None:
+    """Rows of one word each. A column that names the sentence parts them, or else blank lines do."""
+    starts: set[int] = set()
+    for name in rows[0].record:
+        if name != word_column and SENTENCE_NAME.search(name):
+            # A spreadsheet may name a sentence on its first row alone.
+            named = [(at, key) for at, row in enumerate(rows) if (key := written(row.record.get(name)))]
+            changes = [next(run)[0] for _, run in itertools.groupby(named, lambda pair: pair[1])]
+            starts.update(changes if 1 < len(changes) <= 0.7 * len(rows) else ())
+    pairs = list(enumerate(itertools.pairwise(rows), start=1))
+    starts = starts or {at for at, (before, row) in pairs if row.number > before.number + 1}
+    if not 0 < len(starts) <= 0.7 * len(rows):
+        return None
+    starts |= {at for at, (before, row) in pairs if row.source != before.source}
+    return [list(rows[start:end]) for start, end in itertools.pairwise(sorted({0, *starts, len(rows)}))]
+
+
+def sentences_of(rows: Sequence[Row], text: Column, label: Column) -> list[Sentence] | None:
+    """None if each row has one word, and nothing shows where a sentence ends."""
+    if label.holds_spans:
+        _check_span_ends(rows, text.name, label.name)
+        has_empty_list = [] in map(list_in, label.filled)
+        return [_from_spans(row, text.name, label.name, has_empty_list) for row in rows]
+    if label.holds_lists or not text.holds_words:
+        return [(row, items_in(row.cell(text.name)), items_in(row.cell(label.name), r"[\s,]+")) for row in rows]
+    if (groups := by_sentence(rows, text.name) if rows else []) is None:
+        return None
+    return [
+        (
+            group[0]._replace(has_a_word_a_line=True),
+            [written(row.cell(text.name)) for row in group],
+            [written(row.cell(label.name)) for row in group],
+        )
+        for group in groups
+    ]
+
+
+def _check_span_ends(rows: Sequence[Row], text_column: str, column: str) -> None:
+    """Some tools count from 1, or give a span's last character where others give the one after it."""
+    fits = Counter[tuple[int, int]]()
+    for row in rows[:1000]:
+        starts, ends = map(set, zip(*word_spans(text_in(row.cell(text_column))), (0, 0), strict=True))
+        for start, end, *_ in filter(None, map(span_in, list_in(row.cell(column)) or ())):
+            fits.update({(a, b): start + a in starts and end + b in ends for a, b in ((0, 0), (0, 1), (-1, 0))})
+            fits[1, 1] += 1
+    if max(fits[0, 1], fits[-1, 0]) > 2 * fits[0, 0] or fits[0, 0] < fits[1, 1] / 4:
+        raise RecipeError(
+            f"Most spans in '{column}' of {rows[0].source} start or end inside a word. Count characters "
+            "from 0, and give as the end the one after the span."
+        )
+
+
+def _from_spans(row: Row, text_column: str, column: str, has_empty_list: bool) -> Sentence:
+    """A word is cut where a span starts or ends inside it."""
+    text, cell = text_in(row.cell(text_column)), row.cell(column)
+    if is_empty(cell) and has_empty_list:
+        return row, [text], []
+    items = [] if is_empty(cell) else list_in(cell)
+    spans = sorted({span for span in map(span_in, items or ()) if span}, key=lambda span: span[:3])
+    if items is None or not all(map(span_in, items)):
+        raise RecipeError(f'{row.place()}, needs spans such as [[0, 4, "LOC"]] in \'{column}\'. Mend it.')
+    words, tags, done = [], [], 0
+    for start, end, name, quoted in [*spans, (len(text), len(text), "", None)]:
+        problem = None
+        if name and not (0 <= start < end <= len(text) and text[start:end].strip()):
+            problem = f"is not within its text of {len(text):,} characters"
+        elif start < done:
+            problem = "overlaps another, and a word can have one tag"
+        elif quoted is not None and quoted.strip() != text[start:end].strip():
+            problem = f"holds '{text[start:end]:.80}' and not '{quoted:.80}'"
+        if problem:
+            raise RecipeError(f"{row.place()}, has a span from {start} to {end} that {problem}. Mend it.")
+        for part, is_inside in ((text[done:start], False), (text[start:end], True)):
+            own = [written(part[first:last]) for first, last in word_spans(part)]
+            words += own
+            tags += [f"{'I' if at else 'B'}-{name}" if is_inside else OUTSIDE for at in range(len(own))]
+        done = end
+    return row, words, tags
+
+
+def checked_tags(sentences: Sequence[Sentence], column: str, options: FinetuneOptions) -> list[Any]:
+    """For each sentence a tuple of tags, or a `LeftOut`."""
+    untagged = UNTAGGED - ({"-1"} if options.minus_one == "label" else set())
+    tagged = [each for each in sentences if not untagged.issuperset(each[2])]
+    seen = Counter(tag for _, _, tags in tagged for tag in tags)
+    strays = stray_tags(seen)
+    if strays is not None:  # o is O, and so is an empty cell where no O is written
+        names = class_names(seen, dataclasses.replace(options, label_case="ignore"), column)
+        names |= {tag: OUTSIDE for tag in seen if tag.upper() == OUTSIDE or not (tag or seen[OUTSIDE])}
+    else:
+        names = class_names(seen, options, column) if options.label_names else {tag: tag for tag in seen}
+    for row, words, tags in tagged:
+        if len(words) != len(tags):
+            raise RecipeError(
+                f"{row.place()}, has {len(words)} words and {len(tags)} tags, and needs one for each. Mend "
+                "it or, if they are labels of the whole text, set --task multi_label."
+            )
+        for at, tag in enumerate(tags):
+            if not names[tag] or (tag in (strays or ()) and names[tag] != OUTSIDE):
+                raise RecipeError(
+                    f"{row.place(at)}, has {f'the tag {tag!r}' if tag else 'no tag'} for '{words[at]}', "
+                    "which does not go with the other tags. Mend it."
+                )
+    return [NO_LABEL if untagged.issuperset(tags) else tuple(map(names.get, tags)) for _, _, tags in sentences]

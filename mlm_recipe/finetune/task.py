@@ -1,0 +1,212 @@
+"""A labelled task. One step settles its columns, its kind and its labels, and says what it understood."""
+
+import bisect
+import dataclasses
+import itertools
+import random
+import statistics
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from mlm_recipe.config.task_options import FinetuneOptions
+from mlm_recipe.corpus.readers.decoding import tidy
+from mlm_recipe.finetune.cells import list_in, text_in, written
+from mlm_recipe.finetune.columns import Column, Table
+from mlm_recipe.finetune.copies import copies_of_trained, held_out_places
+from mlm_recipe.finetune.labels import Labels, LeftOut
+from mlm_recipe.finetune.rows import Row, task_rows
+from mlm_recipe.finetune.sentences import checked_tags, sentences_of, tagged_column
+from mlm_recipe.finetune.tags import marks_entities
+from mlm_recipe.messages import RecipeError, count, log
+
+SHOWN_CLASSES, SCALE_STRATA, FEWEST_JUDGED = 8, 4, 10
+SKEWED = 0.3  # the deviation of the classes' sizes over their mean; two classes reach it at 65 to 35
+NO_TEXT = LeftOut("with no text")
+Item = TypeVar("Item")
+
+
+class Example(NamedTuple):
+    texts: tuple[str, ...]  # one text, a pair, or the words to tag
+    labels: tuple[Any, ...]  # one, or one for each word; the several classes of a text are one tuple
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    kind: str
+    train: list[Example]
+    held_out: list[Example]
+    columns: tuple[str, ...] = ()  # of the texts
+    copies: tuple[int, ...] = ()  # the places of held-out examples that copy a training one
+    left_out: tuple[tuple[str, int], ...] = ()  # each reason, and for how many examples
+
+    def classes_of(self, example: Example) -> tuple[str, ...]:
+        return () if self.kind == "regression" else example.labels[0] if self.kind == "multi_label" else example.labels
+
+    @cached_property
+    def sizes(self) -> Counter[str]:
+        """Of the training classes. A held-out label outside them can only be got wrong."""
+        return Counter(name for example in self.train for name in self.classes_of(example))
+
+    @cached_property
+    def classes(self) -> list[str]:
+        return sorted(self.sizes)
+
+    @cached_property
+    def metric(self) -> str:
+        """The headline. Accuracy would reward a model for ignoring a small class."""
+        if self.kind == "classification":
+            sizes = self.sizes.values()
+            return "macro_f1" if statistics.pstdev(sizes) >= SKEWED * statistics.fmean(sizes) else "accuracy"
+        if self.kind == "tagging":
+            return "entity_f1" if marks_entities(self.sizes.elements()) else "accuracy"
+        return "spearman" if self.kind == "regression" else "micro_f1"
+
+    def by_example(self, guesses: Iterable[Any]) -> list[list[Any]]:
+        """Shares out one guess for each held-out label."""
+        left = iter(guesses)
+        return [list(itertools.islice(left, len(example.labels))) for example in self.held_out]
+
+    def fresh(self, items: Sequence[Item]) -> list[Item]:
+        """Of one item for each held-out example, those that are not for a copy."""
+        copies = set(self.copies)
+        return [item for at, item in enumerate(items) if at not in copies]
+
+
+class Reading(NamedTuple):
+    kind: str
+    columns: list[Column]  # of the texts
+    sides: list[list[Example | LeftOut]]  # to train on, and to score on
+
+
+def load_task(options: FinetuneOptions, data: Any = None, eval_data: Any = None) -> Task:
+    rows = task_rows(options, data, eval_data)
+    table = Table(rows[0])
+    labels = table.labels(options)
+    reading = _tagged(rows, table, labels, options) or _labelled(rows, table, labels, options)
+    name, left_out, sides = ",".join(column.name for column in labels), Counter[str](), []
+    for side, role in zip(reading.sides, ("training", "held-out"), strict=True):
+        left_out.update(f"{role} examples {each.reason}" for each in side if isinstance(each, LeftOut))
+        sides.append([each for each in side if isinstance(each, Example)])
+    for reason, number in left_out.items():
+        log.warning(f"Left out {number:,} {reason}.")
+    if rows[1] and not sides[1]:
+        raise RecipeError(
+            f"No held-out example has a label in '{name}', so none can be scored. Give --eval_files a "
+            "labelled file, or leave it out to hold out some of the training examples."
+        )
+    task = Task(reading.kind, sides[0], sides[1], tuple(column.name for column in reading.columns))
+    _check_labels(task, name)
+    task = _with_fresh_examples(task, options, left_out)
+    _describe(task, name, [each for each in table.columns.values() if each not in (*labels, *reading.columns)])
+    return dataclasses.replace(task, left_out=tuple(left_out.items()))
+
+
+def _tagged(rows: Sequence[list[Row]], table: Table, labels: list[Column], options: FinetuneOptions) -> Reading | None:
+    words = tagged_column(table, labels[0], options) if len(labels) == 1 else None
+    train = sentences_of(rows[0], words, labels[0]) if words else None
+    held_out = sentences_of(rows[1], words, labels[0]) if words and rows[1] else []
+    if words and train is not None and held_out is not None:
+        tags = checked_tags(train + held_out, labels[0].name, options)
+        examples = [
+            own if isinstance(own, LeftOut) and texts else Example(tuple(texts), own) if texts else NO_TEXT
+            for (_, texts, _), own in zip(train + held_out, tags, strict=True)
+        ]
+        return Reading("tagging", [words], [examples[: len(train)], examples[len(train) :]])
+    if words and (options.task == "tagging" or train or marks_entities(labels[0].values)):
+        raise RecipeError(
+            f"'{words.name}' has one word a row, and nothing shows where a sentence ends. Add a column "
+            "sentence_id or blank lines or, to label each word alone, set --task classification."
+        )
+    if options.task == "tagging":
+        raise RecipeError(f"'{labels[0].name}' has no tag for each word, and no spans. Check --label_column.")
+    return None
+
+
+def _labelled(rows: Sequence[list[Row]], table: Table, labels: list[Column], options: FinetuneOptions) -> Reading:
+    columns, every = table.texts(options, labels), [*rows[0], *rows[1]]
+    for last in (side[-1] for side in rows if side):
+        if written(first := next(iter(last.record.values()))).casefold().rstrip(":") in ("total", "grand total"):
+            raise RecipeError(f"{last.place()}, starts with '{first}', so it is no example. Delete it.")
+    kind, values = Labels(every, len(rows[0]), [column.name for column in labels], options).read()
+    examples: list[Example | LeftOut] = []
+    for row, value in zip(every, values, strict=True):
+        cells = ((column, row.cell(column.name)) for column in columns)
+        texts = tuple(tidy(text_in((column.holds_lists and list_in(cell)) or cell)) for column, cell in cells)
+        examples.append(NO_TEXT if not any(texts) else value if isinstance(value, LeftOut) else Example(texts, (value,)))
+    return Reading(kind, columns, [examples[: len(rows[0])], examples[len(rows[0]) :]])
+
+
+def _check_labels(task: Task, name: str) -> None:
+    if not task.train:
+        raise RecipeError(f"No training example has both a text and a label in '{name}'. Check --label_column.")
+    if len({label for example in task.train for label in example.labels}) < 2:
+        raise RecipeError(f"Every training example has the same '{name}', so there is nothing to learn. Add others.")
+    sizes = task.sizes + Counter(name for example in task.held_out for name in task.classes_of(example))
+    if sizes.total() >= FEWEST_JUDGED and len(sizes) > sizes.total() / 2:
+        raise RecipeError(
+            f"'{name}' has {len(sizes):,} different values among {sizes.total():,}, too many to be classes. Name "
+            "another --label_column or, if they are amounts, set --task regression."
+        )
+
+
+def _with_fresh_examples(task: Task, options: FinetuneOptions, left_out: Counter[str]) -> Task:
+    """With held-out examples that training does not give away, and sampled as the user asked."""
+
+    def sample(examples: list[Example], key: str) -> list[Example]:
+        if not (most := getattr(options, key)) or most >= len(examples):
+            return examples
+        left_out[f"examples beyond {key}"] = len(examples) - most
+        return random.Random(0).sample(examples, most)
+
+    def compared(examples: list[Example]) -> tuple[list[tuple[str, ...]], list[Hashable]]:
+        has_classes = task.kind in ("classification", "multi_label")
+        return [each.texts for each in examples], [each.labels if has_classes else None for each in examples]
+
+    if task.held_out:
+        train, held_out = sample(task.train, "max_train_samples"), sample(task.held_out, "max_eval_samples")
+        if len(copies := copies_of_trained(*compared(train + held_out), len(train))) < len(held_out):
+            return dataclasses.replace(task, train=train, held_out=held_out, copies=tuple(sorted(copies)))
+        log.warning("Every held-out example copies a training one, so some of those are held out instead.")
+        left_out["held-out examples that copy training ones"] = len(held_out)
+    if not (places := held_out_places(*compared(task.train), _strata(task))):
+        raise RecipeError(
+            f"The {count(len(task.train), 'example')} have too few different texts in each class to hold any "
+            "out. Add more, or name others to score on with --eval_files."
+        )
+    train, held_out = ([x for at, x in enumerate(task.train) if (at in places) == side] for side in (False, True))
+    return dataclasses.replace(
+        task, train=sample(train, "max_train_samples"), held_out=sample(held_out, "max_eval_samples")
+    )
+
+
+def _strata(task: Task) -> list[Hashable]:
+    """An example's rarest class, or its part of a scale."""
+    if task.kind == "regression":
+        cuts = statistics.quantiles([example.labels[0] for example in task.train], n=SCALE_STRATA)
+        return [bisect.bisect(cuts, example.labels[0]) for example in task.train]
+    return [min(((task.sizes[x], x) for x in task.classes_of(example)), default=None) for example in task.train]
+
+
+def _describe(task: Task, label: str, unused: list[Column]) -> None:
+    if task.kind == "regression":
+        values = [example.labels[0] for example in task.train]
+        labels = f"{min(values):g} to {max(values):g}"
+    else:
+        shown = [f"{name:.40} ({size:,})" for name, size in task.sizes.most_common(SHOWN_CLASSES)]
+        labels = f"{count(len(task.sizes), 'label')}: {', '.join(shown)}{', ...' * (len(task.sizes) > len(shown))}"
+    log.info(f"Task: {task.kind} of '{label}' from {' and '.join(map(repr, task.columns))}, with {labels}.")
+    if names := [column.name for column in unused if column.filled and not column.holds_lists]:
+        log.info(f"Not used: {', '.join(names[:20])}.")
+    log.info(
+        f"{count(len(task.train), 'example')} to train on and {len(task.held_out) - len(task.copies):,} to score, by {task.metric}"
+        + (f". {len(task.copies):,} more copy a training example, and do not count." if task.copies else ".")
+    )
+    if unseen := {name for example in task.held_out for name in task.classes_of(example)} - set(task.sizes):
+        log.warning(f"Held-out labels that training lacks count as errors: {', '.join(sorted(unseen)[:5])}.")
+    if task.kind == "tagging" and all(name.isdecimal() for name in task.classes):
+        log.warning(
+            "The tags are numbers, so only accuracy is scored. For entity F1, name them in order with "
+            "--label_names, as in O B-PER I-PER."
+        )
