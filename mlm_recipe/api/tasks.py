@@ -34,7 +34,9 @@ def finetune(model: Any, *, data: Any = None, eval_data: Any = None, **keys: Any
     with borrowed_process(), ExitStack() as held:
         options, _ = split_options("finetune", FinetuneOptions, keys)
         if options.output_dir and options.mode == "probe":
-            raise RecipeError("A probe is no stock model, so it cannot be saved. Drop --mode or --output_dir.")
+            raise RecipeError(
+                "A probe is no stock model, so it cannot be saved. Drop --mode or --output_dir."
+            )
         folder = user_path(options.output_dir or "")
         group = held.enter_context(ProcessGroup(Recipe(trainer_options={"use_cpu": options.use_cpu})))
         if options.output_dir:
@@ -60,7 +62,9 @@ def _claim(folder: Path, encoder: str, held: ExitStack) -> None:
 
     def check() -> None:
         is_stopped = (record := task_record(folder)) and "metric" not in record
-        (check_writable if is_stopped and user_path(encoder).resolve() != folder.resolve() else check_unused)(folder)
+        (check_writable if is_stopped and user_path(encoder).resolve() != folder.resolve() else check_unused)(
+            folder
+        )
 
     def tidy_up() -> None:  # a refusal leaves nothing behind
         with suppress(OSError):
@@ -75,7 +79,9 @@ def _claim(folder: Path, encoder: str, held: ExitStack) -> None:
     try:
         held.enter_context(lock.acquire(blocking=False))
     except Timeout:
-        raise RecipeError(f"Another run is writing {folder}. Wait for it, or choose another --output_dir.") from None
+        raise RecipeError(
+            f"Another run is writing {folder}. Wait for it, or choose another --output_dir."
+        ) from None
     held.callback(tidy_up)
     check()
 
@@ -109,18 +115,26 @@ def predict(model: Any, data: Any = None, **keys: Any) -> list[dict[str, Any]] |
         else:
             columns = trained if len(trained) == 2 else ["text"] if trained else ["text", "text_pair"]
             texts = [data] if isinstance(data, str) and not os.path.isfile(data) else data
-            sources = [Source(None, given=python_rows(texts, "data", [options.text_column or columns[0], *columns[1:]]))]
+            sources = [
+                Source(
+                    None, given=python_rows(texts, "data", [options.text_column or columns[0], *columns[1:]])
+                )
+            ]
         with borrowed_torch():
             names, rows = Predictor(name, record, options).predictions(sources)
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with atomic_file(path) as file:
-                    lines = outputs.table_lines(names, rows, delimiter) if delimiter else outputs.json_lines(rows)
+                    lines = (
+                        outputs.table_lines(names, rows, delimiter) if delimiter else outputs.json_lines(rows)
+                    )
                     file.writelines(piece.encode(errors="backslashreplace") for piece in lines)
                 log.info(f"The predictions are in {path}")
             elif stream:
                 stream.writelines(outputs.json_lines(rows, is_ascii=True))
                 stream.flush()
             else:
-                return [{key: list(x) if isinstance(x, Iterator) else x for key, x in row.items()} for row in rows]
+                return [
+                    {key: list(x) if isinstance(x, Iterator) else x for key, x in row.items()} for row in rows
+                ]
     return None

@@ -29,7 +29,9 @@ class FinetuneOptions:
     minus_one: Literal["auto", "label", "unlabelled"] = option(
         "auto", "What -1 means, where the other labels do not show it."
     )
-    na_marks: Literal["auto", "label", "unlabelled"] = option("auto", "What labels such as NA, null and - mean.")
+    na_marks: Literal["auto", "label", "unlabelled"] = option(
+        "auto", "What labels such as NA, null and - mean."
+    )
     label_case: Literal["auto", "keep", "ignore"] = option("auto", "Whether A and a are two classes or one.")
     decimal_mark: Literal["auto", "point", "comma"] = option("auto", "Settles numbers such as 1,234.")
     encoding: str | None = option(None, "Encoding of files with no byte-order mark. UTF-8 if unset.")
@@ -66,7 +68,9 @@ class PredictOptions:
     files: list[str] | None = option(
         None, "Files, folders or globs: text, JSON, CSV, Parquet, CoNLL or FASTA."
     )
-    output: str | None = option(None, "A .jsonl, .csv or .tsv file to write. JSON lines are printed if unset.")
+    output: str | None = option(
+        None, "A .jsonl, .csv or .tsv file to write. JSON lines are printed if unset."
+    )
     text_column: str | None = option(
         None, "The text, or the list of words. As in training, where it is there."
     )

@@ -89,7 +89,12 @@ def by_class(task: Task, runs: Sequence[Guesses], metric: str) -> dict[str, dict
         return {}
     scores = zip(names, *precision_recall_fscore_support(*sides, labels=names, zero_division=0), strict=True)
     return {
-        name: {"precision": float(precision), "recall": float(recall), "f1": float(f1), "support": int(size) // len(runs)}
+        name: {
+            "precision": float(precision),
+            "recall": float(recall),
+            "f1": float(f1),
+            "support": int(size) // len(runs),
+        }
         for name, precision, recall, f1, size in sorted(scores, key=lambda each: -each[-1])
     }
 

@@ -11,12 +11,15 @@ from typing import Any
 from mlm_recipe.corpus.readers.decoding import tidy
 
 QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
-BRACKETED = re.compile(r"""\[(.*)\]|\{(.*)\}|c\((.*)\)|\((['"].*|.*, .*|.*,|)\)|(?:set|character)\(0?()\)""", re.S)
+BRACKETED = re.compile(
+    r"""\[(.*)\]|\{(.*)\}|c\((.*)\)|\((['"].*|.*, .*|.*,|)\)|(?:set|character)\(0?()\)""", re.S
+)
 NUMPY_SCALAR = re.compile(rf"np\.\w+\(({QUOTED.pattern}|[^()]*)\)")
 UNITS = re.compile(r"\s*[%$€£¥₹]\s*")
 NUMBERS = {
     mark: re.compile(
-        rf"[-+]?(?=[{mark}]?\d)([1-9]\d{{0,2}}([{other}'\u2019\s]\d{{3}})+|\d*)([{mark}]\d*)?([eE][-+]?\d+)?", re.A
+        rf"[-+]?(?=[{mark}]?\d)([1-9]\d{{0,2}}([{other}'\u2019\s]\d{{3}})+|\d*)([{mark}]\d*)?([eE][-+]?\d+)?",
+        re.A,
     )
     for mark, other in (".,", ",.")
 }

@@ -8,7 +8,8 @@ import torch
 from tokenizers import AddedToken
 
 from mlm_recipe.corpus.tokenization.coverage import stripped_share
-from mlm_recipe.corpus.tokenization.tokenizer import as_text, id_count
+from mlm_recipe.corpus.tokenization.tokenizer import as_text
+from mlm_recipe.corpus.tokenization.vocabulary import id_count
 from mlm_recipe.messages import RecipeError, count, log
 
 SAMPLED_CHARACTERS, NOTED_SHARE, MOST_UNKNOWN_SHARE = 200_000, 0.001, 0.5
@@ -28,27 +29,37 @@ def add_characters(tokenizer: Any, texts: Sequence[str], name: str) -> dict[str,
 
     def characters(words: Any) -> set[str]:
         found = set().union(*words)
-        return {each for own in found for each in (normalizer.normalize_str(own) if normalizer else own).strip()}
+        return {
+            each for own in found for each in (normalizer.normalize_str(own) if normalizer else own).strip()
+        }
 
     # A vocabulary of whole words knows no letter alone, and a token for one would cut its words up.
     in_read_words, every = characters(seen.keys() - unread), sorted(characters(seen) - {"▁", " "})
     lost = [
         each
-        for each, alone, doubled in zip(every, *(_pieces(tokenizer, [x * n for x in every]) for n in (1, 2)), strict=True)
+        for each, alone, doubled in zip(
+            every, *(_pieces(tokenizer, [x * n for x in every]) for n in (1, 2)), strict=True
+        )
         if not alone or (unknown in alone + doubled and each not in in_read_words)
     ]
     if lost:
         tokenizer.add_tokens([AddedToken(each, normalized=True) for each in lost])
-        log.info(f"The tokenizer of '{name}' gets {count(len(lost), 'character')} that it lacked: {' '.join(lost[:20])}")
+        log.info(
+            f"The tokenizer of '{name}' gets {count(len(lost), 'character')} that it lacked: {' '.join(lost[:20])}"
+        )
     words = sorted(unread)
     still = [word for word, ids in zip(words, _pieces(tokenizer, words), strict=True) if ids == [unknown]]
-    if (share := sum(len(x) * seen[x] for x in still) / max(1, sum(len(x) * n for x, n in seen.items()))) > MOST_UNKNOWN_SHARE:
+    if (
+        share := sum(len(x) * seen[x] for x in still) / max(1, sum(len(x) * n for x, n in seen.items()))
+    ) > MOST_UNKNOWN_SHARE:
         raise RecipeError(
             f"The tokenizer of '{name}' cannot read {share:.0%} of the text, such as '{still[0]:.40}'. Use a model "
             "for this kind of text, or pretrain one with 'mlm-recipe train'."
         )
     step = 1 + sum(map(len, texts)) // SAMPLED_CHARACTERS
-    if (stripped := stripped_share(tokenizer, [text[:SAMPLED_CHARACTERS] for text in texts[::step]])) >= NOTED_SHARE:
+    if (
+        stripped := stripped_share(tokenizer, [text[:SAMPLED_CHARACTERS] for text in texts[::step]])
+    ) >= NOTED_SHARE:
         log.warning(
             f"The tokenizer of '{name}' strips the marks from {stripped:.1%} of the letters, so words that differ "
             "only in those look the same. A cased or multilingual model keeps them."

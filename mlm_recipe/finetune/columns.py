@@ -9,7 +9,13 @@ from functools import cached_property
 from typing import Any
 
 from mlm_recipe.config.task_options import FinetuneOptions, PredictOptions
-from mlm_recipe.corpus.readers.records import LONGEST_LABEL, USUAL_COLUMNS, WORD_COLUMNS, named_column, plain_name
+from mlm_recipe.corpus.readers.records import (
+    LONGEST_LABEL,
+    USUAL_COLUMNS,
+    WORD_COLUMNS,
+    named_column,
+    plain_name,
+)
 from mlm_recipe.finetune.cells import is_empty, is_number, list_in, span_in, text_in, written
 from mlm_recipe.finetune.rows import Row
 from mlm_recipe.messages import RecipeError
@@ -20,12 +26,18 @@ PAIRS += [(f"{name}1", f"{name}2") for name in ("sentence", "sentence_", "questi
 PAIRS += [(f"{name}_a", f"{name}_b") for name in ("sentence", "text")]
 TAG_COLUMNS = ("ner_tags", "ner_tag", "ner", "tags", "tag", "upos", "pos_tags", "pos")
 # Each is matched against the last word of a column's name.
-TEXT_NAME = "|".join(USUAL_COLUMNS) + "|review|comment|message|tweet|abstract|description|title|headline|utterance"
+TEXT_NAME = (
+    "|".join(USUAL_COLUMNS) + "|review|comment|message|tweet|abstract|description|title|headline|utterance"
+)
 TEXT_NAME += "|query|question|answer|passage|paragraph|context|claim|aspect|keyword|term|target|subject"
 ANSWER_NAME = "labels?|targets?|class(es)?|y"
-CLASS_NAME = "class(es)?|categor(y|ies)|intents?|topics?|sentiment|emotions?|polarity|stance|tags?|genres?|codes?"
+CLASS_NAME = (
+    "class(es)?|categor(y|ies)|intents?|topics?|sentiment|emotions?|polarity|stance|tags?|genres?|codes?"
+)
 SCALE_NAME = "scores?|ratings?|stars|similarity|relatedness"
-BOOKKEEPING_NAME = "u?u?id|idx|index|#|no|nr|number|unnamed|split|fold|source|file|url|date|time|timestamp|at|lang"
+BOOKKEEPING_NAME = (
+    "u?u?id|idx|index|#|no|nr|number|unnamed|split|fold|source|file|url|date|time|timestamp|at|lang"
+)
 BOOKKEEPING_NAME += "|author|user|username|customer|name|e?mail|annotator|tokens|words|chars|count|length|len"
 FLAGS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "x", "✓"), True)
 FLAGS |= dict.fromkeys(("0", "0.0", "false", "no", "n", ""), False)
@@ -79,12 +91,16 @@ class Column:
 
     @cached_property
     def has_letters(self) -> bool:
-        return self._mostly(re.search(r"[^\d\s.,:/+-]", value) and not is_number(value) for value in self.values)
+        return self._mostly(
+            re.search(r"[^\d\s.,:/+-]", value) and not is_number(value) for value in self.values
+        )
 
     @cached_property
     def mean_words(self) -> float:
         """A run of characters counts for several where words are not spaced, as in Chinese or DNA."""
-        words = ([word for word in value.split() if not re.search(r"://|@|\d.*\d", word)] for value in self.values)
+        words = (
+            [word for word in value.split() if not re.search(r"://|@|\d.*\d", word)] for value in self.values
+        )
         return statistics.fmean([sum(1 + len(word.encode()) // 15 for word in each) for each in words] or [0])
 
     @property
@@ -112,7 +128,8 @@ class Table:
             earlier = {plain_name(name) for name in names if name not in cells}
             names += [name for name in cells if name not in names and plain_name(name) not in earlier]
         self.columns = {
-            name: Column(name, [cells.get(named_column(cells, [name]) or name) for cells in sample]) for name in names
+            name: Column(name, [cells.get(named_column(cells, [name]) or name) for cells in sample])
+            for name in names
         }
 
     def find(self, *names: str) -> Column | None:
@@ -144,9 +161,13 @@ class Table:
         if choices:
             names = [",".join(column.name for column in choice) for choice in choices]
             readings = {flag("label_column", name): f"'{name}'" for name in names}
-            raise ambiguous(f"Which column of {self.name} is the label? It may be {' or '.join(names)}", readings)
+            raise ambiguous(
+                f"Which column of {self.name} is the label? It may be {' or '.join(names)}", readings
+            )
         possible = [column.name for column in pool if column.recurs or not column.has_letters]
-        varied = [f"'{each.name}'" for each in pool if each.name not in possible and each.name not in USUAL_COLUMNS]
+        varied = [
+            f"'{each.name}'" for each in pool if each.name not in possible and each.name not in USUAL_COLUMNS
+        ]
         raise RecipeError(
             f"No column of {self.name} is named as a label is: it has {', '.join(self.columns)}. "
             + (f"Most rows differ in {' and '.join(varied)}, which is no label. " if varied else "")
@@ -160,11 +181,15 @@ class Table:
         if self.words and (tags := self.find(*TAG_COLUMNS)):
             return [[tags]]
         pool = [column for column in pool if not (column.is_text and not column.recurs)]
-        answers = [each for each in pool if is_named(each.name, ANSWER_NAME) or "label" in each.name.casefold()]
+        answers = [
+            each for each in pool if is_named(each.name, ANSWER_NAME) or "label" in each.name.casefold()
+        ]
         named = [
             column
             for column in pool
-            if column in answers or is_named(column.name, f"{CLASS_NAME}|{SCALE_NAME}") or column.name[:3] == "is_"
+            if column in answers
+            or is_named(column.name, f"{CLASS_NAME}|{SCALE_NAME}")
+            or column.name[:3] == "is_"
         ]
         flags = [column for column in pool if column.holds_flags and not column.is_bookkeeping]
         if len(flags) > 2 and all(column in flags for column in named):
@@ -181,7 +206,9 @@ class Table:
 
     def asked_texts(self, options: FinetuneOptions | PredictOptions) -> list[Column]:
         """Those that the flags name, or the two of a usual pair. A second text alone is not enough."""
-        first, second = (self.asked(key, getattr(options, key)) for key in ("text_column", "text_pair_column"))
+        first, second = (
+            self.asked(key, getattr(options, key)) for key in ("text_column", "text_pair_column")
+        )
         for names in PAIRS:
             one, other = map(self.find, names)
             if one and other and first in (None, one) and second in (None, other):
@@ -192,7 +219,9 @@ class Table:
         """One, or the two of a pair."""
         if found := self.asked_texts(options):
             if set(found) & set(labels):
-                raise RecipeError(f"'{labels[0].name}' cannot be both a text and the label. Set --label_column.")
+                raise RecipeError(
+                    f"'{labels[0].name}' cannot be both a text and the label. Set --label_column."
+                )
             return found
         second = self.asked("text_pair_column", options.text_pair_column)
         pool = [each for each in self.columns.values() if each not in (*labels, second) and each.has_letters]
@@ -201,9 +230,13 @@ class Table:
         if len(texts) == 1:
             return [texts[0], *filter(None, [second])]
         if not texts:
-            raise RecipeError(f"No column of {self.name} holds text: {', '.join(self.columns)}. Set --text_column.")
+            raise RecipeError(
+                f"No column of {self.name} holds text: {', '.join(self.columns)}. Set --text_column."
+            )
         names = [column.name for column in texts]
         readings = {flag("text_column", name): f"'{name}' alone" for name in names}
         for one, other in itertools.combinations(names, 2):
-            readings[f"{flag('text_column', one)} {flag('text_pair_column', other)}"] = f"'{one}' with '{other}'"
+            readings[f"{flag('text_column', one)} {flag('text_pair_column', other)}"] = (
+                f"'{one}' with '{other}'"
+            )
         raise ambiguous(f"{self.name} has several columns of text: {', '.join(names)}", readings)

@@ -41,9 +41,16 @@ def finetune_scores(
         fitters["untrained"] = fitters["model"]
     results: dict[str, Any] = {"task": task.kind, "mode": options.mode, "metric": metric}
     results |= {"train_examples": len(task.train), "eval_examples": len(task.fresh(task.held_out))}
-    results |= {"eval_copies": len(task.copies), "left_out": dict(task.left_out)} | fitters["model"].describe()
-    runs: dict[str, list[Guesses]] = {side: [] for side in fitters} | {"tfidf": [task.by_example(linear_guesses(task))]}
-    results |= {"majority": fresh_scores(task, _majority(task)), "tfidf": fresh_scores(task, runs["tfidf"][0])}
+    results |= {"eval_copies": len(task.copies), "left_out": dict(task.left_out)} | fitters[
+        "model"
+    ].describe()
+    runs: dict[str, list[Guesses]] = {side: [] for side in fitters} | {
+        "tfidf": [task.by_example(linear_guesses(task))]
+    }
+    results |= {
+        "majority": fresh_scores(task, _majority(task)),
+        "tfidf": fresh_scores(task, runs["tfidf"][0]),
+    }
     log.info(f"TF-IDF: {metric} {results['tfidf'][metric]:.3f}")
     seeds = range(options.seed, options.seed + options.seeds)
     for side, fitter in fitters.items():
@@ -64,7 +71,9 @@ def finetune_scores(
     results["constant_seeds"] = [
         seed
         for seed, guesses in zip(seeds, runs["model"], strict=True)
-        if len({x for own in guesses for x in own}) == 1 < len({x for own in task.held_out for x in own.labels})
+        if len({x for own in guesses for x in own})
+        == 1
+        < len({x for own in task.held_out for x in own.labels})
     ]
     fresh = dataclasses.replace(task, held_out=task.fresh(task.held_out), copies=())
     rivals = {side: list(map(task.fresh, own)) for side, own in runs.items()}

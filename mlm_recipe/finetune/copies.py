@@ -23,7 +23,11 @@ Texts = Sequence[tuple[str, ...]]
 def _terms(text: str) -> Iterator[str]:
     """Without case, spacing and punctuation. A long run, as of DNA, gives its overlapping parts."""
     for word in TERM.findall(unicodedata.normalize("NFKC", text).casefold()) or [text]:
-        yield from [word] if len(word) <= LONGEST_WORD else (word[at : at + GRAM] for at in range(len(word) - GRAM + 1))
+        yield from (
+            [word]
+            if len(word) <= LONGEST_WORD
+            else (word[at : at + GRAM] for at in range(len(word) - GRAM + 1))
+        )
 
 
 def _triples(terms: list[str]) -> set[tuple[str, ...]]:
@@ -46,8 +50,12 @@ def _alike(texts: Texts, labels: Sequence[Hashable]) -> Iterator[tuple[int, int,
         rarest = sorted((times[term], term) for term in own if times[term] > 1)[:RAREST_WORDS]
         places = [holders[labels[at], term] for _, term in rarest]
         for other in sorted({other for place in places for other in place[-COMPARED:]}):
-            likeness = 2 * math.fsum(map(weight.__getitem__, own & sets[other])) / (totals[at] + totals[other])
-            if likeness >= NEAR and len(terms[at]) > SHORT_TEXT:  # long texts share words, so order counts too
+            likeness = (
+                2 * math.fsum(map(weight.__getitem__, own & sets[other])) / (totals[at] + totals[other])
+            )
+            if (
+                likeness >= NEAR and len(terms[at]) > SHORT_TEXT
+            ):  # long texts share words, so order counts too
                 ours, theirs = _triples(terms[at]), _triples(terms[other])
                 likeness *= len(ours & theirs) >= (len(ours) + len(theirs)) / 4
             if likeness >= NEAR:
@@ -59,7 +67,9 @@ def _alike(texts: Texts, labels: Sequence[Hashable]) -> Iterator[tuple[int, int,
 def copies_of_trained(texts: Texts, labels: Sequence[Hashable], trained: int) -> set[int]:
     """Among the examples after the first `trained`, counted from there."""
     found: set[int] = set()
-    least = 1.0 if labels[0] is None or len(texts[0]) == 2 else VERY_NEAR  # one word can be a pair's whole point
+    least = (
+        1.0 if labels[0] is None or len(texts[0]) == 2 else VERY_NEAR
+    )  # one word can be a pair's whole point
     for at, other, likeness in _alike(texts, labels):
         if at >= trained and likeness >= least and (other < trained or (likeness == 1 and other in found)):
             found.add(at)
@@ -86,7 +96,9 @@ def held_out_places(texts: Texts, labels: Sequence[Hashable], strata: Sequence[H
     for at, group in enumerate(_groups(texts, labels, strata).tolist()):
         members[group].append(at)
     by_stratum = defaultdict[Hashable, list[list[int]]](list)
-    for own in sorted(members.values(), key=lambda own: min(zlib.crc32(ascii(texts[at]).encode()) for at in own)):
+    for own in sorted(
+        members.values(), key=lambda own: min(zlib.crc32(ascii(texts[at]).encode()) for at in own)
+    ):
         by_stratum[Counter(strata[at] for at in own).most_common(1)[0][0]].append(own)
     share, wanted = max(0.1, min(0.25, 20 / len(texts))), 0.0
     held_out: set[int] = set()

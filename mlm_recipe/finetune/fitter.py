@@ -14,13 +14,22 @@ from transformers import AutoModel, set_seed
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.config.task_options import FinetuneOptions
-from mlm_recipe.corpus.tokenization.tokenizer import id_count, load_tokenizer
+from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
+from mlm_recipe.corpus.tokenization.vocabulary import id_count
 from mlm_recipe.finetune import probing
 from mlm_recipe.finetune.characters import add_characters, add_embeddings
 from mlm_recipe.finetune.steps import TOKENS_FOR_AN_EXAMPLE, Encoded, run_steps, steps_of
 from mlm_recipe.finetune.tags import cut_as_plain_text, is_bio
 from mlm_recipe.finetune.task import Example, Task
-from mlm_recipe.finetune.task_models import Answer, answer_from, answers, last_layer, task_class, task_config, task_logits
+from mlm_recipe.finetune.task_models import (
+    Answer,
+    answer_from,
+    answers,
+    last_layer,
+    task_class,
+    task_config,
+    task_logits,
+)
 from mlm_recipe.finetune.windows import Window, WindowCutter, bounded, pooled
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.backbones import backbone_of, longest_sequence, shape_of
@@ -70,9 +79,13 @@ class TaskFitter:
         for at, tag in zip(window.words or (), first.labels, strict=False):
             tokens[at] += f"/{tag}"
         label = "" if window.words else f" -> {first.labels[0]!r}"
-        log.info(f"The model will see: {' '.join(tokens[:SHOWN_TOKENS])}{' ...' * (len(tokens) > SHOWN_TOKENS)}{label}")
+        log.info(
+            f"The model will see: {' '.join(tokens[:SHOWN_TOKENS])}{' ...' * (len(tokens) > SHOWN_TOKENS)}{label}"
+        )
         if long := sum(len(each.windows) > 1 for each in self._encoded):
-            log.info(f"{long:,} of the training texts are over {self.length:,} tokens, and are read in windows.")
+            log.info(
+                f"{long:,} of the training texts are over {self.length:,} tokens, and are read in windows."
+            )
         return {"max_seq_length": self.length, "long_texts": long} | self.characters
 
     def fit(self, seed: int, is_trained: bool = True) -> Fit:
@@ -81,7 +94,9 @@ class TaskFitter:
         if self.options.mode == "probe":
             return Fit(self._probe(seed, is_trained), None)
         model = self._tuned(seed, is_trained).eval()
-        texts = tqdm([each.texts for each in self.task.held_out], "Scoring", leave=False, disable=None, delay=1)
+        texts = tqdm(
+            [each.texts for each in self.task.held_out], "Scoring", leave=False, disable=None, delay=1
+        )
         return Fit(list(answers(model, self.cutter, texts)), model)
 
     def _targets(self, labels: Iterable[Any]) -> Tensor:
@@ -96,7 +111,11 @@ class TaskFitter:
         found, has_bio = [], self.task.kind == "tagging" and is_bio(self.classes)
         for number, (texts, labels) in enumerate(self.task.train):
             # `predict` cuts plain text into smaller words than a file of tags has, so half are seen that way.
-            if has_bio and number % 2 and self.numbers.keys() >= set((cut := cut_as_plain_text(texts, labels))[1]):
+            if (
+                has_bio
+                and number % 2
+                and self.numbers.keys() >= set((cut := cut_as_plain_text(texts, labels))[1])
+            ):
                 texts, labels = cut
             windows, targets = list(self.cutter(texts)), self._targets(labels)
             if self.task.kind == "tagging":
@@ -146,16 +165,24 @@ class TaskFitter:
         tokens = self.options.per_device_train_batch_size * TOKENS_FOR_AN_EXAMPLE
         parts = list(bounded(windows, lambda window: len(window.ids), len(windows), tokens))
         # One text can be longer than a whole step. Its parts are then computed again, and not all held.
-        logits = torch.cat([checkpoint(of, part, use_reentrant=False) for part in parts]) if parts[1:] else of(windows)
+        logits = (
+            torch.cat([checkpoint(of, part, use_reentrant=False) for part in parts])
+            if parts[1:]
+            else of(windows)
+        )
         if len(windows) == len(batch):
             return logits
-        return torch.stack([pooled(own, self.task.kind) for own in logits.split([len(x.windows) for x in batch])])
+        return torch.stack(
+            [pooled(own, self.task.kind) for own in logits.split([len(x.windows) for x in batch])]
+        )
 
     def _tuned(self, seed: int, is_trained: bool) -> Any:
         model, options = self._new_model(is_trained), self.options
         steps = steps_of(self._encoded, options.per_device_train_batch_size, options.num_train_epochs, seed)
         layer, body = last_layer(model)[1], set(model.base_model.parameters())
-        if self.task.kind == "multi_label" and layer.bias is not None:  # or the first epochs learn that most are off
+        if (
+            self.task.kind == "multi_label" and layer.bias is not None
+        ):  # or the first epochs learn that most are off
             layer.bias.data.copy_(torch.cat([each.targets for each in self._encoded]).mean(0).logit(1e-3))
         use_quick_dropout(model)
         width_scale = (BASE_WIDTH / max(96, shape_of(self.config).width)) ** 1.5
@@ -168,9 +195,13 @@ class TaskFitter:
         offset = self.mean / self.scale if not self.classes and layer.bias is None else 0.0
 
         def loss(step: int) -> Tensor:
-            return self._loss(self._logits(model, steps[step]) - offset, torch.cat([x.targets for x in steps[step]]))
+            return self._loss(
+                self._logits(model, steps[step]) - offset, torch.cat([x.targets for x in steps[step]])
+            )
 
-        run_steps(model, loss, len(steps), torch.optim.AdamW(groups, weight_decay=0.01, fused=True), self.device)
+        run_steps(
+            model, loss, len(steps), torch.optim.AdamW(groups, weight_decay=0.01, fused=True), self.device
+        )
         self._in_label_units(layer)
         return model
 
@@ -186,10 +217,15 @@ class TaskFitter:
     def _probe(self, seed: int, is_trained: bool) -> list[Answer]:
         if not (features := self._frozen if is_trained else []):
             encoder = self._new_model(is_trained).eval()
-            features += probing.standardised(*(self._features(encoder, x) for x in (self.task.train, self.task.held_out)))
+            features += probing.standardised(
+                *(self._features(encoder, x) for x in (self.task.train, self.task.held_out))
+            )
         targets = self._targets(itertools.chain.from_iterable(example.labels for example in self.task.train))
         layer = probing.fitted_layer(
-            features[0].to(self.device), len(self.classes) or 1, lambda outputs, rows: self._loss(outputs, targets[rows]), seed
+            features[0].to(self.device),
+            len(self.classes) or 1,
+            lambda outputs, rows: self._loss(outputs, targets[rows]),
+            seed,
         )
         self._in_label_units(layer)
         logits = layer.cpu()(features[1]).split([len(example.labels) for example in self.task.held_out])

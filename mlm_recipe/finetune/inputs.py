@@ -42,9 +42,13 @@ def input_files(options: PredictOptions, output: Path | None) -> list[Path]:
     kept = []
     for path in files:
         status, is_named_alone = path.stat(), path.resolve() in named
-        is_ours = not is_named_alone and (not status.st_size or OUR_OPENING.match(read_head(path, options.encoding)))
+        is_ours = not is_named_alone and (
+            not status.st_size or OUR_OPENING.match(read_head(path, options.encoding))
+        )
         is_stream = any(os.path.samestat(status, stream) for stream in streams)
-        if (is_stream and is_named_alone) or (output and output.exists() and path.samefile(output) and not is_ours):
+        if (is_stream and is_named_alone) or (
+            output and output.exists() and path.samefile(output) and not is_ours
+        ):
             raise RecipeError(f"{path} is both read and written. Write the predictions to another file.")
         if not (is_ours or is_stream):
             kept.append(path)
@@ -76,7 +80,12 @@ def rows_of(source: Source, options: PredictOptions, trained: Sequence[str]) -> 
 def text_columns(rows: Iterator[Row], options: PredictOptions, trained: Sequence[str]) -> list[Column]:
     """Those that are asked for, or as in training, or the only one there is. None if every row is empty."""
     filled = (row for row in rows if not all(map(is_empty, row.record.values())))
-    runs = bounded(filled, lambda row: sum(len(x) for x in row.record.values() if isinstance(x, str)), SAMPLED_ROWS, SAMPLED_CHARACTERS)
+    runs = bounded(
+        filled,
+        lambda row: sum(len(x) for x in row.record.values() if isinstance(x, str)),
+        SAMPLED_ROWS,
+        SAMPLED_CHARACTERS,
+    )
     if not (sample := next(runs, None)):
         return []
     table = Table(sample)
@@ -105,7 +114,9 @@ def _only_text(table: Table, options: PredictOptions, trained: Sequence[str]) ->
     texts = texts or [each for each in pool if not (each.is_bookkeeping or is_named(each.name, ANSWER_NAME))]
     if len(texts) == 1 and (re.fullmatch(rf"(?i)\d+|{TEXT_NAME}", texts[0].name) or texts[0] is table.words):
         return [texts[0], *filter(None, [second])]
-    readings = {flag("text_column", name): f"'{name}'" for name in [each.name for each in pool] or table.columns}
+    readings = {
+        flag("text_column", name): f"'{name}'" for name in [each.name for each in pool] or table.columns
+    }
     if len(table.columns) == 1:
         readings["--text_column 1"] = "a file with no header"
     lacked = f" has no column {' or '.join(map(repr, trained))}, as training had, so it" if trained else ""

@@ -59,7 +59,9 @@ def class_names(seen: Counter[str], options: FinetuneOptions, column: str) -> di
 class Labels:
     """The labels of a task's texts. The first `trained` rows are the training rows."""
 
-    def __init__(self, rows: Sequence[Row], trained: int, columns: list[str], options: FinetuneOptions) -> None:
+    def __init__(
+        self, rows: Sequence[Row], trained: int, columns: list[str], options: FinetuneOptions
+    ) -> None:
         self.rows, self.trained, self.options, self.name = rows, trained, options, ",".join(columns)
         self.cells = [row.cell(columns[0]) for row in rows] if len(columns) == 1 else _joined(rows, columns)
         self.is_plural, self.is_scale = (is_named(self.name, names) for names in (PLURAL_NAME, SCALE_NAME))
@@ -81,10 +83,14 @@ class Labels:
             pattern = f"[{re.escape(separators or '|')}]"
             lists = [[name] if NA_MARK.fullmatch(name) else re.split(pattern, name) for name in names]
             return "multi_label", self._several(lists)
-        if asked == "regression" or (asked == "auto" and not self.options.label_names and self._is_scale(seen)):
+        if asked == "regression" or (
+            asked == "auto" and not self.options.label_names and self._is_scale(seen)
+        ):
             return "regression", self._numbers(names, seen)
         empty = names[: self.trained].count("")
-        is_often_empty = empty > max(4, MOST_UNLABELLED_SHARE * self.trained) and not all(map(is_number, seen))
+        is_often_empty = empty > max(4, MOST_UNLABELLED_SHARE * self.trained) and not all(
+            map(is_number, seen)
+        )
         if asked == "auto" and seen and empty and (self.is_plural or is_often_empty or len(seen) == 1):
             readings = {
                 "--task multi_label": "texts to which no label applies",
@@ -97,7 +103,9 @@ class Labels:
         ]
 
     def _refusal(self, cell: Any, problem: str) -> RecipeError:
-        row = next(row for row, own in zip(self.rows, self.cells, strict=True) if written(own) == written(cell))
+        row = next(
+            row for row, own in zip(self.rows, self.cells, strict=True) if written(own) == written(cell)
+        )
         return RecipeError(f"{row.place()}, has '{written(cell):.80}' in '{self.name}', {problem}.")
 
     def _bracketed(self) -> list[list[str] | None] | None:
@@ -111,7 +119,9 @@ class Labels:
             if each is None and written(cell)[0] in "[({":
                 raise self._refusal(cell, "which is not a whole list. Mend it")
             if any(isinstance(item, list | tuple | dict) for item in each or ()):
-                raise self._refusal(cell, "which is no list of labels or of spans. Name another --label_column")
+                raise self._refusal(
+                    cell, "which is no list of labels or of spans. Name another --label_column"
+                )
         has_empty_list = [] in lists
         lists = [[cell] if each is None else each for cell, each in zip(self.cells, lists, strict=True)]
         names = [list(map(written, each or ())) for each in lists]
@@ -144,8 +154,12 @@ class Labels:
                     is_sure = stand_alone or is_list or are_numbers
             if is_sure:  # a person who types lists may change the separator
                 inner = ((mark, part.split(mark)) for mark in SEPARATORS for part in times if mark in part)
-                return separator + "".join(mark for mark, each in inner if all(x.strip() in times for x in each))
-            other = {"--task regression": "one number"} if are_numbers else {"--task classification": "one class"}
+                return separator + "".join(
+                    mark for mark, each in inner if all(x.strip() in times for x in each)
+                )
+            other = (
+                {"--task regression": "one number"} if are_numbers else {"--task classification": "one class"}
+            )
             readings = {"--task multi_label": "several labels"} | other
             raise ambiguous(f"'{min(joined)}' in '{self.name}' can be read in two ways", readings)
         return ""
@@ -213,14 +227,21 @@ class Labels:
         filled = [each for each in lists if each]
         are_flags = all(part.casefold() in FLAGS for each in filled for part in each)
         if are_flags and len(set(map(len, filled))) == 1 and len(filled[0]) > 1:  # one place for each class
-            lists = [each and [str(at) for at, part in enumerate(each) if FLAGS[part.casefold()]] for each in lists]
-        seen, trained = (Counter(x for each in part for x in each or ()) for part in (lists, lists[: self.trained]))
+            lists = [
+                each and [str(at) for at, part in enumerate(each) if FLAGS[part.casefold()]] for each in lists
+            ]
+        seen, trained = (
+            Counter(x for each in part for x in each or ()) for part in (lists, lists[: self.trained])
+        )
         marks = self._marked_na(seen) | self._marked_minus_one(trained, seen, is_scale=False)
-        classes = class_names(Counter({x: n for x, n in seen.items() if x not in marks}), self.options, self.name)
+        classes = class_names(
+            Counter({x: n for x, n in seen.items() if x not in marks}), self.options, self.name
+        )
         return [
             NO_LABEL
             if each is None
-            else next((marks[x] for x in each if x in marks), None) or tuple(sorted({classes[x] for x in each}))
+            else next((marks[x] for x in each if x in marks), None)
+            or tuple(sorted({classes[x] for x in each}))
             for each in lists
         ]
 
@@ -233,7 +254,9 @@ class Labels:
             raise ambiguous(problem, readings)
         return {name: LeftOut(f"marked {name}") for name in marks if self.options.na_marks == "unlabelled"}
 
-    def _marked_minus_one(self, trained: Counter[str], seen: Counter[str], is_scale: bool) -> dict[str, LeftOut]:
+    def _marked_minus_one(
+        self, trained: Counter[str], seen: Counter[str], is_scale: bool
+    ) -> dict[str, LeftOut]:
         """Data sets that number their classes from 0 give an unlabelled example -1."""
         value_of = {name: number_in(name) if "," not in name else number_in(name, ",") for name in seen}
         marks = {name: LeftOut("marked -1") for name in seen if value_of[name] == -1}

@@ -64,17 +64,25 @@ class Tagging(evaluate.Metric):
     def _info(self) -> Any:
         return _info(datasets.List(datasets.Value("string")))
 
-    def _compute(self, predictions: list[list[str]], references: list[list[str]], has_entities: bool | None) -> dict[str, float]:
+    def _compute(
+        self, predictions: list[list[str]], references: list[list[str]], has_entities: bool | None
+    ) -> dict[str, float]:
         guessed, right = (list(itertools.chain.from_iterable(side)) for side in (predictions, references))
         scores = {"accuracy": metrics.accuracy_score(right, guessed)}
         if not (marks_entities(right) if has_entities is None else has_entities):
             return scores
-        found, wanted = ({(at, x) for at, tags in enumerate(side) for x in entities(tags)} for side in (predictions, references))
+        found, wanted = (
+            {(at, x) for at, tags in enumerate(side) for x in entities(tags)}
+            for side in (predictions, references)
+        )
         return {"entity_f1": 2 * len(found & wanted) / max(1, len(found) + len(wanted))} | scores
 
 
 def task_scores(
-    kind: str, predictions: Sequence[Sequence[Any]], references: Sequence[Sequence[Any]], metric: str | None = None
+    kind: str,
+    predictions: Sequence[Sequence[Any]],
+    references: Sequence[Sequence[Any]],
+    metric: str | None = None,
 ) -> dict[str, float]:
     """Each example has one value, or one for each word. The headline `metric` comes first."""
     module: Any = {

@@ -61,7 +61,9 @@ def _cell(value: Any) -> Iterator[str]:
     elif value is not None:
         is_nested = isinstance(value, list | tuple | Mapping | Iterator)
         yield "\"'" if not is_nested and FORMULA.match(str(value)) else '"'
-        yield from (piece.replace('"', '""') for piece in (_json(value, False) if is_nested else _pieces(str(value))))
+        yield from (
+            piece.replace('"', '""') for piece in (_json(value, False) if is_nested else _pieces(str(value)))
+        )
         yield '"'
 
 

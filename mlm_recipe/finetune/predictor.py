@@ -24,7 +24,6 @@ from mlm_recipe.models.pretrained import load_stock, stored_config
 from mlm_recipe.training import devices
 
 
-
 class Text(NamedTuple):
     """What the model reads of a row."""
 
@@ -44,7 +43,9 @@ class Text(NamedTuple):
         return (self.texts[0][start:end] for start, end in self.word_spans())
 
 
-def answer_fields(text: Text, answer: Answer, kind: str, classes: Sequence[str], has_entities: bool) -> dict[str, Any]:
+def answer_fields(
+    text: Text, answer: Answer, kind: str, classes: Sequence[str], has_entities: bool
+) -> dict[str, Any]:
     """What is written for one text. A tagger's lists are iterators, so that a book's need not be held."""
     fields: dict[str, Any] = dict(zip(("text", "text_pair"), text.texts, strict=False))
     if not answer.labels or all(map(is_empty, text.texts)):
@@ -54,7 +55,10 @@ def answer_fields(text: Text, answer: Answer, kind: str, classes: Sequence[str],
         return fields | ({"entities": _entities(text, answer)} if has_entities else {})
     scores = [round(score, 6) for score in answer.scores]
     if kind == "multi_label":
-        return fields | {"prediction": list(answer.labels[0]), "scores": dict(zip(classes, scores, strict=True))}
+        return fields | {
+            "prediction": list(answer.labels[0]),
+            "scores": dict(zip(classes, scores, strict=True)),
+        }
     return fields | {"prediction": answer.labels[0]} | ({"score": scores[0]} if scores else {})
 
 
@@ -87,12 +91,18 @@ class Predictor:
         model, missing = load_stock(task_class(kind, config), name, config)
         if missing:
             raise RecipeError(f"'{name}' lacks weights such as {min(missing)}. Use a whole task model.")
-        self.model = model.to(devices.device_type(Recipe(trainer_options={"use_cpu": options.use_cpu}))).eval()
+        self.model = model.to(
+            devices.device_type(Recipe(trainer_options={"use_cpu": options.use_cpu}))
+        ).eval()
 
     def predictions(self, sources: Sequence[Source]) -> tuple[list[str], Iterator[dict[str, Any]]]:
         """The fields that a row may have, and the rows. Every source is checked before the first is labelled."""
         chosen = [text_columns(self._rows(source), self.options, self.trained) for source in sources]
-        own = ["tokens", "prediction", *["entities"] * self.has_entities] if self.kind == "tagging" else ["prediction"]
+        own = (
+            ["tokens", "prediction", *["entities"] * self.has_entities]
+            if self.kind == "tagging"
+            else ["prediction"]
+        )
         own += {"classification": ["score"], "multi_label": ["scores"]}.get(self.kind, [])
         names = ["text", *["text_pair"] * any(len(columns) == 2 for columns in chosen), *own]
         others: dict[str, Any] = {}
@@ -109,19 +119,30 @@ class Predictor:
     def _text(self, row: Row, columns: list[Column]) -> Text:
         is_blank = all(map(is_empty, row.record.values()))
         cells = [None if is_blank else row.cell(column.name) for column in columns] or [None]
-        lists = [list_in(cell) if column.holds_lists else None for column, cell in zip(columns, cells, strict=False)]
+        lists = [
+            list_in(cell) if column.holds_lists else None
+            for column, cell in zip(columns, cells, strict=False)
+        ]
         if self.kind == "tagging" and lists and lists[0] is not None:
             whole = row.record.get("text")
             return Text.of_words(list(map(text_in, lists[0])), whole if isinstance(whole, str) else None)
-        return Text(tuple(text_in(cell if own is None else own) for cell, own in itertools.zip_longest(cells, lists)))
+        return Text(
+            tuple(text_in(cell if own is None else own) for cell, own in itertools.zip_longest(cells, lists))
+        )
 
-    def _carried(self, source: Source, index: int, row: Row, columns: list[Column], names: list[str]) -> dict[str, Any]:
+    def _carried(
+        self, source: Source, index: int, row: Row, columns: list[Column], names: list[str]
+    ) -> dict[str, Any]:
         """Where the row is from, and its own cells. One that is named like a field of ours gets input_ in front."""
         fields: dict[str, Any] = ({"file": str(source.path)} if source.path else {}) | {"index": index}
         if "id" not in row.record and (key := named_column(row.record, ["id", "idx"])):
             fields["id"] = row.record[key]
         taken = {*fields, *names} - {"id"}
-        read = {column.name for column, name in zip(columns, ("text", "text_pair"), strict=False) if column.name == name}
+        read = {
+            column.name
+            for column, name in zip(columns, ("text", "text_pair"), strict=False)
+            if column.name == name
+        }
         read |= {"tokens"} if self.kind == "tagging" and columns and columns[0].name == "tokens" else set()
         for name, cell in row.record.items():
             if name not in (read if columns else {"text"}):

@@ -135,7 +135,10 @@ def task_rows(options: FinetuneOptions, data: Any, eval_data: Any) -> tuple[list
     names, own_held_out = ("data", "eval_data"), None
     if options.dataset_name:
         name, config = hub_task(options.dataset_name, options.dataset_config_name)
-        names, (data, own_held_out) = (name, f"{name} (held out)"), load_splits(name, config, options, SCORED_SPLITS)
+        names, (data, own_held_out) = (
+            (name, f"{name} (held out)"),
+            load_splits(name, config, options, SCORED_SPLITS),
+        )
     elif isinstance(data, Mapping) and "train" in data:
         data, own_held_out = data["train"], next((data[name] for name in SCORED_SPLITS if name in data), None)
     eval_data = own_held_out if eval_data is None else eval_data
@@ -145,7 +148,9 @@ def task_rows(options: FinetuneOptions, data: Any, eval_data: Any) -> tuple[list
         if patterns := getattr(options, key):
             name, rows = ", ".join(patterns), []
             for path in find_files(patterns, key):
-                rows += file_rows(path, options.encoding, columns, record_format(path, options.encoding, columns))
+                rows += file_rows(
+                    path, options.encoding, columns, record_format(path, options.encoding, columns)
+                )
         elif given is None:
             return []
         else:

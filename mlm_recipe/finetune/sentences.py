@@ -31,7 +31,9 @@ def tagged_column(table: Table, label: Column, options: FinetuneOptions) -> Colu
         return None
     asked = table.asked("text_column", options.text_column)
     others = [column for column in table.columns.values() if column is not label and column.has_letters]
-    pool = [asked] if asked else sorted(others, key=lambda each: (each is not table.words, not each.holds_lists))
+    pool = (
+        [asked] if asked else sorted(others, key=lambda each: (each is not table.words, not each.holds_lists))
+    )
     if label.holds_spans:
         return table.texts(options, [label])[0]
     sizes = [len(items_in(cell, r"[\s,]+")) for cell in label.cells]
@@ -39,11 +41,18 @@ def tagged_column(table: Table, label: Column, options: FinetuneOptions) -> Colu
         pairs = [(len(items_in(cell)), size) for cell, size in zip(column.cells, sizes, strict=True) if size]
         if sum(words == size > 1 for words, size in pairs) > 0.8 * sum(words > 1 for words, _ in pairs) > 0:
             # Three labels for each text of three words are no tags, but a list of labels repeats none.
-            repeats = any(len(set(items_in(cell, r"[\s,]+"))) < size for cell, size in zip(label.cells, sizes))
+            repeats = any(
+                len(set(items_in(cell, r"[\s,]+"))) < size for cell, size in zip(label.cells, sizes)
+            )
             if repeats or column.holds_lists or options.task == "tagging":
                 return column
     first = pool[0] if pool else None
-    if first and first.holds_lists and label.holds_lists and (asked or not any(each.is_text for each in others)):
+    if (
+        first
+        and first.holds_lists
+        and label.holds_lists
+        and (asked or not any(each.is_text for each in others))
+    ):
         return first
     are_tags = stray_tags(Counter(label.values)) is not None and OUTSIDE in label.values
     words = [column for column in pool if column.holds_words and not label.holds_lists]
@@ -77,7 +86,9 @@ def sentences_of(rows: Sequence[Row], text: Column, label: Column) -> list[Sente
         has_empty_list = [] in map(list_in, label.filled)
         return [_from_spans(row, text.name, label.name, has_empty_list) for row in rows]
     if label.holds_lists or not text.holds_words:
-        return [(row, items_in(row.cell(text.name)), items_in(row.cell(label.name), r"[\s,]+")) for row in rows]
+        return [
+            (row, items_in(row.cell(text.name)), items_in(row.cell(label.name), r"[\s,]+")) for row in rows
+        ]
     if (groups := by_sentence(rows, text.name) if rows else []) is None:
         return None
     return [
@@ -96,7 +107,9 @@ def _check_span_ends(rows: Sequence[Row], text_column: str, column: str) -> None
     for row in rows[:1000]:
         starts, ends = map(set, zip(*word_spans(text_in(row.cell(text_column))), (0, 0), strict=True))
         for start, end, *_ in filter(None, map(span_in, list_in(row.cell(column)) or ())):
-            fits.update({(a, b): start + a in starts and end + b in ends for a, b in ((0, 0), (0, 1), (-1, 0))})
+            fits.update(
+                {(a, b): start + a in starts and end + b in ends for a, b in ((0, 0), (0, 1), (-1, 0))}
+            )
             fits[1, 1] += 1
     if max(fits[0, 1], fits[-1, 0]) > 2 * fits[0, 0] or fits[0, 0] < fits[1, 1] / 4:
         raise RecipeError(
@@ -113,7 +126,7 @@ def _from_spans(row: Row, text_column: str, column: str, has_empty_list: bool) -
     items = [] if is_empty(cell) else list_in(cell)
     spans = sorted({span for span in map(span_in, items or ()) if span}, key=lambda span: span[:3])
     if items is None or not all(map(span_in, items)):
-        raise RecipeError(f'{row.place()}, needs spans such as [[0, 4, "LOC"]] in \'{column}\'. Mend it.')
+        raise RecipeError(f"{row.place()}, needs spans such as [[0, 4, \"LOC\"]] in '{column}'. Mend it.")
     words, tags, done = [], [], 0
     for start, end, name, quoted in [*spans, (len(text), len(text), "", None)]:
         problem = None
@@ -156,4 +169,6 @@ def checked_tags(sentences: Sequence[Sentence], column: str, options: FinetuneOp
                     f"{row.place(at)}, has {f'the tag {tag!r}' if tag else 'no tag'} for '{words[at]}', "
                     "which does not go with the other tags. Mend it."
                 )
-    return [NO_LABEL if untagged.issuperset(tags) else tuple(map(names.get, tags)) for _, _, tags in sentences]
+    return [
+        NO_LABEL if untagged.issuperset(tags) else tuple(map(names.get, tags)) for _, _, tags in sentences
+    ]

@@ -69,7 +69,9 @@ class Advance(TrainerCallback):
         self.bar.update(args.world_size)
 
 
-def run_steps(model: nn.Module, loss: Callable[[int], Tensor], steps: int, optimizer: Any, device: str) -> None:
+def run_steps(
+    model: nn.Module, loss: Callable[[int], Tensor], steps: int, optimizer: Any, device: str
+) -> None:
     """`loss` brings its own precision. Under a launcher, the processes take the batches in turn."""
     options = {
         "num_train_epochs": 1,

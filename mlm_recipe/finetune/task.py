@@ -42,7 +42,13 @@ class Task:
     left_out: tuple[tuple[str, int], ...] = ()  # each reason, and for how many examples
 
     def classes_of(self, example: Example) -> tuple[str, ...]:
-        return () if self.kind == "regression" else example.labels[0] if self.kind == "multi_label" else example.labels
+        return (
+            ()
+            if self.kind == "regression"
+            else example.labels[0]
+            if self.kind == "multi_label"
+            else example.labels
+        )
 
     @cached_property
     def sizes(self) -> Counter[str]:
@@ -99,11 +105,15 @@ def load_task(options: FinetuneOptions, data: Any = None, eval_data: Any = None)
     task = Task(reading.kind, sides[0], sides[1], tuple(column.name for column in reading.columns))
     _check_labels(task, name)
     task = _with_fresh_examples(task, options, left_out)
-    _describe(task, name, [each for each in table.columns.values() if each not in (*labels, *reading.columns)])
+    _describe(
+        task, name, [each for each in table.columns.values() if each not in (*labels, *reading.columns)]
+    )
     return dataclasses.replace(task, left_out=tuple(left_out.items()))
 
 
-def _tagged(rows: Sequence[list[Row]], table: Table, labels: list[Column], options: FinetuneOptions) -> Reading | None:
+def _tagged(
+    rows: Sequence[list[Row]], table: Table, labels: list[Column], options: FinetuneOptions
+) -> Reading | None:
     words = tagged_column(table, labels[0], options) if len(labels) == 1 else None
     train = sentences_of(rows[0], words, labels[0]) if words else None
     held_out = sentences_of(rows[1], words, labels[0]) if words and rows[1] else []
@@ -124,25 +134,36 @@ def _tagged(rows: Sequence[list[Row]], table: Table, labels: list[Column], optio
     return None
 
 
-def _labelled(rows: Sequence[list[Row]], table: Table, labels: list[Column], options: FinetuneOptions) -> Reading:
+def _labelled(
+    rows: Sequence[list[Row]], table: Table, labels: list[Column], options: FinetuneOptions
+) -> Reading:
     columns, every = table.texts(options, labels), [*rows[0], *rows[1]]
     for last in (side[-1] for side in rows if side):
-        if written(first := next(iter(last.record.values()))).casefold().rstrip(":") in ("total", "grand total"):
+        if written(first := next(iter(last.record.values()))).casefold().rstrip(":") in (
+            "total",
+            "grand total",
+        ):
             raise RecipeError(f"{last.place()}, starts with '{first}', so it is no example. Delete it.")
     kind, values = Labels(every, len(rows[0]), [column.name for column in labels], options).read()
     examples: list[Example | LeftOut] = []
     for row, value in zip(every, values, strict=True):
         cells = ((column, row.cell(column.name)) for column in columns)
         texts = tuple(tidy(text_in((column.holds_lists and list_in(cell)) or cell)) for column, cell in cells)
-        examples.append(NO_TEXT if not any(texts) else value if isinstance(value, LeftOut) else Example(texts, (value,)))
+        examples.append(
+            NO_TEXT if not any(texts) else value if isinstance(value, LeftOut) else Example(texts, (value,))
+        )
     return Reading(kind, columns, [examples[: len(rows[0])], examples[len(rows[0]) :]])
 
 
 def _check_labels(task: Task, name: str) -> None:
     if not task.train:
-        raise RecipeError(f"No training example has both a text and a label in '{name}'. Check --label_column.")
+        raise RecipeError(
+            f"No training example has both a text and a label in '{name}'. Check --label_column."
+        )
     if len({label for example in task.train for label in example.labels}) < 2:
-        raise RecipeError(f"Every training example has the same '{name}', so there is nothing to learn. Add others.")
+        raise RecipeError(
+            f"Every training example has the same '{name}', so there is nothing to learn. Add others."
+        )
     sizes = task.sizes + Counter(name for example in task.held_out for name in task.classes_of(example))
     if sizes.total() >= FEWEST_JUDGED and len(sizes) > sizes.total() / 2:
         raise RecipeError(
@@ -175,7 +196,9 @@ def _with_fresh_examples(task: Task, options: FinetuneOptions, left_out: Counter
             f"The {count(len(task.train), 'example')} have too few different texts in each class to hold any "
             "out. Add more, or name others to score on with --eval_files."
         )
-    train, held_out = ([x for at, x in enumerate(task.train) if (at in places) == side] for side in (False, True))
+    train, held_out = (
+        [x for at, x in enumerate(task.train) if (at in places) == side] for side in (False, True)
+    )
     return dataclasses.replace(
         task, train=sample(train, "max_train_samples"), held_out=sample(held_out, "max_eval_samples")
     )
@@ -186,7 +209,9 @@ def _strata(task: Task) -> list[Hashable]:
     if task.kind == "regression":
         cuts = statistics.quantiles([example.labels[0] for example in task.train], n=SCALE_STRATA)
         return [bisect.bisect(cuts, example.labels[0]) for example in task.train]
-    return [min(((task.sizes[x], x) for x in task.classes_of(example)), default=None) for example in task.train]
+    return [
+        min(((task.sizes[x], x) for x in task.classes_of(example)), default=None) for example in task.train
+    ]
 
 
 def _describe(task: Task, label: str, unused: list[Column]) -> None:
@@ -195,7 +220,9 @@ def _describe(task: Task, label: str, unused: list[Column]) -> None:
         labels = f"{min(values):g} to {max(values):g}"
     else:
         shown = [f"{name:.40} ({size:,})" for name, size in task.sizes.most_common(SHOWN_CLASSES)]
-        labels = f"{count(len(task.sizes), 'label')}: {', '.join(shown)}{', ...' * (len(task.sizes) > len(shown))}"
+        labels = (
+            f"{count(len(task.sizes), 'label')}: {', '.join(shown)}{', ...' * (len(task.sizes) > len(shown))}"
+        )
     log.info(f"Task: {task.kind} of '{label}' from {' and '.join(map(repr, task.columns))}, with {labels}.")
     if names := [column.name for column in unused if column.filled and not column.holds_lists]:
         log.info(f"Not used: {', '.join(names[:20])}.")

@@ -23,13 +23,20 @@ PREDICTIONS_FILE, CARD_FILE = "predictions.jsonl", "README.md"
 def save_task_model(folder: Path, fitter: TaskFitter, fit: Fit) -> None:
     """It is unfinished until `describe_task_model` adds its scores."""
     task, tokenizer, copies = fitter.task, copy.deepcopy(fitter.tokenizer), set(fitter.task.copies)
-    tokenizer.model_max_length, tokenizer.padding_side = max(tokenizer.model_max_length, fitter.length), "right"
+    tokenizer.model_max_length, tokenizer.padding_side = (
+        max(tokenizer.model_max_length, fitter.length),
+        "right",
+    )
     tokenizer.init_kwargs |= as_text(tokenizer)  # as in training
     vars(tokenizer).update(as_text(tokenizer))
     is_tagging = task.kind == "tagging"
     rows = (
         answer_fields(
-            Text.of_words(texts) if is_tagging else Text(texts), answer, task.kind, task.classes, task.metric == "entity_f1"
+            Text.of_words(texts) if is_tagging else Text(texts),
+            answer,
+            task.kind,
+            task.classes,
+            task.metric == "entity_f1",
         )
         | {"label": labels if is_tagging else labels[0]}
         | ({"is_copy": True} if at in copies else {})
@@ -42,12 +49,18 @@ def save_task_model(folder: Path, fitter: TaskFitter, fit: Fit) -> None:
             file.writelines(json_lines(rows))
         for name in {path.name for path in folder.iterdir()} & set(task_record(folder).get("files", ())):
             (folder / name).unlink()  # of a stopped run, perhaps with another tokenizer
-        record = {"format_version": TASK_VERSION, "text_columns": task.columns, "max_seq_length": fitter.length}
+        record = {
+            "format_version": TASK_VERSION,
+            "text_columns": task.columns,
+            "max_seq_length": fitter.length,
+        }
         # First, so that whatever a crash leaves is known for ours.
         write_json(folder / TASK_FILE, record | {"files": sorted(path.name for path in draft.iterdir())})
 
 
-def describe_task_model(folder: Path, encoder: str, results: dict[str, Any], options: FinetuneOptions) -> None:
+def describe_task_model(
+    folder: Path, encoder: str, results: dict[str, Any], options: FinetuneOptions
+) -> None:
     """Once the controls have been scored too."""
     record = task_record(folder) | {key: value for key, value in results.items() if key != "output_dir"}
     write_text(folder / CARD_FILE, render_task_card(folder, encoder, record, options))

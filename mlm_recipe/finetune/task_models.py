@@ -37,7 +37,9 @@ def task_class(kind: str, config: Any) -> Any:
 def task_config(encoder_config: Any, kind: str, classes: Sequence[str], pad_id: int) -> Any:
     config, names = copy.deepcopy(encoder_config), list(classes) or ["score"]
     config.id2label, config.label2id = dict(enumerate(names)), {name: n for n, name in enumerate(names)}
-    config.architectures = [f"{type(config).__name__[:-6]}For{'Token' if kind == 'tagging' else 'Sequence'}Classification"]
+    config.architectures = [
+        f"{type(config).__name__[:-6]}For{'Token' if kind == 'tagging' else 'Sequence'}Classification"
+    ]
     config.problem_type, config.pad_token_id = PROBLEM_TYPES.get(kind), pad_id
     return config
 
@@ -78,11 +80,15 @@ def answer_from(lines: Iterable[Tensor], kind: str, classes: Sequence[str]) -> A
     scores = array.array("f")  # a book has too many words for a list of numbers
     for own in logits:
         if not own.isfinite().all():
-            raise RecipeError("The model's outputs are not finite. Fine-tune it with a lower --learning_rate.")
+            raise RecipeError(
+                "The model's outputs are not finite. Fine-tune it with a lower --learning_rate."
+            )
         if kind == "regression":
             return Answer([own.item()], ())
         if kind == "multi_label":
-            return Answer([tuple(itertools.compress(classes, (own[0] > 0).tolist()))], own[0].sigmoid().tolist())
+            return Answer(
+                [tuple(itertools.compress(classes, (own[0] > 0).tolist()))], own[0].sigmoid().tolist()
+            )
         best, numbers = own.softmax(1).max(1)
         labels += map(classes.__getitem__, numbers.tolist())
         scores.extend(best.tolist())
@@ -95,5 +101,7 @@ def answers(
     """In full precision, as a pipeline would run it. Both `finetune` and `predict` read texts through this."""
     kind, names = str(kind_of(model.config)), model.config.id2label
     classes = [names[number] for number in range(len(names))]
-    lines = by_text(lambda windows: task_logits(model, windows, cutter.pad_id), map(cutter, texts), batch_size)
+    lines = by_text(
+        lambda windows: task_logits(model, windows, cutter.pad_id), map(cutter, texts), batch_size
+    )
     return (answer_from(own, kind, classes) for own in lines)

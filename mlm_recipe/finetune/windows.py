@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.readers.decoding import tidy
-from mlm_recipe.corpus.tokenization.encoding import segments
+from mlm_recipe.corpus.tokenization.encoder import segments
 from mlm_recipe.corpus.tokenization.tokenizer import as_text
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import has_segment_embeddings, is_causal
@@ -75,7 +75,9 @@ class WindowCutter:
         pair, room = self.pair, self.pair.room(self.length)
         heads = [list(itertools.islice(tokens, room)) for tokens in texts]
         sizes = [max(room // 2, room - len(other)) for other in reversed(heads)]
-        sides = [self._parts(itertools.chain(*each), size) for *each, size in zip(heads, texts, sizes, strict=True)]
+        sides = [
+            self._parts(itertools.chain(*each), size) for *each, size in zip(heads, texts, sizes, strict=True)
+        ]
         first: list[int] = []
         second: list[int] = []
         for one, other in itertools.zip_longest(*sides):
@@ -87,7 +89,9 @@ class WindowCutter:
     def _of_words(self, words: Iterable[str]) -> Iterator[Window]:
         """As running text, cut between sentences if it can be. A decoder knows a word at its end."""
         room, unknown = self.single.room(self.length), self.tokenizer.unk_token_id
-        bare_space = self.tokenizer.convert_tokens_to_ids("Ġ")  # which a pipeline takes for no part of the word
+        bare_space = self.tokenizer.convert_tokens_to_ids(
+            "Ġ"
+        )  # which a pipeline takes for no part of the word
 
         def window(own: list[list[int]]) -> Window:
             starts = itertools.accumulate(map(len, own), initial=len(self.single.start))
@@ -101,7 +105,9 @@ class WindowCutter:
         held: list[list[int]] = []
         size = whole = 0  # its tokens, and the words of its whole sentences
         for at, word in enumerate(words):
-            pieces = self._word_ids(" " * (at > 0) + tidy(word))[:room] or [self.pad_id if unknown is None else unknown]
+            pieces = self._word_ids(" " * (at > 0) + tidy(word))[:room] or [
+                self.pad_id if unknown is None else unknown
+            ]
             while size + len(pieces) > room:
                 yield window(held[: whole or None])
                 held, whole = held[whole or len(held) :], 0
@@ -111,7 +117,9 @@ class WindowCutter:
         yield window(held)
 
 
-def bounded(items: Iterable[Item], size: Callable[[Item], int], most: int, tokens: int) -> Iterator[list[Item]]:
+def bounded(
+    items: Iterable[Item], size: Callable[[Item], int], most: int, tokens: int
+) -> Iterator[list[Item]]:
     """In runs of at most that many items and, unless one alone is larger, that many tokens."""
     run: list[Item] = []
     filled = 0
@@ -157,15 +165,23 @@ def by_text(
 
     def computed() -> Iterator[tuple[int, Tensor]]:
         numbered = ((number, window) for number, windows in enumerate(texts) for window in windows)
-        for run in bounded(numbered, lambda each: len(each[1].ids), SORTED_BATCHES * batch_size, SORTED_BATCHES * tokens):
+        for run in bounded(
+            numbered, lambda each: len(each[1].ids), SORTED_BATCHES * batch_size, SORTED_BATCHES * tokens
+        ):
             order, found = sorted(range(len(run)), key=lambda at: -len(run[at][1].ids)), {}
             while order:  # of like lengths, so that little is padding
                 size = max(1, min(batch_size, tokens // len(run[order[0]][1].ids)))
                 batch, order = order[:size], order[size:]
                 windows = [run[at][1] for at in batch]
                 with torch.no_grad():
-                    lines = compute(windows).cpu().split([1 if x.words is None else len(x.words) for x in windows])
+                    lines = (
+                        compute(windows)
+                        .cpu()
+                        .split([1 if x.words is None else len(x.words) for x in windows])
+                    )
                 found.update(zip(batch, lines, strict=True))
             yield from ((number, found[at]) for at, (number, _) in enumerate(run))
 
-    return (map(operator.itemgetter(1), own) for _, own in itertools.groupby(computed(), operator.itemgetter(0)))
+    return (
+        map(operator.itemgetter(1), own) for _, own in itertools.groupby(computed(), operator.itemgetter(0))
+    )

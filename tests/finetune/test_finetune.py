@@ -4,13 +4,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from mlm_recipe.finetune.encoding import word_sequences
+from mlm_recipe.finetune.loading import Example, load_task
+from mlm_recipe.finetune.records import hub_task, task_files
 from safetensors.torch import load_file, save_file
 
 from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.finetune import probing
-from mlm_recipe.finetune.encoding import word_sequences
-from mlm_recipe.finetune.loading import Example, load_task
-from mlm_recipe.finetune.records import hub_task, task_files
 from tests.helpers import SHARED, needs_shared
 from tests.models.test_adapting import save_stock
 

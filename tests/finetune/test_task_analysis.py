@@ -3,9 +3,10 @@ import pytest
 
 pytest.importorskip("evaluate")
 
+from mlm_recipe.finetune.loading import Example, Task
+
 from mlm_recipe.finetune import analysis
 from mlm_recipe.finetune.linear_control import linear_guesses
-from mlm_recipe.finetune.loading import Example, Task
 from mlm_recipe.finetune.metrics import task_scores
 
 

@@ -75,4 +75,7 @@ def tagged_sentences(path: Path, encoding: str | None) -> Iterator[tuple[int, di
         else:
             names = [str(number) for number in range(1, width + 1)]
             names[bool(numbered)] = "tokens"
-            yield first, dict(zip(names, columns, strict=True)) | ({"tags": columns[tags]} if width > 1 else {})
+            yield (
+                first,
+                dict(zip(names, columns, strict=True)) | ({"tags": columns[tags]} if width > 1 else {}),
+            )

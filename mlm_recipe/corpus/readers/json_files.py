@@ -9,7 +9,14 @@ from typing import Any
 
 from mlm_recipe.corpus.readers import decoding
 from mlm_recipe.corpus.readers.decoding import Span, has_text, read_head, read_lines
-from mlm_recipe.corpus.readers.records import WORD_COLUMNS, BadRecord, Numbered, is_prose, named_column, plain_name
+from mlm_recipe.corpus.readers.records import (
+    WORD_COLUMNS,
+    BadRecord,
+    Numbered,
+    is_prose,
+    named_column,
+    plain_name,
+)
 from mlm_recipe.messages import RecipeError
 
 DEEPEST_NESTING, DESCRIPTION_SHARE = 200, 0.2

@@ -145,7 +145,8 @@ def table_records(
         read_lines(path, encoding),
         layout.delimiter,
         # Spans count a text's opening spaces, so they go only where a program padded the cells.
-        skipinitialspace=not is_whole or bool(re.search(rf'(^|{re.escape(layout.delimiter)}) +"', head, re.M)),
+        skipinitialspace=not is_whole
+        or bool(re.search(rf'(^|{re.escape(layout.delimiter)}) +"', head, re.M)),
         quoting=_quoting(read_lines(path, encoding), layout.delimiter),
         strict=True,
     )
