@@ -69,6 +69,7 @@ COMMANDS = {
 }
 MODULES = dict.fromkeys(("train", "plan", "compare", "evaluate", "fill-mask"), "runs")
 MODULES |= dict.fromkeys(("prepare", "preview", "tokenizer"), "corpora")
+MODULES |= dict.fromkeys(("finetune", "predict"), "tasks") | dict.fromkeys(("report", "push"), "publications")
 RECIPE_HELP = f"A YAML file, or one of: {', '.join(bundled_recipes())}. A flag beats the file."
 POSITIONAL_HELP = {
     "recipe": RECIPE_HELP,
@@ -169,7 +170,7 @@ def run(words: list[str]) -> None:
     if command.keys:
         arguments["keys"] = given
     function = name.replace("-", "_")
-    module = importlib.import_module(f"mlm_recipe.commands.{MODULES.get(name, function)}")
+    module = importlib.import_module(f"mlm_recipe.commands.{MODULES[name]}")
     lines = getattr(module, function)(**arguments)
     output = sys.stdout
     with redirect_stdout(sys.stderr):  # what a library prints must not get into the JSON

@@ -1,6 +1,5 @@
 """`mlm_recipe.finetune` and `mlm_recipe.predict`."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from mlm_recipe.api.calling import borrowed_process, model_name
+from mlm_recipe.api.calls import borrowed_process, model_name
 from mlm_recipe.config.command_options import split_options
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.config.task_options import FinetuneOptions, PredictOptions
@@ -114,10 +113,10 @@ def predict(model: Any, data: Any = None, **keys: Any) -> list[dict[str, Any]] |
             sources = [file_source(each, options, trained) for each in input_files(options, path)]
         else:
             columns = trained if len(trained) == 2 else ["text"] if trained else ["text", "text_pair"]
-            texts = [data] if isinstance(data, str) and not os.path.isfile(data) else data
+
             sources = [
                 Source(
-                    None, given=python_rows(texts, "data", [options.text_column or columns[0], *columns[1:]])
+                    None, given=python_rows(data, "data", [options.text_column or columns[0], *columns[1:]])
                 )
             ]
         with borrowed_torch():

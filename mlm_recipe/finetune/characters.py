@@ -1,7 +1,7 @@
 """Gives a task's characters tokens of their own where the tokenizer would lose them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
@@ -21,48 +21,44 @@ def _pieces(tokenizer: Any, words: Sequence[str]) -> list[list[int]]:
     return [ids for part in parts for ids in tokenizer(list(part), **settings)["input_ids"]]
 
 
+def _lost_characters(tokenizer: Any, words: Set[str], unread: Set[str]) -> list[str]:
+    normalizer = tokenizer.backend_tokenizer.normalizer if tokenizer.is_fast else None
+
+    def characters(own: Set[str]) -> set[str]:
+        found = set("".join(own))
+        return set("".join(map(normalizer.normalize_str, found))) - {"▁", " "} if normalizer else found
+
+    # A vocabulary of whole words knows no letter alone, and a token for one would cut its words up.
+    known, every = characters(words - unread), sorted(characters(words))
+    alone, doubled = _pieces(tokenizer, every), _pieces(tokenizer, [2 * each for each in every])
+    return [
+        each
+        for each, first, later in zip(every, alone, doubled, strict=True)
+        if not first or (tokenizer.unk_token_id in first + later and each not in known)
+    ]
+
+
 def add_characters(tokenizer: Any, texts: Sequence[str], name: str) -> dict[str, Any]:
     """In place. Returns how many it added, and the share of letters that the tokenizer strips of marks."""
     unknown, seen = tokenizer.unk_token_id, Counter(word for text in texts for word in text.split())
-    unread = {word for word, ids in zip(seen, _pieces(tokenizer, list(seen)), strict=True) if unknown in ids}
-    normalizer = tokenizer.backend_tokenizer.normalizer if tokenizer.is_fast else None
-
-    def characters(words: Any) -> set[str]:
-        found = set().union(*words)
-        return {
-            each for own in found for each in (normalizer.normalize_str(own) if normalizer else own).strip()
-        }
-
-    # A vocabulary of whole words knows no letter alone, and a token for one would cut its words up.
-    in_read_words, every = characters(seen.keys() - unread), sorted(characters(seen) - {"▁", " "})
-    lost = [
-        each
-        for each, alone, doubled in zip(
-            every, *(_pieces(tokenizer, [x * n for x in every]) for n in (1, 2)), strict=True
-        )
-        if not alone or (unknown in alone + doubled and each not in in_read_words)
-    ]
-    if lost:
+    unread = [word for word, ids in zip(seen, _pieces(tokenizer, list(seen)), strict=True) if unknown in ids]
+    whose = f"The tokenizer of '{name}'"
+    if lost := _lost_characters(tokenizer, seen.keys(), set(unread)):
         tokenizer.add_tokens([AddedToken(each, normalized=True) for each in lost])
-        log.info(
-            f"The tokenizer of '{name}' gets {count(len(lost), 'character')} that it lacked: {' '.join(lost[:20])}"
-        )
-    words = sorted(unread)
-    still = [word for word, ids in zip(words, _pieces(tokenizer, words), strict=True) if ids == [unknown]]
-    if (
-        share := sum(len(x) * seen[x] for x in still) / max(1, sum(len(x) * n for x, n in seen.items()))
-    ) > MOST_UNKNOWN_SHARE:
+        log.info(f"{whose} gets {count(len(lost), 'character')} that it lacked: {' '.join(lost[:20])}")
+    # WordPiece gives up on a long word, such as a gene, though it knows the letters.
+    unread = [word for word, ids in zip(unread, _pieces(tokenizer, unread), strict=True) if ids == [unknown]]
+    share = sum(len(word) * seen[word] for word in unread) / max(1, sum(map(len, seen.elements())))
+    if share > MOST_UNKNOWN_SHARE:
         raise RecipeError(
-            f"The tokenizer of '{name}' cannot read {share:.0%} of the text, such as '{still[0]:.40}'. Use a model "
-            "for this kind of text, or pretrain one with 'mlm-recipe train'."
+            f"{whose} cannot read {share:.0%} of the text, such as '{unread[0]:.40}'. Use a model for this "
+            "kind of text, or pretrain one with 'mlm-recipe train'."
         )
-    step = 1 + sum(map(len, texts)) // SAMPLED_CHARACTERS
-    if (
-        stripped := stripped_share(tokenizer, [text[:SAMPLED_CHARACTERS] for text in texts[::step]])
-    ) >= NOTED_SHARE:
+    sample = [text[:SAMPLED_CHARACTERS] for text in texts[:: 1 + sum(map(len, texts)) // SAMPLED_CHARACTERS]]
+    if (stripped := stripped_share(tokenizer, sample)) >= NOTED_SHARE:
         log.warning(
-            f"The tokenizer of '{name}' strips the marks from {stripped:.1%} of the letters, so words that differ "
-            "only in those look the same. A cased or multilingual model keeps them."
+            f"{whose} strips the marks from {stripped:.1%} of the letters, so words that differ only in "
+            "those look the same. A cased model keeps them."
         )
     return {"added_characters": len(lost), "stripped_share": stripped}
 

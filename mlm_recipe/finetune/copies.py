@@ -15,6 +15,7 @@ from mlm_recipe.finetune.tags import UNSPACED
 
 # Shares of two texts' words, each weighted by its rarity. 1 is for copies.
 NEAR, VERY_NEAR, LIKENESSES = 0.7, 0.9, (0.7, 0.8, 0.9, 1.0)
+FEWEST_HELD_OUT = 30  # groups, as long as they are at most a quarter
 RAREST_WORDS, COMPARED, SHORT_TEXT, LONGEST_WORD, GRAM = 4, 16, 12, 30, 8
 TERM = regex.compile(rf"[{UNSPACED}\p{{S}}]|[^\s\p{{P}}\p{{S}}\p{{Cf}}{UNSPACED}]+")
 Texts = Sequence[tuple[str, ...]]
@@ -35,7 +36,7 @@ def _triples(terms: list[str]) -> set[tuple[str, ...]]:
 
 
 def _alike(texts: Texts, labels: Sequence[Hashable]) -> Iterator[tuple[int, int, float]]:
-    """Each example, an earlier one, and their likeness. Near copies have the same label, or flatter nothing."""
+    """An example, an earlier one, and their likeness. A near copy with another label flatters nothing."""
     terms = [[term for text in own for term in _terms(text)] for own in texts]
     sets = list(map(frozenset, terms))
     times = Counter(term for own in sets for term in own)
@@ -100,7 +101,7 @@ def held_out_places(texts: Texts, labels: Sequence[Hashable], strata: Sequence[H
         members.values(), key=lambda own: min(zlib.crc32(ascii(texts[at]).encode()) for at in own)
     ):
         by_stratum[Counter(strata[at] for at in own).most_common(1)[0][0]].append(own)
-    share, wanted = max(0.1, min(0.25, 20 / len(texts))), 0.0
+    share, wanted = max(0.1, min(0.25, FEWEST_HELD_OUT / len(members))), 0.0
     held_out: set[int] = set()
     for _, groups in sorted(by_stratum.items(), key=lambda item: (sum(map(len, item[1])), ascii(item[0]))):
         quota = share * sum(map(len, groups))

@@ -37,7 +37,7 @@ from mlm_recipe.models.kernels.pointwise import use_quick_dropout
 from mlm_recipe.models.pretrained import load_stock, missing_heads, stored_config
 from mlm_recipe.training import devices
 
-BASE_LEARNING_RATE, BASE_WIDTH, HEAD_FACTOR, SHOWN_TOKENS = 4e-5, 768, 3, 60
+BASE_LEARNING_RATE, BASE_WIDTH, HEAD_FACTOR, SHOWN_TOKENS = 4e-5, 768, 3, 30
 
 
 class Fit(NamedTuple):
@@ -55,8 +55,8 @@ class TaskFitter:
         self.length = options.max_seq_length or longest_sequence(self.config, self.tokenizer)
         if self.length > (most := backbone_of(self.config.model_type).most_positions(self.config)):
             raise RecipeError(
-                f"'{name}' has positions for {most:,} tokens, and max_seq_length is {self.length:,}. Leave that "
-                "out: longer texts are read in windows."
+                f"'{name}' has positions for {most:,} tokens, and max_seq_length is {self.length:,}. Leave "
+                "that out: longer texts are read in windows."
             )
         self.device = devices.device_type(Recipe(trainer_options={"use_cpu": options.use_cpu}))
         self.is_mixed = devices.choose_precision(options.precision, self.device) == "bf16"
@@ -78,10 +78,10 @@ class TaskFitter:
         tokens = self.tokenizer.convert_ids_to_tokens(window.ids)
         for at, tag in zip(window.words or (), first.labels, strict=False):
             tokens[at] += f"/{tag}"
+        if len(tokens) > 2 * SHOWN_TOKENS:
+            tokens[SHOWN_TOKENS:-SHOWN_TOKENS] = ["..."]
         label = "" if window.words else f" -> {first.labels[0]!r}"
-        log.info(
-            f"The model will see: {' '.join(tokens[:SHOWN_TOKENS])}{' ...' * (len(tokens) > SHOWN_TOKENS)}{label}"
-        )
+        log.info(f"The model will see: {' '.join(map(str.strip, tokens))}{label}")
         if long := sum(len(each.windows) > 1 for each in self._encoded):
             log.info(
                 f"{long:,} of the training texts are over {self.length:,} tokens, and are read in windows."
@@ -97,7 +97,7 @@ class TaskFitter:
         texts = tqdm(
             [each.texts for each in self.task.held_out], "Scoring", leave=False, disable=None, delay=1
         )
-        return Fit(list(answers(model, self.cutter, texts)), model)
+        return Fit(list(answers(model, self.task.kind, self.cutter, texts)), model)
 
     def _targets(self, labels: Iterable[Any]) -> Tensor:
         if self.task.kind == "multi_label":

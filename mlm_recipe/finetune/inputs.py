@@ -96,10 +96,12 @@ def text_columns(rows: Iterator[Row], options: PredictOptions, trained: Sequence
     else:
         second = table.asked("text_pair_column", options.text_pair_column)
         found = [column for column in (table.find(trained[0]), second or table.find(*trained[1:])) if column]
-    if len(found) < len(trained) or (options.text_pair_column and len(trained) == 1):
+    if options.text_pair_column and len(trained) == 1:
+        raise RecipeError("The model was trained on single texts. Leave --text_pair_column out.")
+    if len(found) < len(trained):
         raise RecipeError(
-            f"The model was trained on {'pairs' if len(trained) == 2 else 'single texts'}, so {table.name} must give "
-            f"{' and '.join(['--text_column', '--text_pair_column'][: len(trained)])}, and no more."
+            f"The model was trained on pairs, and {table.name} gives one text. Name two columns with "
+            "--text_column and --text_pair_column."
         )
     return found[: len(trained) or None]
 

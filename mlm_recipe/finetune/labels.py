@@ -109,7 +109,7 @@ class Labels:
         return RecipeError(f"{row.place()}, has '{written(cell):.80}' in '{self.name}', {problem}.")
 
     def _bracketed(self) -> list[list[str] | None] | None:
-        """None, unless the column holds lists. Where [] says that no label applies, an empty cell does not."""
+        """None, unless the column holds lists. Where [] says that no label applies, a blank does not."""
         lists = list(map(list_in, self.cells))
         pairs = [(cell, each) for cell, each in zip(self.cells, lists, strict=True) if written(cell)]
         is_sure = any(isinstance(cell, list) or (each is not None and len(each) != 1) for cell, each in pairs)
@@ -128,63 +128,65 @@ class Labels:
         return [None if each == [""] and has_empty_list else each for each in names]
 
     def _separators(self, seen: Collection[str]) -> str:
-        """A comma parts two labels, or belongs to a number, or to one label's name."""
+        """The marks between a cell's labels, if cells hold several."""
         for separator in SEPARATORS + WEAK_SEPARATORS:
             parts = {name: [part.strip() for part in name.split(separator)] for name in seen}
-            joined = {name: each for name, each in parts.items() if len(each) > 1}
-            if not joined or (self.is_scale and self.options.task == "auto"):
-                continue
-            times = Counter(part for each in parts.values() for part in set(each) if part)
-            stand_alone = _most(all(part in seen for part in each if part) for each in joined.values())
-            recombine = _most(any(times[part] > 1 for part in each) for each in joined.values())
-            vary, is_weak = len(set(map(len, parts.values()))) > 1, separator in WEAK_SEPARATORS
-            if is_weak and not (stand_alone and all(all(each) for each in joined.values())):
-                continue
-            are_numbers = all(map(is_number, joined))
-            if not (is_sure := self.options.task == "multi_label"):
-                if are_numbers and not self.is_plural:
-                    if any(re.search(r",0|[^\d,]", name) for name in joined) or (
-                        all(map(GROUPED.fullmatch, joined)) and not stand_alone
-                    ):
-                        return ""
-                elif separator == "," and not (recombine or self.is_plural):
-                    continue
-                elif not is_weak:
-                    is_list = recombine and (self.is_plural or (vary and separator != ","))
-                    is_sure = stand_alone or is_list or are_numbers
-            if is_sure:  # a person who types lists may change the separator
-                inner = ((mark, part.split(mark)) for mark in SEPARATORS for part in times if mark in part)
-                return separator + "".join(
-                    mark for mark, each in inner if all(x.strip() in times for x in each)
-                )
-            other = (
-                {"--task regression": "one number"} if are_numbers else {"--task classification": "one class"}
-            )
-            readings = {"--task multi_label": "several labels"} | other
-            raise ambiguous(f"'{min(joined)}' in '{self.name}' can be read in two ways", readings)
+            if self._are_lists(parts, separator):
+                known = {part for each in parts.values() for part in each}
+                # A person who types lists may change the separator.
+                inner = ((mark, part.split(mark)) for mark in SEPARATORS for part in known if mark in part)
+                return separator + "".join(mark for mark, each in inner if known >= set(map(str.strip, each)))
         return ""
 
+    def _are_lists(self, parts: dict[str, list[str]], separator: str) -> bool:
+        """A comma may part two labels, or belong to a number, or to one label's name."""
+        if not (joined := {name: each for name, each in parts.items() if len(each) > 1}):
+            return False
+        times = Counter(part for each in parts.values() for part in set(each) if part)
+        stand_alone = _most(all(part in parts for part in each if part) for each in joined.values())
+        recombine = _most(any(times[part] > 1 for part in each) for each in joined.values())
+        other = {"--task classification": "one class"}
+        if separator in WEAK_SEPARATORS and not (stand_alone and all(map(all, joined.values()))):
+            return False
+        if self.options.task == "multi_label":
+            return True
+        if all(map(is_number, joined)):
+            if self.is_plural:
+                return True
+            are_thousands = all(map(GROUPED.fullmatch, joined)) and not stand_alone
+            if self.is_scale or are_thousands or any(re.search(r",0|[^\d,]", name) for name in joined):
+                return False
+            other = {"--task regression": "one number"}
+        elif separator in SEPARATORS:
+            differ_in_length = len(set(map(len, parts.values()))) > 1
+            if stand_alone or (recombine and (self.is_plural or (differ_in_length and separator != ","))):
+                return True
+            if separator == "," and not (recombine or self.is_plural):
+                return False
+        readings = {"--task multi_label": "several labels"} | other
+        raise ambiguous(f"'{min(joined)}' in '{self.name}' can be read in two ways", readings)
+
     def _is_scale(self, seen: Counter[str]) -> bool:
+        """Numbers may be amounts, or only the names of classes."""
         numbers = {name: number_in(name) or number_in(name, ",") or 0.0 for name in seen if is_number(name)}
         if sum(map(seen.__getitem__, numbers)) <= seen.total() / 2:
             return False
         values = sorted(set(numbers.values()))
-        are_whole = all(map(float.is_integer, values))
-        are_few = len(values) <= FEW_CLASSES
+        are_whole, are_few = all(map(float.is_integer, values)), len(values) <= FEW_CLASSES
+        is_even = len({round(b - a, 6) for a, b in itertools.pairwise(values)}) <= 1
+        recur = seen.total() >= 5 * len(values)
         names_classes = is_named(self.name, CLASS_NAME) and not is_named(self.name, "sentiment|polarity")
+        fractions = [value for value in numbers.values() if not value.is_integer()]
+        has_twins = recur and len(set(fractions)) < len(fractions)  # 4.10 beside 4.1
         if _most(UNITS.search(name) or GROUPED.fullmatch(name) for name in numbers) and not names_classes:
             return True
         if self.is_scale:
             return not (are_whole and are_few)
-        fractions = [name for name, value in numbers.items() if not value.is_integer()]
-        has_twins = len({numbers[name] for name in fractions}) < len(fractions)  # 4.10 beside 4.1
         if any(map(CODE.fullmatch, numbers)) or (has_twins and (are_few or names_classes)):
             return False
-        is_even = len({round(b - a, 6) for a, b in itertools.pairwise(values)}) <= 1
-        recur = seen.total() >= 5 * len(values)
         if are_whole and (are_few or names_classes or (is_even and abs(values[0]) <= 1)):
             return False
-        if not (are_whole or names_classes or has_twins and recur) and (is_even or not (are_few and recur)):
+        if not (are_whole or names_classes or has_twins) and (is_even or not are_few or not recur):
             return True
         readings = {"--task classification": "names of classes", "--task regression": "amounts on a scale"}
         shown = ", ".join(itertools.islice(numbers, 3))
@@ -200,7 +202,7 @@ class Labels:
         # Each has three digits after its mark. Thousands stand beside hundreds, and decimals beside units.
         has_hundreds = any(re.fullmatch(r"\D*\d{3}\D*", name) for name in seen)
         are_large = _most(re.search(r"\d\d[.,]|[$£]", name) for name in marked)
-        if "," in marked[0] and (has_hundreds or are_large) or ("." in marked[0] and not has_hundreds):
+        if (has_hundreds or are_large) if "," in marked[0] else not has_hundreds:
             return "."
         readings = {
             f"--decimal_mark {word}": f"{number_in(marked[0], mark):g}"

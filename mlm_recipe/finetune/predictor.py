@@ -96,7 +96,7 @@ class Predictor:
         ).eval()
 
     def predictions(self, sources: Sequence[Source]) -> tuple[list[str], Iterator[dict[str, Any]]]:
-        """The fields that a row may have, and the rows. Every source is checked before the first is labelled."""
+        """The fields that a row may have, and the rows. All sources are checked before any is labelled."""
         chosen = [text_columns(self._rows(source), self.options, self.trained) for source in sources]
         own = (
             ["tokens", "prediction", *["entities"] * self.has_entities]
@@ -133,7 +133,7 @@ class Predictor:
     def _carried(
         self, source: Source, index: int, row: Row, columns: list[Column], names: list[str]
     ) -> dict[str, Any]:
-        """Where the row is from, and its own cells. One that is named like a field of ours gets input_ in front."""
+        """Where the row is from, and its own cells. One named like a field of ours gets input_ in front."""
         fields: dict[str, Any] = ({"file": str(source.path)} if source.path else {}) | {"index": index}
         if "id" not in row.record and (key := named_column(row.record, ["id", "idx"])):
             fields["id"] = row.record[key]
@@ -161,7 +161,9 @@ class Predictor:
                 yield text.words() if self.kind == "tagging" else text.texts
 
         numbers = itertools.count()
-        for answer in answers(self.model, self.cutter, read(), self.options.per_device_eval_batch_size):
+        for answer in answers(
+            self.model, self.kind, self.cutter, read(), self.options.per_device_eval_batch_size
+        ):
             rows, text = waiting.popleft()
             fields = answer_fields(text, answer, self.kind, self.classes, self.has_entities)
             for at, row in enumerate(rows):

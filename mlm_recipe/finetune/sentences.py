@@ -16,7 +16,7 @@ from mlm_recipe.finetune.tags import OUTSIDE, stray_tags, word_spans
 from mlm_recipe.messages import RecipeError
 
 SENTENCE_NAME = re.compile(r"(?i)sent|doc|utt|para|line|seq|(^|[\W_])id$")
-UNTAGGED = {"", "_", "-1"}
+UNTAGGED, BETWEEN_TAGS = {"", "_", "-1"}, r"[\s,]+"
 Sentence = tuple[Row, list[str], list[str]]  # with its words and their tags
 
 
@@ -36,16 +36,13 @@ def tagged_column(table: Table, label: Column, options: FinetuneOptions) -> Colu
     )
     if label.holds_spans:
         return table.texts(options, [label])[0]
-    sizes = [len(items_in(cell, r"[\s,]+")) for cell in label.cells]
+    tags = [items_in(cell, BETWEEN_TAGS) for cell in label.cells]
+    repeat = any(len(set(own)) < len(own) for own in tags)  # as a list of a text's labels would not
     for column in pool:
-        pairs = [(len(items_in(cell)), size) for cell, size in zip(column.cells, sizes, strict=True) if size]
-        if sum(words == size > 1 for words, size in pairs) > 0.8 * sum(words > 1 for words, _ in pairs) > 0:
-            # Three labels for each text of three words are no tags, but a list of labels repeats none.
-            repeats = any(
-                len(set(items_in(cell, r"[\s,]+"))) < size for cell, size in zip(label.cells, sizes)
-            )
-            if repeats or column.holds_lists or options.task == "tagging":
-                return column
+        sizes = [(len(items_in(cell)), len(own)) for cell, own in zip(column.cells, tags, strict=True) if own]
+        match = sum(words == size > 1 for words, size in sizes) > 0.8 * sum(words > 1 for words, _ in sizes)
+        if match and (repeat or column.holds_lists or options.task == "tagging"):
+            return column
     first = pool[0] if pool else None
     if (
         first
@@ -87,7 +84,7 @@ def sentences_of(rows: Sequence[Row], text: Column, label: Column) -> list[Sente
         return [_from_spans(row, text.name, label.name, has_empty_list) for row in rows]
     if label.holds_lists or not text.holds_words:
         return [
-            (row, items_in(row.cell(text.name)), items_in(row.cell(label.name), r"[\s,]+")) for row in rows
+            (row, items_in(row.cell(text.name)), items_in(row.cell(label.name), BETWEEN_TAGS)) for row in rows
         ]
     if (groups := by_sentence(rows, text.name) if rows else []) is None:
         return None

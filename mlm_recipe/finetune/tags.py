@@ -43,12 +43,11 @@ def edge_and_name(tag: str) -> tuple[str, str] | None:
 
 def stray_tags(seen: Counter[str]) -> list[str] | None:
     """Those outside the scheme that nearly all of the tags follow. None if they follow none."""
-    edges = {found[0] for tag in seen if (found := edge_and_name(tag))}
+    marked = [tag for tag in seen if edge_and_name(tag)]
     strays = [tag for tag in seen if tag.upper() != OUTSIDE and not edge_and_name(tag)]
-    marked = sum(times for tag, times in seen.items() if edge_and_name(tag))
-    has_names = any(len(tag) > 1 for tag in seen if tag not in strays)
-    is_scheme = not strays or (has_names and len(strays) < len(seen) / 2 and (marked > 0))
-    return strays if edges & set("BI") and is_scheme or (has_names and not strays) else None
+    if any(len(tag) > 1 for tag in marked):
+        return strays if len(strays) <= len(marked) else None
+    return [] if "B" in marked and not strays else None  # a lone letter may also be a part of speech
 
 
 def marks_entities(tags: Iterable[str]) -> bool:

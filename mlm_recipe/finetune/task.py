@@ -167,8 +167,8 @@ def _check_labels(task: Task, name: str) -> None:
     sizes = task.sizes + Counter(name for example in task.held_out for name in task.classes_of(example))
     if sizes.total() >= FEWEST_JUDGED and len(sizes) > sizes.total() / 2:
         raise RecipeError(
-            f"'{name}' has {len(sizes):,} different values among {sizes.total():,}, too many to be classes. Name "
-            "another --label_column or, if they are amounts, set --task regression."
+            f"'{name}' has {len(sizes):,} different values among {sizes.total():,}, too many to be classes. "
+            "Name another --label_column or, if they are amounts, set --task regression."
         )
 
 
@@ -226,10 +226,10 @@ def _describe(task: Task, label: str, unused: list[Column]) -> None:
     log.info(f"Task: {task.kind} of '{label}' from {' and '.join(map(repr, task.columns))}, with {labels}.")
     if names := [column.name for column in unused if column.filled and not column.holds_lists]:
         log.info(f"Not used: {', '.join(names[:20])}.")
-    log.info(
-        f"{count(len(task.train), 'example')} to train on and {len(task.held_out) - len(task.copies):,} to score, by {task.metric}"
-        + (f". {len(task.copies):,} more copy a training example, and do not count." if task.copies else ".")
-    )
+    scored = len(task.held_out) - len(task.copies)
+    log.info(f"{count(len(task.train), 'example')} to train on, and {scored:,} to score by {task.metric}.")
+    if task.copies:
+        log.info(f"{len(task.copies):,} more copy a training example, and do not count.")
     if unseen := {name for example in task.held_out for name in task.classes_of(example)} - set(task.sizes):
         log.warning(f"Held-out labels that training lacks count as errors: {', '.join(sorted(unseen)[:5])}.")
     if task.kind == "tagging" and all(name.isdecimal() for name in task.classes):

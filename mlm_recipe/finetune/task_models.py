@@ -37,9 +37,6 @@ def task_class(kind: str, config: Any) -> Any:
 def task_config(encoder_config: Any, kind: str, classes: Sequence[str], pad_id: int) -> Any:
     config, names = copy.deepcopy(encoder_config), list(classes) or ["score"]
     config.id2label, config.label2id = dict(enumerate(names)), {name: n for n, name in enumerate(names)}
-    config.architectures = [
-        f"{type(config).__name__[:-6]}For{'Token' if kind == 'tagging' else 'Sequence'}Classification"
-    ]
     config.problem_type, config.pad_token_id = PROBLEM_TYPES.get(kind), pad_id
     return config
 
@@ -96,11 +93,10 @@ def answer_from(lines: Iterable[Tensor], kind: str, classes: Sequence[str]) -> A
 
 
 def answers(
-    model: Any, cutter: WindowCutter, texts: Iterable[Iterable[str]], batch_size: int = 64
+    model: Any, kind: str, cutter: WindowCutter, texts: Iterable[Iterable[str]], batch_size: int = 64
 ) -> Iterator[Answer]:
-    """In full precision, as a pipeline would run it. Both `finetune` and `predict` read texts through this."""
-    kind, names = str(kind_of(model.config)), model.config.id2label
-    classes = [names[number] for number in range(len(names))]
+    """In full precision, as a pipeline would run it. `finetune` and `predict` both read texts here."""
+    classes = [name for _, name in sorted(model.config.id2label.items())]
     lines = by_text(
         lambda windows: task_logits(model, windows, cutter.pad_id), map(cutter, texts), batch_size
     )

@@ -11,11 +11,13 @@ RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not cle
 
 def task_verdict(results: dict[str, Any]) -> Iterator[str]:
     """Of `finetune`. The rival that a user would otherwise use comes first."""
-    if constant := results["constant_seeds"]:
+    if constant := len(results["constant_seeds"]):
+        what = "value" if results["task"] == "regression" else "class"
+        seeds = count(len(results["model"][results["metric"]]["values"]), "seed")
         yield (
-            f"The model has not learned the task: it predicts one {'value' if results['task'] == 'regression' else 'class'}, "
-            f"the same for every held-out example, with {len(constant)} of {len(results['model'][results['metric']]['values'])} "
-            "seeds. Give it more examples of the rarer labels, more --num_train_epochs or another --learning_rate.\n"
+            f"The model has not learned the task: with {constant} of {seeds}, it predicts one {what}, the "
+            "same for every held-out example. Give it more examples, more --num_train_epochs or another "
+            "--learning_rate.\n"
         )
     if results["metric"] == "macro_f1":
         yield "The classes differ in size, so each counts equally here, as it would not in accuracy."
@@ -33,12 +35,14 @@ def task_notes(results: dict[str, Any]) -> Iterator[str]:
     for reason, number in results["left_out"].items():
         yield f"Left out: {number:,} {reason}."
     if copies := results["eval_copies"]:
+        metric = results["metric"]
         yield (
-            f"The scores leave out {count(copies, 'held-out example')} with a copy or near copy in the training data. "
-            f"With them, {results['metric']} would be {results['with_copies'][results['metric']]:.3f}."
+            f"The scores leave out {count(copies, 'held-out example')} with a copy or near copy among the "
+            f"training examples. With them, {metric} would be {results['with_copies'][metric]:.3f}."
         )
     if long := results["long_texts"]:
-        yield f"{count(long, 'training text')} had over {results['max_seq_length']:,} tokens, and were read whole, in windows."
+        length = results["max_seq_length"]
+        yield f"Read whole, in windows of {length:,} tokens: {count(long, 'long training text')}."
     if added := results["added_characters"]:
         yield f"The tokenizer was given {count(added, 'character')} that it lacked."
     if (share := results["stripped_share"]) >= 0.001:

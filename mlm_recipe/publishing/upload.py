@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from mlm_recipe.config.recipe import RECIPE_FILE, SCHEMES
+from mlm_recipe.config.recipe import RECIPE_FILE, RUN_FILE, SCHEMES
 from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.pooling import stored_pooling_files
@@ -15,12 +15,13 @@ from mlm_recipe.models.portability import RESTATED
 from mlm_recipe.publishing.card import for_repository, hub_name, render_card
 from mlm_recipe.publishing.record import stored_recipe
 from mlm_recipe.run_folder import FILE_KEYS, FOLDER_KEYS
-from mlm_recipe.run_outputs import GENERATOR_FOLDER, RESULTS_FILE, TASK_FILE
+from mlm_recipe.run_outputs import GENERATOR_FOLDER, RESULTS_FILE, TASK_FILE, task_record
 
-AS_THEY_ARE = re.compile(
-    r".+\.safetensors(\.index\.json)?|tokenizer\.json|vocab\.(txt|json)|merges\.txt|bpe\.codes|.+\.model"
-    r"|(added_tokens|special_tokens_map|generation_config)\.json|LICENSE"
+TOKENIZER_FILE = re.compile(
+    r"(tokenizer|vocab|added_tokens|special_tokens_map|generation_config)\.json|(vocab|merges)\.txt|bpe\.codes"
+    r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?)\.model"
 )
+INDEX_FILE = "model.safetensors.index.json"
 PRIVATE_KEYS = (
     *FILE_KEYS,
     *(
@@ -36,10 +37,25 @@ PRIVATE_KEYS = (
 )
 
 
+def _weight_files(folder: Path) -> set[str]:
+    """By name, since a folder may also hold an optimizer's state or another model of the user's."""
+    heads = {f"{name}_head.safetensors" for name in ("pair", "copy", "contrast")}
+    if (folder / "model.safetensors").is_file() or not (folder / INDEX_FILE).is_file():
+        return {"model.safetensors", *heads}
+    return {INDEX_FILE, *read_json(folder / INDEX_FILE)["weight_map"].values(), *heads}
+
+
 def files_to_upload(folder: Path, repo_id: str) -> dict[str, Path | bytes]:
     if not (folder / "config.json").is_file() or not any(folder.glob("model*.safetensors")):
         raise RecipeError(
             f"{folder} holds no finished model. Give the output_dir of train or finetune, or a checkpoint."
+        )
+    task = task_record(folder)
+    if (task and "metric" not in task) or (
+        (folder / RUN_FILE).is_file() and not (folder / RESULTS_FILE).is_file()
+    ):
+        raise RecipeError(
+            f"{folder} is unfinished, and has no scores yet. Let its command end, or run that command again."
         )
     files: dict[str, Path | bytes] = {}
     for path in sorted([*folder.iterdir(), *(folder / GENERATOR_FOLDER).glob("*")]):
@@ -49,8 +65,8 @@ def files_to_upload(folder: Path, repo_id: str) -> dict[str, Path | bytes]:
             files[name] = (json.dumps(settings, indent=2) + "\n").encode()
         elif (
             path.is_file()
-            and AS_THEY_ARE.fullmatch(path.name)
-            and not path.name.startswith((".", "optimizer"))
+            and name in task.get("files", [name])
+            and (path.name in _weight_files(path.parent) or TOKENIZER_FILE.fullmatch(path.name))
         ):
             files[name] = path
     if (folder / RECIPE_FILE).is_file():

@@ -1,12 +1,14 @@
-"""`mlm-recipe finetune`."""
+"""What `finetune` and `predict` print."""
 
 import json
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import redirect_stdout
 from typing import Any
 
 from mlm_recipe.api import tasks
 from mlm_recipe.commands.terminal import aligned, printable
-from mlm_recipe.config.task_options import FinetuneOptions
+from mlm_recipe.config.task_options import FinetuneOptions, PredictOptions
 from mlm_recipe.evaluation.summaries import with_deviation
 from mlm_recipe.finetune.verdict import task_notes, task_verdict
 from mlm_recipe.training.distributed import is_main_process
@@ -53,3 +55,11 @@ def _errors(results: dict[str, Any]) -> Iterator[str]:
         yield f"--json has all {len(classes):,} classes."
     if found := [f"{x['label']} taken for {x['guess']} ({x['count']:.1f})" for x in results["confusions"]]:
         yield "\n" + printable(f"The commonest confusions in a run: {', '.join(found)}.")
+
+
+def predict(model: str, options: PredictOptions, as_json: bool) -> Iterable[str]:
+    """It writes its own JSON lines, asked for or not, since one may be too long to hold."""
+    output = options.output or sys.stdout
+    with redirect_stdout(sys.stderr):
+        tasks.predict(model, **vars(options) | {"output": output})
+    return ()

@@ -1,0 +1,56 @@
+"""`mlm_recipe.report` and `mlm_recipe.push`."""
+
+from pathlib import Path
+from typing import Any
+
+from mlm_recipe.api.calls import borrowed_process, model_name
+from mlm_recipe.config.command_options import PushOptions, ReportOptions, split_options
+from mlm_recipe.files import user_path, write_text
+from mlm_recipe.messages import RecipeError
+
+OUR_TITLE_END = " · mlm-recipe</title>".encode()
+
+
+def report(*runs: Any, **keys: Any) -> Path:
+    """Writes one HTML page for one run or several, and returns its path.
+
+    Args:
+        *runs: Output folders, or what `train` returned.
+        **keys: The command's flag, `output`.
+    """
+    from mlm_recipe.publishing.record import RunRecord
+    from mlm_recipe.publishing.report import REPORT_FILE, render_report
+
+    options, _ = split_options("report", ReportOptions, keys)
+    folders = [user_path(run) for run in dict.fromkeys(map(model_name, runs))]
+    if not folders:
+        raise RecipeError("Name at least one run's folder.")
+    are_distinct = len({folder.resolve().name for folder in folders}) == len(folders)
+    records = [RunRecord.read(folder, None if are_distinct else str(folder)) for folder in folders]
+    page = user_path(options.output or (folders[0] if len(folders) == 1 else Path()) / REPORT_FILE)
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise RecipeError(f"--output must name an .html file, not '{page}'.")
+    if page.exists() and (earlier := page.read_bytes()) and OUR_TITLE_END not in earlier:
+        raise RecipeError(f"{page} exists, and is no report of ours. Choose another --output, or delete it.")
+    page.parent.mkdir(parents=True, exist_ok=True)
+    write_text(page, render_report(records))
+    return page
+
+
+def push(model: Any, repo_id: str, **keys: Any) -> dict[str, Any]:
+    """Uploads a model to the Hub. Returns what `mlm-recipe push --json` prints.
+
+    Args:
+        model: The `output_dir` of `train` or `finetune`, a checkpoint, or what `train` returned.
+        repo_id: NAME or OWNER/NAME.
+        **keys: The command's flags, `public` and `dry_run`.
+    """
+    from mlm_recipe.publishing.hub import checked_name, push_model
+    from mlm_recipe.publishing.upload import files_to_upload
+
+    with borrowed_process():
+        options, folder = split_options("push", PushOptions, keys)[0], user_path(model_name(model))
+        files = files_to_upload(folder, checked_name(repo_id))
+        sizes = {name: len(x) if isinstance(x, bytes) else x.stat().st_size for name, x in files.items()}
+        url = None if options.dry_run else push_model(folder, repo_id, options.public)
+    return {"repo_id": repo_id, "private": not options.public, "files": sizes, "url": url}
