@@ -168,7 +168,8 @@ def by_text(
         for run in bounded(
             numbered, lambda each: len(each[1].ids), SORTED_BATCHES * batch_size, SORTED_BATCHES * tokens
         ):
-            order, found = sorted(range(len(run)), key=lambda at: -len(run[at][1].ids)), {}
+            order = sorted(range(len(run)), key=lambda at: -len(run[at][1].ids))
+            found: dict[int, Tensor] = {}
             while order:  # of like lengths, so that little is padding
                 size = max(1, min(batch_size, tokens // len(run[order[0]][1].ids)))
                 batch, order = order[:size], order[size:]

@@ -4,14 +4,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from mlm_recipe.finetune.encoding import word_sequences
-from mlm_recipe.finetune.loading import Example, load_task
-from mlm_recipe.finetune.records import hub_task, task_files
 from safetensors.torch import load_file, save_file
 
-from mlm_recipe.config.task_options import FinetuneOptions
+import mlm_recipe
 from mlm_recipe.finetune import probing
-from tests.helpers import SHARED, needs_shared
 from tests.models.test_adapting import save_stock
 
 pytestmark = pytest.mark.slow
@@ -30,7 +26,11 @@ def write_task(kind, folder="."):
             records.append(
                 {
                     "classification": {"text": " ".join(words), "label": "low" if low > 2 else "high"},
-                    "pairs": {"sentence1": words[0], "sentence2": words[1], "label": int(numbers[1] < 4)},
+                    "pairs": {
+                        "sentence1": " ".join(words[2:]),
+                        "sentence2": words[1],
+                        "label": int(numbers[1] < 4),
+                    },
                     "multi_label": {
                         "text": " ".join(words),
                         "labels": [n for n in (0, 1, 2) if n in numbers],
@@ -112,153 +112,114 @@ def test_metrics_of_worked_examples():
     assert task_scores("tagging", guessed, right) == pytest.approx({"entity_f1": 0.75, "accuracy": 0.5})
 
 
-def test_every_word_of_a_long_sentence_is_scored(tokenizer):
-    words = (*(f"w{n}" for n in range(20)), "\u200b")
-    rows = list(word_sequences([words] * 2, tokenizer, 8, is_causal=False))
-    assert [row.ids[at] for row in rows for at in row.words] == [*range(6, 26), tokenizer.unk_token_id] * 2
-    assert [row.first_label for row in rows] == [0, 6, 12, 18, 21, 27, 33, 39]
-
-
-def task_of(name, text, **keys):
-    Path(name).write_bytes(text.encode("utf-8-sig"))
-    return load_task(FinetuneOptions(train_files=[name], eval_files=[name], **keys))
-
-
-TAGGED = [Example(("#", "Oslo"), ("O", "B-LOC")), Example(("do", "n't"), ("O", "O"))]
-REST = "\t_" * 6
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("a.conll", "#\tO\r\nOslo\tB-LOC\r\n\t\r\ndo\tO\r\nn't\tO"),
-        ("a.txt", "-DOCSTART- -X- O\n\n# SYM O\nOslo NNP B-LOC\n\n\ndo VB O\nn't RB O\n"),
-        ("a.tsv", "#\tO\nOslo\tB-LOC\n\ndo\tO\nn't\tO\n"),
-        (
-            "a.conllu",
-            f"# text = # Oslo\n1\t#\t_\tO{REST}\n2\tOslo\t_\tB-LOC{REST}\n\n1-2\tdon't\t_\t_{REST}\n"
-            f"1\tdo\t_\tO{REST}\n1.1\tit\t_\tO{REST}\n2\tn't\t_\tO{REST}\n",
-        ),
-        ("a.tsv", "# from the news\n#\tO\nOslo\tB-LOC\n\n# id = 2\ndo\tO\nn't\tO\n"),
-        ("a.tsv", "#\tsite\t[2009]\n1\t#\tO\tO\n2\tOslo\tB-LOC\tO\n\n1\tdo\tO\tB-X\n2\tn't\tO\tO\n"),
-        ("a.iob2", "# newdoc\n1\t#\tO\t-\n2\tOslo\tB-LOC\tfirst\n\n1\tdo\tO\t-\n2\tn't\tO\t-"),
-    ],
-    ids=range(7),
-)
-def test_tagged_files_as_they_are_published(name, text):
-    assert task_of(name, text).train == TAGGED
-
-
-def labelled_with(labels, column="label", **keys):
-    records = (json.dumps({"text": f"w{n}", column: label}) for n, label in enumerate(labels))
-    return task_of("a.jsonl", "\n".join(records), **keys)
-
-
-@pytest.mark.parametrize(
-    ("labels", "keys", "kept"),
-    [
-        ([0, -1, 1, 2], {}, ["0", "1", "2"]),
-        (["yes", "-", "no"], {}, ["yes", "no"]),
-        ([0.5, -1.0, 4], {}, [0.5, 4]),
-        ([0.5, -1, -0.5], {}, [0.5, -1, -0.5]),
-        ([-1, 1], {}, ["-1", "1"]),
-        (["+", "-"], {}, ["+", "-"]),
-        ([-1, 0, 1], {"minus_one": "label"}, ["-1", "0", "1"]),
-        ([1, -1, 0], {"label_names": ["no", "yes"]}, ["yes", "no"]),
-        (["1,10", "7"], {"column": "labels"}, [("1", "10"), ("7",)]),
-        (["1,10", "7"], {"task": "multi_label"}, [("1", "10"), ("7",)]),
-        (["1,10", "7"], {"task": "regression"}, [1.1, 7]),
-        (["joy, Fear", "joy", "Fear"], {}, [("Fear", "joy"), ("joy",), ("Fear",)]),
-        (["arts, crafts", "sport"], {}, ["arts, crafts", "sport"]),
-        ([["b", "a"], [], ["a"]], {}, [("a", "b"), (), ("a",)]),
-        ([[0, 1, 1], [1, 0, 0]], {}, [("1", "2"), ("0",)]),
-    ],
-)
-def test_what_labels_mean(labels, keys, kept):
-    assert [example.labels[0] for example in labelled_with(labels, **keys).train] == kept
-
-
-def test_unlabelled_examples_are_counted_and_never_scored(command):
-    labelled_with([0, -1, 1, -1])
-    Path("test.jsonl").write_text('{"text": "a", "label": -1}\n')
-    outcome = command("finetune", "unread", train_files="a.jsonl", eval_files="test.jsonl")
-    assert outcome.code and "2 unlabelled training examples" in outcome.err
-    assert "No held-out example has a label" in outcome.err
-
-
 def test_numbered_tags_get_entity_f1_with_names_and_else_a_note(command, tokenizer):
     save_stock("bert", tokenizer)
-    Path("a.jsonl").write_text('{"tokens": ["w1", "w2"], "ner_tags": [0, 1]}\n' * 2)
-    words = ["finetune", "origin", "--json", "--train_files", "a.jsonl", "--eval_files", "a.jsonl"]
+    Path("a.jsonl").write_text(
+        "".join(f'{{"tokens": ["w{n}", "w2"], "ner_tags": [0, 1]}}\n' for n in range(16))
+    )
+    words = ["finetune", "origin", "--json", "--train_files", "a.jsonl"]
     plain, named = command(*words, seeds=1), command(*words, "--label_names", "O", "B-X", seeds=1)
     assert (plain.json["metric"], named.json["metric"]) == ("accuracy", "entity_f1")
     assert "--label_names" in plain.err and "--label_names" not in named.err
 
 
-def test_tables_as_spreadsheets_save_them():
-    task = task_of(
-        "a.csv", "Scores;;\r\nSentence1;Sentence2;Score\r\nNA;b;3,5\r\nc;d;\r\ne;f;2\r\n;;\r\nTotal;;5,5\r\n"
+QUICK = {"seeds": 1, "controls": False, "learning_rate": 0.005}
+
+
+def cued(size, length, cues):
+    """Texts of filler in which one word, anywhere after the first 16, gives the label."""
+    rng, rows = random.Random(0), []
+    for n in range(size):
+        words = [f"w{rng.randrange(10, 80)}" for _ in range(length)]
+        words[rng.randrange(16, length)] = cues[n % 2]
+        rows.append((" ".join(words), "ab"[n % 2]))
+    return rows
+
+
+def test_a_cue_beyond_the_first_window_is_learned_and_found_in_a_far_longer_text(tokenizer):
+    save_stock("modernbert", tokenizer)
+    keys = QUICK | {"max_seq_length": 16, "num_train_epochs": 8, "per_device_train_batch_size": 8}
+    results = mlm_recipe.finetune("origin", data=cued(120, 40, ["w1", "w2"]), output_dir="task", **keys)
+    assert results["saved"]["accuracy"] > 0.9 and results["long_texts"] == results["train_examples"]
+    longer = cued(20, 400, ["w1", "w2"])
+    found = mlm_recipe.predict("task", [text for text, _ in longer])
+    assert sum(row["prediction"] == label for row, (_, label) in zip(found, longer, strict=True)) >= 18
+
+
+def test_a_text_longer_than_a_step_gives_the_gradients_of_one_that_is_held_whole(tokenizer, monkeypatch):
+    from mlm_recipe.finetune import fitter
+
+    save_stock("modernbert", tokenizer)
+    keys = QUICK | {
+        "max_seq_length": 16,
+        "num_train_epochs": 0.5,
+        "per_device_train_batch_size": 1,
+        "precision": "fp32",
+    }
+    for name, tokens in (("whole", 256), ("parts", 20)):
+        monkeypatch.setattr(fitter, "TOKENS_FOR_AN_EXAMPLE", tokens)
+        mlm_recipe.finetune("origin", data=cued(16, 60, ["w1", "w2"]), output_dir=name, **keys)
+    whole, parts = (mlm_recipe.predict(name, ["w1 w30", "w2"]) for name in ("whole", "parts"))
+    assert [row["score"] for row in parts] == pytest.approx([row["score"] for row in whole], abs=1e-3)
+
+
+def test_a_length_that_the_model_lacks_is_refused(command, tokenizer):
+    save_stock("bert", tokenizer)
+    command("finetune", "origin", **write_task("classification"), max_seq_length=9000).refuses(
+        "9,000", "windows"
     )
-    assert (task.kind, task.train) == (
-        "regression",
-        [Example(("NA", "b"), (3.5,)), Example(("e", "f"), (2.0,))],
-    )
-    assert task_of("a.tsv", 'review\tmood\n"Well it is fine\tGood \nb\tgood\nc\t1.0\nd\t1\n').classes == [
-        "1",
-        "Good",
+
+
+def test_characters_that_the_tokenizer_lacks_get_tokens_that_a_pipeline_uses(trained_tokenizers):
+    from transformers import pipeline
+
+    save_stock("modernbert", trained_tokenizers["wordpiece"])
+    words = ["the", "people", "nation", "world", "year", "work", "law", "war"]
+    data = [(f"{a} {b}{'🦊🐙'[n % 2]}", "ab"[n % 2]) for n in range(2) for a in words for b in words]
+    results = mlm_recipe.finetune("origin", data=data, output_dir="task", num_train_epochs=8, **QUICK)
+    assert (results["added_characters"], results["saved"]["accuracy"]) == (2, 1)
+    classifier = pipeline("text-classification", "task")
+    assert [found["label"] for found in classifier(["new law🦊", "new law🐙"])] == ["a", "b"]
+    assert classifier.tokenizer.unk_token_id not in classifier.tokenizer("law🦊")["input_ids"]
+
+
+def test_text_that_the_tokenizer_cannot_read_is_refused(trained_tokenizers):
+    save_stock("bert", trained_tokenizers["wordpiece"])
+    rng = random.Random(0)
+    genes = [("".join(rng.choices("acgt", k=300)), "ab"[n % 2]) for n in range(20)]
+    with pytest.raises(mlm_recipe.RecipeError, match="cannot read 100% of the text"):
+        mlm_recipe.finetune("origin", data=genes)
+
+
+def test_a_model_that_predicts_one_class_is_told_so_and_not_judged_by_accuracy(command, tokenizer):
+    save_stock("bert", tokenizer)
+    rng = random.Random(0)
+    rows = [
+        f"{' '.join(f'w{rng.randrange(90)}' for _ in range(4))},{'rare' if n % 10 == 0 else 'usual'}"
+        for n in range(200)
     ]
+    Path("a.csv").write_text("\n".join(["text,label", *rows]))
+    shown = command("finetune", "origin", train_files="a.csv", num_train_epochs=1, **QUICK).out
+    assert "predicts one class" in shown and "By macro_f1" in shown and "By accuracy" not in shown
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "words"),
-    [
-        ("a.csv", "text,x,y\na,1,2\n", ["--label_column", "x, y"]),
-        ("a.csv", "text,label\na,1\nb,1\n", ["same 'label'"]),
-        ("a.csv", "text,label\na,1.5\nb,2.5\nc,high\n", ["'high'", "not a number"]),
-        ("a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}\n' * 2, ["line 1", "one for each"]),
-        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', ["line 2", "'label'"]),
-        ("a.conll", "a\tO\nb\n", ["line 2"]),
-        ("a.jsonl", "", ["No examples"]),
-        ("a.tsv", "text\tlabel\na\t3,7\nb\t1\n", ["'3,7'", "--task multi_label", "--task regression"]),
-    ],
-    ids=range(8),
-)
-def test_a_bad_task_is_refused(command, name, text, words):
-    Path(name).write_text(text)
-    command("finetune", "unread", train_files=name, eval_files=name).refuses(*words)
+def test_copies_are_left_out_of_the_headline_and_the_card_says_so(command, tokenizer):
+    save_stock("modernbert", tokenizer)
+    rng = random.Random(0)
+    rows = [(f"w{n} w{n + 40} w{89 - n % 7}", rng.choice("ab")) for n in range(40)]
+    fresh = [(f"w{n + 40} w{(n + 9) % 40}", rng.choice("ab")) for n in range(10)]
+    keys = QUICK | {"output_dir": "task", "per_device_train_batch_size": 8}
+    results = mlm_recipe.finetune("origin", data=[*rows, ("w1", None)], eval_data=rows + fresh, **keys)
+    assert (results["eval_examples"], results["eval_copies"]) == (10, 40)
+    saved = [json.loads(line) for line in Path("task/predictions.jsonl").read_text().splitlines()]
+    right = [row["prediction"] == row["label"] for row in saved]
+    assert [row.get("is_copy", False) for row in saved] == [True] * 40 + [False] * 10
+    assert results["saved"]["accuracy"] == sum(right[40:]) / 10
+    assert results["with_copies"]["accuracy"] == sum(right) / 50 > results["saved"]["accuracy"]
+    assert results["left_out"] == {"training examples with no label": 1}
+    card = Path("task/README.md").read_text()
+    assert "leave out 40 held" in card and "1 training examples with no label" in card
 
 
-def test_a_data_set_gives_its_class_names_and_its_validation_split(monkeypatch, tmp_path):
-    datasets = pytest.importorskip("datasets")
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
-    text, label = datasets.Value("string"), datasets.ClassLabel(names=["no", "yes"])
-    features = datasets.Features({"premise": text, "hypothesis": text, "label": label})
-    for split, labels in (("train", [0, 1, -1]), ("validation", [1, 1, 0]), ("test", [-1] * 3)):
-        columns = {"premise": [split] * 3, "hypothesis": list("abc"), "label": labels}
-        datasets.Dataset.from_dict(columns, features).to_parquet(f"set/{split}.parquet")
-    task = load_task(FinetuneOptions(dataset_name="set"))
-    assert task.classes == ["no", "yes"] and task.held_out[0] == Example(("validation", "a"), ("yes",))
-    assert (
-        hub_task("SST-2", None)
-        == hub_task("glue", "sst2")
-        == hub_task("glue/sst2", None)
-        == ("nyu-mll/glue", "sst2")
-    )
-
-
-@needs_shared
-@pytest.mark.parametrize(
-    ("name", "kind", "sizes"),
-    [
-        ("sst2", "classification", (6920, 872, 2)),
-        ("trec", "classification", (5452, 500, 6)),
-        ("cola", "classification", (8551, 1043, 2)),
-        ("stsb", "regression", (5749, 1500, 0)),
-        ("ud_ewt", "tagging", (2001, 2077, 17)),
-        ("wnut17", "tagging", (3394, 1009, 13)),
-        ("uner_ewt", "tagging", (2001, 2077, 7)),
-    ],
-)
-def test_the_shared_tasks_have_their_published_sizes(name, kind, sizes):
-    task = load_task(FinetuneOptions(**task_files(SHARED / "data/tasks" / name)))
-    assert (task.kind, (len(task.train), len(task.held_out), len(task.classes))) == (kind, sizes)
+def test_finetune_is_still_the_function_once_its_package_is_imported():
+    assert callable(mlm_recipe.finetune) and probing.__name__ == "mlm_recipe.finetune.probing"

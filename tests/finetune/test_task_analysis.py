@@ -3,11 +3,10 @@ import pytest
 
 pytest.importorskip("evaluate")
 
-from mlm_recipe.finetune.loading import Example, Task
-
-from mlm_recipe.finetune import analysis
+from mlm_recipe.finetune import analysis, linear_control
 from mlm_recipe.finetune.linear_control import linear_guesses
 from mlm_recipe.finetune.metrics import task_scores
+from mlm_recipe.finetune.task import Example, Task
 
 
 def task_with(kind, labels):
@@ -43,6 +42,7 @@ def test_equal_models_whose_seeds_vary_are_seldom_told_apart(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "right", "ours", "theirs"),
     [
+        ("classification", [["a"], ["a"], ["a"], ["b"]], [["a"], ["b"], ["c"], ["b"]], [["a"]] * 4),
         ("regression", [[1], [2], [3]], [[1], [3], [2]], [[5], [5], [5]]),
         ("multi_label", [[("a", "b")], [()]], [[("a",)], [("b",)]], [[()], [()]]),
         ("tagging", [["B-X", "I-X"], ["B-Y"]], [["B-X", "O"], ["B-Y"]], [["O", "O"], ["O"]]),
@@ -51,7 +51,7 @@ def test_equal_models_whose_seeds_vary_are_seldom_told_apart(monkeypatch):
 )
 def test_the_gain_is_the_difference_of_the_headline_scores(kind, right, ours, theirs):
     first, second = (task_scores(kind, side, right) for side in (ours, theirs))
-    metric = next(iter(first))
+    metric = task_with(kind, right).metric
     found = analysis.paired_gain(task_with(kind, right), [ours], [theirs], metric)
     assert found["gain"] == pytest.approx(first[metric] - second[metric])
 
@@ -72,3 +72,26 @@ def test_the_linear_control_reads_text_without_spaces():
 
     task = Task("classification", examples(["ACGTA", "CCATG", "GTTCA"]), examples(["AGAGC"]))
     assert linear_guesses(task) == ["yes", "no"]
+
+
+def test_with_many_classes_the_linear_control_stays_near_the_whole_one(monkeypatch):
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.pipeline import make_pipeline
+    from sklearn.svm import LinearSVC
+
+    rng = np.random.default_rng(0)
+    topics = rng.integers(300, size=(60, 6))
+
+    def examples(size):
+        words = [[*rng.choice(topics[n % 60], 3), *rng.integers(300, size=5)] for n in range(size)]
+        return [Example((" ".join(f"w{x}" for x in own),), (str(n % 60),)) for n, own in enumerate(words)]
+
+    task = Task("classification", examples(900), examples(600))
+    monkeypatch.setattr(linear_control, "WHOLE_WORK", 0)
+    monkeypatch.setattr(linear_control, "WHOLE_CLASSES", 8)
+    whole = make_pipeline(TfidfVectorizer(sublinear_tf=True, ngram_range=(1, 2)), LinearSVC())
+    texts, labels = (
+        [[each[part][0] for each in side] for side in (task.train, task.held_out)] for part in (0, 1)
+    )
+    accuracy = whole.fit(texts[0], labels[0]).score(texts[1], labels[1])
+    assert np.mean(np.array(linear_guesses(task)) == labels[1]) > accuracy - 0.03 > 0.5

@@ -29,7 +29,14 @@ def hub(monkeypatch, tmp_path):
 @pytest.mark.parametrize("objective", ["mlm", "rtd", "clm"])
 def test_a_clean_export_goes_up_and_its_snippet_runs(command, small_run, hub, tmp_path, objective):
     results = command("train", "--json", **small_run, objective=objective, cache_dir=tmp_path / "c").json
-    Path("run/training_args.bin").write_text(TOKEN)
+    for name in (
+        "training_args.bin",
+        "mine.safetensors",
+        "model-old.safetensors",
+        "my_head.safetensors",
+        "a.model",
+    ):
+        Path("run", name).write_text(TOKEN)
     assert "would go to the private" in command("push", "run", "tiny", "--dry_run").out and hub.requests == []
     assert command("push", "run", "tiny", "--json").json["url"] == f"{hub.url}/me/tiny"
 
@@ -152,3 +159,13 @@ def test_a_stored_model_goes_up_in_version_4s_words_too(command, hub):
     assert "TokenizersBackend" in (stored / "tokenizer_config.json").read_text()
     command("push", stored, "old")
     assert b"PreTrainedTokenizerFast" in hub.files["me/old"]["tokenizer_config.json"]
+
+
+def test_an_unfinished_run_is_not_pushed_and_a_page_of_the_users_is_kept(command, small_run):
+    command("train", **small_run)
+    Path("index.html").write_text("<title>My notes on mlm-recipe</title>")
+    command("report", "run", output="index.html").refuses("index.html", "no report of ours")
+    assert "My notes" in Path("index.html").read_text()
+    assert command("report", "run", "--json").json == {"report": "run/report.html"}  # over our own
+    Path("run/all_results.json").unlink()
+    command("push", "run", "tiny", "--dry_run").refuses("unfinished")

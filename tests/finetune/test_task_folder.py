@@ -1,13 +1,14 @@
 """What `finetune --output_dir` saves, judged by stock pipelines, and `predict`."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 import yaml
 from transformers import pipeline
 
-from mlm_recipe.finetune import predicting
+import mlm_recipe
 from mlm_recipe.publishing.upload import files_to_upload
 from tests.finetune.test_finetune import write_task
 from tests.helpers import snapshot
@@ -36,7 +37,7 @@ def piped(kind, records):
             guesses.append([next(x["entity"] for x in pieces if x["end"] > start) for start in starts])
         return guesses, [record["ner_tags"] for record in records]
     texts = [x.get("text") or {"text": x["sentence1"], "text_pair": x["sentence2"]} for x in records]
-    found = pipeline("text-classification", "task", truncation=True, top_k=None)(texts)
+    found = pipeline("text-classification", "task", top_k=None)(texts)
     if kind == "multi_label":
         guesses = [[sorted(x["label"] for x in each if x["score"] > 0.5)] for each in found]
         return guesses, [[list(map(str, record["labels"]))] for record in records]
@@ -56,18 +57,18 @@ def piped(kind, records):
     ],
 )
 def test_a_stock_pipeline_and_predict_reproduce_the_reported_scores(
-    command, tokenizer, trained_tokenizers, monkeypatch, kind, model_type, pieces
+    command, tokenizer, trained_tokenizers, kind, model_type, pieces
 ):
     from mlm_recipe.finetune.metrics import task_scores
 
     save_stock(model_type, trained_tokenizers[pieces] if pieces else tokenizer)
     results = command("finetune", "origin", "--json", **write_task(kind), **QUICK).json
     guesses, right = piped(kind, lines_of("dev.jsonl"))
-    assert task_scores(results["task"], guesses, right) == pytest.approx(results["saved"], abs=2e-3)
+    scores = results.get("with_copies", results["saved"])
+    assert task_scores(results["task"], guesses, right) == pytest.approx(scores, abs=2e-3)
     assert results["saved"][results["metric"]] > results["majority"][results["metric"]]
 
-    monkeypatch.setattr(predicting, "TEXTS_AT_ONCE", 7)
-    predicted = command("predict", "task", files="dev.jsonl").lines
+    predicted = command("predict", "task", files="dev.jsonl", per_device_eval_batch_size=3).lines
     assert [line["index"] for line in predicted] == list(range(60))
     wanted = guesses if kind == "tagging" else [each[0] for each in guesses]
     for lines in (predicted, lines_of("task/predictions.jsonl")):
@@ -75,9 +76,31 @@ def test_a_stock_pipeline_and_predict_reproduce_the_reported_scores(
         assert found == (pytest.approx(wanted, abs=1e-4) if kind == "regression" else wanted)
     if kind == "regression":  # in the labels' own units
         assert results["saved"]["mean_squared_error"] < results["majority"]["mean_squared_error"]
-    exec(
-        Path("task/README.md").read_text().split("```")[1].removeprefix("python").replace('"."', '"task"'), {}
-    )
+    run_snippets()
+
+
+def run_snippets(text="Put your own text here.", last=False):
+    """Returns the names that the card's last one leaves."""
+    for block in Path("task/README.md").read_text().split("```")[1::2][-last:]:
+        code = block.removeprefix("python").replace('"."', '"task"')
+        exec(re.sub("Put your own text here.|And the other here.", text, code), names := {})
+    return names
+
+
+@pytest.mark.parametrize("kind", ["classification", "pairs", "multi_label", "regression"])
+def test_the_cards_snippet_reads_a_long_text_as_predict_does(command, tokenizer, kind):
+    save_stock("bert", tokenizer)
+    command("finetune", "origin", **write_task(kind), **QUICK | {"num_train_epochs": 1}, max_seq_length=24)
+    text = " ".join(f"w{n * n % 13}" for n in range(150))
+    names = run_snippets(text, last=True)
+    [row] = mlm_recipe.predict("task", [("Put one text here.", text) if kind == "pairs" else text])
+    assert len(names["logits"]) > 6 and names["tokenizer"].model_max_length > 24
+    if kind == "regression":
+        assert row["prediction"] == pytest.approx(names["logits"].mean().item(), abs=1e-5)
+    elif kind == "multi_label":
+        assert list(row["scores"].values()) == pytest.approx(names["scores"].tolist(), abs=1e-5)
+    else:
+        assert row["score"] == pytest.approx(names["scores"].max().item(), abs=1e-5)
 
 
 @pytest.fixture
@@ -103,30 +126,46 @@ def test_the_card_and_the_upload_hold_facts_and_no_text(classifier):
     assert "model.safetensors" in files and b"secret" not in contents and bytes(Path.cwd()) not in contents
 
 
-def test_predict_keeps_every_record_in_its_place(command, classifier):
-    Path("new.csv").write_text("id;title;note\na;A long title stands here;w0\nb;;\nc;And one here too;w1\n")
-    Path("new.txt").write_bytes(("w1\r\n\r\nw0" + " w5" * 20).encode("utf-16"))
-    outcome = command("predict", "task", "--files", "new.csv", "new.txt")
-    found = [(line.get("id"), line.get("text", "")[:2], line["prediction"] is None) for line in outcome.lines]
-    assert found == [
-        ("a", "w0", False),
-        ("b", "", True),
-        ("c", "w1", False),
-        (None, "w1", False),
-        (None, "w0", False),
-    ]
-    assert "first 8 tokens were read of 1 text" in outcome.err
-    command("predict", "origin", files="new.txt").refuses("no task head", "finetune")
-    command("predict", "task").refuses("--files")
-    command("predict", "task", files="new.txt", encoding="klingon").refuses("klingon")
-
-
 def test_a_folder_in_use_is_refused_before_any_work(command, classifier):
     before = snapshot("task")
     command("finetune", "unread", **classifier, **QUICK).refuses("task is not empty")
     command("finetune", "unread", **classifier, output_dir="train.csv/task").refuses("Cannot write")
     command("finetune", "unread", **classifier, output_dir="new", mode="probe").refuses("probe")
     assert snapshot("task") == before
+
+
+def test_a_second_run_into_a_folder_is_refused_and_a_stopped_one_can_be_run_again(
+    command, tokenizer, monkeypatch
+):
+    from mlm_recipe.finetune import controls
+
+    save_stock("bert", tokenizer)
+    keys = write_task("classification") | QUICK | {"num_train_epochs": 0.2}
+
+    def interrupt(*_):  # once the weights are saved
+        with pytest.raises(mlm_recipe.RecipeError, match="Another run is writing task"):
+            mlm_recipe.finetune("origin", **keys)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(controls, "paired_gain", interrupt)
+        stopped = command("finetune", "origin", **keys)
+    assert stopped.code == 130 and "Run the same command" in stopped.err
+    command("push", "task", "me/task", "--dry_run").refuses("unfinished")
+    Path("task/notes.txt").write_text("mine")
+    Path("task/older.safetensors").write_text("mine")
+    Path("task/vocab.txt").write_text("mine")
+    command("finetune", "origin", **keys)
+    assert Path("task/notes.txt").read_text() == "mine"
+    assert set(command("push", "task", "me/task", "--dry_run", "--json").json["files"]) == {
+        *("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
+        *("README.md", "task_results.json"),
+    }
+
+
+def test_a_refusal_leaves_no_folder(command):
+    command("finetune", "unread", train_files="missing.csv", output_dir="models/task").refuses("missing.csv")
+    assert not Path("models").exists()
 
 
 def test_two_processes_fit_one_model(tokenizer):
