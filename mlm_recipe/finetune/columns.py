@@ -30,7 +30,7 @@ TEXT_NAME = (
     "|".join(USUAL_COLUMNS) + "|review|comment|message|tweet|abstract|description|title|headline|utterance"
 )
 TEXT_NAME += "|query|question|answer|passage|paragraph|context|claim|aspect|keyword|term|target|subject"
-ANSWER_NAME = "labels?|targets?|class(es)?|y"
+ANSWER_NAME = "labels?|targets?|class(es)?"
 CLASS_NAME = (
     "class(es)?|categor(y|ies)|intents?|topics?|sentiment|emotions?|polarity|stance|tags?|genres?|codes?"
 )
@@ -162,7 +162,8 @@ class Table:
             names = [",".join(column.name for column in choice) for choice in choices]
             readings = {flag("label_column", name): f"'{name}'" for name in names}
             raise ambiguous(
-                f"Which column of {self.name} is the label? It may be {' or '.join(names)}", readings
+                f"Which column of {self.name} is the label? It may be {' or '.join(names[:SHOWN_READINGS])}",
+                readings,
             )
         possible = [column.name for column in pool if column.recurs or not column.has_letters]
         varied = [

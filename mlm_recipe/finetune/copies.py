@@ -16,7 +16,7 @@ from mlm_recipe.finetune.tags import UNSPACED
 # Shares of two texts' words, each weighted by its rarity. 1 is for copies.
 NEAR, VERY_NEAR, LIKENESSES = 0.7, 0.9, (0.7, 0.8, 0.9, 1.0)
 FEWEST_HELD_OUT = 30  # groups, as long as they are at most a quarter
-RAREST_WORDS, COMPARED, SHORT_TEXT, LONGEST_WORD, GRAM = 4, 16, 12, 30, 8
+KEY_TERMS, COMPARED, SHORT_TEXT, LONGEST_WORD, GRAM = 4, 16, 12, 30, 8
 TERM = regex.compile(rf"[{UNSPACED}\p{{S}}]|[^\s\p{{P}}\p{{S}}\p{{Cf}}{UNSPACED}]+")
 Texts = Sequence[tuple[str, ...]]
 
@@ -48,8 +48,10 @@ def _alike(texts: Texts, labels: Sequence[Hashable]) -> Iterator[tuple[int, int,
         if (first := firsts.setdefault(tuple(terms[at]), at)) != at:
             yield at, first, 1.0
             continue
-        rarest = sorted((times[term], term) for term in own if times[term] > 1)[:RAREST_WORDS]
-        places = [holders[labels[at], term] for _, term in rarest]
+        # Only texts that share one of a few terms are compared: the rarest, and some drawn by their hashes.
+        shared = sorted((term for term in own if times[term] > 1), key=lambda term: (times[term], term))
+        drawn = sorted(shared[: len(shared) // 2], key=lambda term: zlib.crc32(term.encode()))
+        places = [holders[labels[at], term] for term in {*shared[:KEY_TERMS], *drawn[:KEY_TERMS]}]
         for other in sorted({other for place in places for other in place[-COMPARED:]}):
             likeness = (
                 2 * math.fsum(map(weight.__getitem__, own & sets[other])) / (totals[at] + totals[other])

@@ -161,7 +161,7 @@ class Labels:
             differ_in_length = len(set(map(len, parts.values()))) > 1
             if stand_alone or (recombine and (self.is_plural or (differ_in_length and separator != ","))):
                 return True
-            if separator == "," and not (recombine or self.is_plural):
+            if not (recombine or self.is_plural):
                 return False
         readings = {"--task multi_label": "several labels"} | other
         raise ambiguous(f"'{min(joined)}' in '{self.name}' can be read in two ways", readings)

@@ -183,8 +183,11 @@ def test_characters_that_the_tokenizer_lacks_get_tokens_that_a_pipeline_uses(tra
     assert classifier.tokenizer.unk_token_id not in classifier.tokenizer("law🦊")["input_ids"]
 
 
-def test_text_that_the_tokenizer_cannot_read_is_refused(trained_tokenizers):
-    save_stock("bert", trained_tokenizers["wordpiece"])
+def test_text_that_the_tokenizer_cannot_read_is_refused():
+    from transformers import BertTokenizer
+
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"acgt", *(f"##{base}" for base in "acgt")]
+    save_stock("bert", BertTokenizer({piece: number for number, piece in enumerate(pieces)}))
     rng = random.Random(0)
     genes = [("".join(rng.choices("acgt", k=300)), "ab"[n % 2]) for n in range(20)]
     with pytest.raises(mlm_recipe.RecipeError, match="cannot read 100% of the text"):

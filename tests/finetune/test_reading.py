@@ -191,7 +191,7 @@ CELLS = {
     "tokens": [6, 7],
     "id": range(60),
     "customer": [f"Ann Lee ann{n}@example.com" for n in range(60)],
-    "region": ["north", "south", "east"],
+    "region": ["north", "south", "east", "east"],
     "label": ["a", "b"],
     "label_text": ["the first", "the second"],
     "sentiment": ["a", "b"],

@@ -15,7 +15,6 @@ from mlm_recipe.corpus.readers.records import (
     Numbered,
     is_prose,
     named_column,
-    plain_name,
 )
 from mlm_recipe.messages import RecipeError
 
@@ -139,15 +138,15 @@ def _by_column(whole: dict[str, Any], column: str | None) -> list[dict[str, Any]
         for name, value in whole.items()
         if isinstance(value, list | dict)
     }
-    if column in tables and plain_name(str(column)) not in WORD_COLUMNS:  # whose list is one sentence
+    first = next(iter(whole.values()), None)
+    if len(tables) == len(whole) and isinstance(first, dict) and first and all(map(str.isdecimal, first)):
+        rows = first
+    elif column in tables and named_column(whole, WORD_COLUMNS) is None:  # as one sentence has
         rows = tables[str(column)]
         if not all(isinstance(cell, str | None) for cell in rows.values()):
             return None
     else:
-        rows = next(iter(whole.values()), None)
-        is_indexed = isinstance(rows, dict) and rows and all(map(str.isdecimal, rows))
-        if not is_indexed or len(tables) < len(whole):
-            return None
+        return None
     return [{name: cells[row] for name, cells in tables.items() if row in cells} for row in rows]
 
 
@@ -155,7 +154,7 @@ def _unwrapped(whole: dict[str, Any], columns: Sequence[str]) -> list[Any]:
     """The records in a file that is one object: under some key, column by column, or by id."""
     if (records := _by_column(whole, column := named_column(whole, columns))) is not None:
         return records
-    if column is not None and isinstance(whole[column], list) and plain_name(column) not in WORD_COLUMNS:
+    if column is not None and isinstance(whole[column], list) and named_column(whole, WORD_COLUMNS) is None:
         return list(whole[column])
     if named_column(whole, [*columns, *(name.partition(".")[0] for name in columns)]) is not None:
         return [whole]
