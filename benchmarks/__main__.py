@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks import adaptation, crashes, quality, scale, scores, speed, step, usefulness
+from benchmarks import adaptation, crashes, growth, quality, scale, scores, speed, step, usefulness
 from benchmarks.data import Data
 from benchmarks.harness import Bench, describe_hardware, markdown_table
 from benchmarks.plot import plot_losses
@@ -29,6 +29,8 @@ PARTS = {
     "collating": speed.collating,
     "overhead": speed.overhead,
     "preparing": scale.preparing,
+    "long_text": growth.long_text,
+    "many_classes": growth.many_classes,
     "crashes": crashes.crashes,
     "scores": scores.scores,
     "finetuning": scores.finetuning,
@@ -37,7 +39,7 @@ PARTS = {
 }
 USUAL_PARTS = ["tasks", "tasks_long", "baselines", "other_text", "time_to_loss"]
 TEXT_ONLY_PARTS = {"time_to_loss", "long", "objectives", "ablations", "speeches", "step", "same_model"}
-TEXT_ONLY_PARTS |= {"collating", "overhead", "preparing", "crashes"}
+TEXT_ONLY_PARTS |= {"collating", "overhead", "preparing", "crashes", "long_text", "many_classes"}
 
 
 def main() -> None:

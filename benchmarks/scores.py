@@ -45,6 +45,7 @@ def finetuning(bench: Bench) -> Iterator[dict[str, Any]]:
             found = bench.command(
                 "finetune", model, train_files=files[0], eval_files=files[-1], seeds=1, controls=False
             )
-            row[task] = 100 * found["model"][found["metric"]]["mean"]
+            means = found.get("with_copies") or {key: own["mean"] for key, own in found["model"].items()}
+            row[task] = 100 * means["accuracy" if found["metric"] == "macro_f1" else found["metric"]]
         yield row
         yield {"Model": f"{label}, stock classes"} | task_scores(bench, model, SUITE, 1, with_vectors=False)

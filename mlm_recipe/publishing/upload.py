@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from mlm_recipe.config.objectives import auxiliary_classes
 from mlm_recipe.config.recipe import RECIPE_FILE, RUN_FILE, SCHEMES
 from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError
@@ -39,7 +40,7 @@ PRIVATE_KEYS = (
 
 def _weight_files(folder: Path) -> set[str]:
     """By name, since a folder may also hold an optimizer's state or another model of the user's."""
-    heads = {f"{name}_head.safetensors" for name in ("pair", "copy", "contrast")}
+    heads = {f"{kind.losses[-1].name}_head.safetensors" for kind in auxiliary_classes()}
     if (folder / "model.safetensors").is_file() or not (folder / INDEX_FILE).is_file():
         return {"model.safetensors", *heads}
     return {INDEX_FILE, *read_json(folder / INDEX_FILE)["weight_map"].values(), *heads}

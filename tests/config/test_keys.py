@@ -48,7 +48,7 @@ def test_finetune_takes_named_columns_a_sample_and_no_control(command, tokenizer
         path.write_text(path.read_text().replace("sentence1", "left").replace("sentence2", "right"))
     keys = {"text_column": "left", "text_pair_column": "right", "max_train_samples": 40, "controls": False}
     outcome = command("finetune", "origin", "--json", **files, **keys, seeds=1)
-    assert "from left and right" in outcome.err
+    assert "from 'left' and 'right'" in outcome.err
     assert outcome.json["train_examples"] == 40 and "untrained" not in outcome.json
 
 

@@ -140,7 +140,7 @@ def _by_column(whole: dict[str, Any], column: str | None) -> list[dict[str, Any]
     }
     first = next(iter(whole.values()), None)
     if len(tables) == len(whole) and isinstance(first, dict) and first and all(map(str.isdecimal, first)):
-        rows = first
+        rows = {row: None for cells in tables.values() for row in cells}
     elif column in tables and named_column(whole, WORD_COLUMNS) is None:  # as one sentence has
         rows = tables[str(column)]
         if not all(isinstance(cell, str | None) for cell in rows.values()):
