@@ -171,7 +171,7 @@ def overhead(bench: Bench) -> Iterator[Row]:
         max_eval_samples=8,
         output_dir=bench.work / "overhead",
     )
-    with borrowed_torch(), RunFolder(recipe, request := CorpusRequest(recipe), lambda: True) as folder:
+    with borrowed_torch(), RunFolder(recipe, request := CorpusRequest(recipe)) as folder:
         group = ProcessGroup(recipe)
         start = prepare_start(checked_setup(request, folder, group), request, folder, group)
         run = Run(start, plan_run(start))

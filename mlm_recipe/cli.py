@@ -9,7 +9,7 @@ import shutil
 import sys
 import textwrap
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import redirect_stdout
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -27,10 +27,10 @@ from mlm_recipe.messages import RecipeError, Stopped, describe_error, inert, sug
 
 
 class Command(NamedTuple):
-    """Its function takes the positionals, `keys` (or a recipe) and `options`, and yields what to print."""
+    """Its function takes the positionals, `keys` and `options`, and yields what to print."""
 
     purpose: str
-    positionals: dict[str, str | None]  # each with its `nargs`
+    positionals: Mapping[str, str | None]  # each with its `nargs`
     keys: Iterable[str] = ()
     options: Any = None
 

@@ -102,7 +102,7 @@ def run_record(run: Path) -> Keys | None:
 def _from_first_run(run: Path, stored: Keys) -> Keys:
     version = stored["chosen"].get("recipe_version", 1)
     fingerprint = {part: each for part, each in stored["corpus"].items() if not part.startswith("starting")}
-    record = stored | {
+    record: Keys = stored | {
         "format_version": RUN_VERSION,
         "recipe_version": version,
         "prepared": first_corpus_name(fingerprint) if version == 1 else corpus_name(fingerprint),

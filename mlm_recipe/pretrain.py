@@ -54,7 +54,7 @@ def dry_run(recipe: Recipe, group: ProcessGroup) -> dict[str, Any]:
     """Estimates from a few real steps, in a folder that is thrown away."""
     with tempfile.TemporaryDirectory() as scratch:
         request = group.each(CorpusRequest, recipe.replace(output_dir=scratch))
-        with RunFolder(request.recipe, request, lambda: True) as folder:
+        with RunFolder(request.recipe, request) as folder:
             setup = checked_setup(request, folder, group)
             _checked_reporting(recipe, group)
             start = prepare_start(setup, request, folder, group)

@@ -4,7 +4,6 @@ import hashlib
 import json
 import shutil
 import uuid
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Protocol, Self
 
@@ -66,19 +65,24 @@ def _model_identity(name: str) -> str:
 
 
 class CorpusIdentity(Protocol):
-    text_fingerprint: dict[str, str]
-    fingerprint: dict[str, str]
-    tokenizer_origin: str
+    @property
+    def text_fingerprint(self) -> dict[str, str]: ...
+
+    @property
+    def fingerprint(self) -> dict[str, str]: ...
+
+    @property
+    def tokenizer_origin(self) -> str: ...
 
     @property
     def tokenizer_digests(self) -> set[str]: ...
 
 
 class RunFolder:
-    """Only the main process reads, claims and writes it. `can_pack` says whether `packing` has any effect."""
+    """Only the main process reads, claims and writes it."""
 
-    def __init__(self, recipe: Recipe, corpus: CorpusIdentity, can_pack: Callable[[], bool]) -> None:
-        self.recipe, self.path, self.corpus, self.can_pack = recipe, recipe.folder, corpus, can_pack
+    def __init__(self, recipe: Recipe, corpus: CorpusIdentity) -> None:
+        self.recipe, self.path, self.corpus = recipe, recipe.folder, corpus
         self.asked = _experiment(recipe)
         self.lock = FileLock(self.path / ".lock")
         self.stored: dict[str, Any] | None = None
@@ -130,7 +134,7 @@ class RunFolder:
                 before[0] = before[1]  # unset, it looks like its default
             if key in BUDGET_KEYS and self.recipe.budget:  # any will do, if it is beyond the work done
                 continue
-            if value not in before and (key != "packing" or self.can_pack()):
+            if value not in before:
                 found.append(f"{key} was {json.dumps(before[1])} and is now {json.dumps(value)}")
         # Loading a tokenizer takes seconds, so it is done only where the answer depends on it.
         is_in_doubt = stored.get("tokenizer_origin") != self.corpus.tokenizer_origin and not found
@@ -198,7 +202,7 @@ class RunFolder:
             if key in OPTIONS.keys() - {"masking", *BUDGET_KEYS * self.has_new_budget}
         }
 
-    def claim(self, chosen: Recipe, token_digest: str, prepared: str) -> None:
+    def claim(self, chosen: Recipe, token_digest: str, prepared: str, can_pack: bool) -> None:
         if self.lock.is_locked:  # after running out of memory
             return
         self.path.mkdir(parents=True, exist_ok=True)
@@ -221,6 +225,8 @@ class RunFolder:
             shutil.rmtree(leftover, ignore_errors=True)
         if self.stored and checkpoints_in(self.path):
             self._take_up(self.stored, chosen, prepared)
+        if not can_pack:  # so that either value names this run, one as asked and one as chosen
+            self.asked["packing"] = True
         self._record(chosen, token_digest, prepared)
 
     def _take_up(self, stored: dict[str, Any], chosen: Recipe, prepared: str) -> None:

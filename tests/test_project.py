@@ -7,7 +7,7 @@ from mlm_recipe.config.keys import KEY_TYPES
 from mlm_recipe.config.objectives import MAIN_OBJECTIVES, losses_of, objective_classes
 from tests.helpers import ROOT
 
-STAGES = ["messages", "files", "machine", "migrate", "config", "run_outputs", "run_folder", "corpus"]
+STAGES = ["messages", "files", "machine", "migrate", "run_outputs", "config", "run_folder", "corpus"]
 STAGES += ["collation", "models", "optim", "objectives", "planning", "training"]
 STAGES += ["evaluation", "publishing", "finetune"]
 STAGES += ["pretrain", "comparison", "api", "commands", "cli", "__main__"]

@@ -71,5 +71,5 @@ def train_on(corpus: Corpus, callbacks: Sequence[Any] = (), **keys: Any) -> dict
     """`mlm_recipe.train`, from the moment when its corpus is ready."""
     recipe = load_recipe("fast", **keys)
     request = GivenCorpus(recipe, corpus)
-    with ProcessGroup(recipe) as group, RunFolder(recipe, request, lambda: True) as folder:
+    with ProcessGroup(recipe) as group, RunFolder(recipe, request) as folder:
         return folder.read() or pretrain(request, folder, group, callbacks)

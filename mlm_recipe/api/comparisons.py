@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ from mlm_recipe.files import read_json, write_json, write_text
 from mlm_recipe.machine import world_size
 from mlm_recipe.messages import RecipeError, count, log
 from mlm_recipe.migrate import COMPARISON_VERSION, begun_with
-from mlm_recipe.planning.shapes import can_pack
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import REPORT_FILE, render_report
 from mlm_recipe.run_folder import RunFolder
@@ -48,7 +46,7 @@ def compare(*recipes: str | Path, **keys: Any) -> dict[str, Any]:
     ]
     for _, recipe in runs[: len(found)]:
         request = CorpusRequest(recipe)
-        RunFolder(recipe, request, partial(can_pack, recipe)).read()
+        RunFolder(recipe, request).read()
         check_run(recipe, request, processes=1)
     scorer, scores = RunScorer(options), dict[str, list[dict[str, float]]]()
     for number, (label, recipe) in enumerate(runs, start=1):

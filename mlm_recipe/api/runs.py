@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +89,7 @@ def train_recipe(recipe: Recipe, callbacks: Sequence[Any] = (), is_dry_run: bool
 
             return TrainResult(dry_run(recipe, group), recipe.folder, None)
         request = group.each(CorpusRequest, recipe)
-        with group.each(RunFolder, recipe, request, partial(_can_pack, recipe)) as folder:
+        with group.each(RunFolder, recipe, request) as folder:
             results = group.first(folder.read)
             repo_id = recipe.hub_model_id or recipe.folder.resolve().name
             if recipe.push_to_hub:
@@ -105,14 +105,6 @@ def train_recipe(recipe: Recipe, callbacks: Sequence[Any] = (), is_dry_run: bool
     if recipe.push_to_hub and group.is_main:
         log.info(f"Uploaded to {push_model(recipe.folder, repo_id, not recipe.hub_private_repo)}")
     return TrainResult(results, recipe.folder, recipe.folder.absolute())
-
-
-def _can_pack(recipe: Recipe) -> bool:
-    if not recipe.model_name_or_path:
-        return True
-    from mlm_recipe.planning.shapes import can_pack
-
-    return can_pack(recipe)
 
 
 @borrowed_process()

@@ -7,6 +7,7 @@ from typing import Any
 from mlm_recipe.config.recipe import RECIPE_FILE, RUN_FILE, SHARE_KEYS
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError
+from mlm_recipe.run_outputs import checkpoints_in
 
 # In a branch's folder: its parent's records and tokenizer, since the parent may be deleted.
 PARENT_FOLDER = "branched_from"
@@ -29,10 +30,7 @@ def parent_records(checkpoint: str, folder: Path) -> Path | None:
             f"resume_from_checkpoint takes a folder such as {path / 'checkpoint-500'}. Name one."
         )
     if (parent := path.resolve().parent) == folder.resolve():
-        steps = [
-            int(found[1]) for x in folder.glob("*") if (found := re.fullmatch(r"checkpoint-(\d+)", x.name))
-        ]
-        if path.name != f"checkpoint-{max(steps, default=0)}":
+        if checkpoints_in(folder)[-1:] != [folder / path.name]:
             raise RecipeError(
                 f"{path} is not the newest checkpoint of {folder}, whose later work would be lost. To branch "
                 "from it, give a new --output_dir."

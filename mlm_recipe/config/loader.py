@@ -129,9 +129,8 @@ def _special_defaults(values: dict[str, Any]) -> dict[str, Any]:
     """Those that depend on other keys."""
     main = main_class(values.get("objective", Recipe.objective))
     gets_auxiliaries = main.gets_auxiliaries and "pair_task" not in values
-    defaults: dict[str, Any] = ({} if gets_auxiliaries else dict.fromkeys(SHARE_KEYS, 0.0)) | dict(
-        main.defaults
-    )
+    defaults: dict[str, Any] = {} if gets_auxiliaries else dict.fromkeys(SHARE_KEYS, 0.0)
+    defaults |= main.defaults
     if not values.get("model_name_or_path"):
         return defaults
     trains_tokenizer = values.get("tokenizer_type") or values.get("vocab_size")

@@ -54,6 +54,7 @@ def option(
 
 # A key that a run may resume with another value of.
 setting = functools.partial(option, experiment=False)
+fraction = functools.partial(option, least=0, most=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,20 +170,16 @@ class Recipe:
     pair_task: Literal["none", "nsp", "sop"] = option(
         "none", "Next-sentence or sentence-order prediction beside it."
     )
-    copy_share: float | None = option(
+    copy_share: float | None = fraction(
         None,
         "Share of sequences that pair passages with partly swapped copies. Chosen unless pair_task is given.",
-        least=0,
-        most=1,
     )
     copy_loss_weight: float | None = option(
         None, "The weight of that task. If unset, 1 or less in a long run.", above=0
     )
-    contrast_share: float | None = option(
+    contrast_share: float | None = fraction(
         None,
         "Share of sequences whose mean vector must find a nearby crop. Chosen unless pair_task is given.",
-        least=0,
-        most=1,
     )
     contrast_loss_weight: float | None = option(
         None, "The weight of that task. If unset, 0.3 or less in a long run.", above=0
@@ -198,17 +195,11 @@ class Recipe:
     final_mlm_probability: float | None = option(
         None, "The share at the end of the budget, if it should move there in a line.", above=0, most=1
     )
-    mask_replace_prob: float | None = option(
-        None,
-        "Share of targets that become the mask token. If unset, 0.8 or as much of it as is left.",
-        least=0,
-        most=1,
+    mask_replace_prob: float | None = fraction(
+        None, "Share of targets that become the mask token. If unset, 0.8 or as much of it as is left."
     )
-    random_replace_prob: float | None = option(
-        None,
-        "Share of targets that become a random token. If unset, 0.1 or as much of it as is left.",
-        least=0,
-        most=1,
+    random_replace_prob: float | None = fraction(
+        None, "Share of targets that become a random token. If unset, 0.1 or as much of it as is left."
     )
     static_mask_copies: int = option(
         0, "Cycle through this many fixed maskings. 0 draws new masks each epoch.", least=0
@@ -224,12 +215,8 @@ class Recipe:
     rtd_loss_weight: float = option(50.0, "For rtd, the weight of the discriminator's loss.", above=0)
     bidirectional_clm: bool = option(False, "For clm, allow an encoder, to show that it copies the answer.")
     eval_mlm_probability: float = option(0.15, "mlm_probability for held-out text.", above=0, most=1)
-    eval_mask_replace_prob: float | None = option(
-        None, "mask_replace_prob for held-out text.", least=0, most=1
-    )
-    eval_random_replace_prob: float | None = option(
-        None, "random_replace_prob for held-out text.", least=0, most=1
-    )
+    eval_mask_replace_prob: float | None = fraction(None, "mask_replace_prob for held-out text.")
+    eval_random_replace_prob: float | None = fraction(None, "random_replace_prob for held-out text.")
 
     max_steps: int | None = option(
         None,

@@ -17,6 +17,9 @@ from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.kernels.attention import TUNED
 from mlm_recipe.models.kernels.flash import document_edges
 from mlm_recipe.models.network import Network
+from mlm_recipe.models.pooling import with_length_limit
+
+POSITION_BANDS = 5
 
 
 @dataclass
@@ -62,6 +65,12 @@ class PretrainingModel(Network):
     def note_counts(self, token_counts: Any) -> None:
         for objective in self.objectives:
             objective.note_counts(self, token_counts)
+
+    def grow_context(self, length: int) -> None:
+        """Held-out losses are then told by position, in bands that double up to the second half."""
+        self.pooling_files = with_length_limit(self.pooling_files, length)
+        starts = {0, *(length >> halvings for halvings in range(1, POSITION_BANDS))}
+        self.networks[-1].position_bands = sorted(starts)
 
     def use_fast_paths(self, paths: Collection[str]) -> None:
         for network in self.networks:

@@ -1,5 +1,6 @@
 """Writes what a finished run leaves: its model, findings, card, report and results."""
 
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -17,8 +18,9 @@ from mlm_recipe.publishing.report import REPORT_FILE, render_report
 from mlm_recipe.publishing.trackers import Tracking
 from mlm_recipe.run_folder import RunFolder
 from mlm_recipe.run_outputs import FINDINGS_FILE
+from mlm_recipe.training.checkpoints import verified_progress
 from mlm_recipe.training.run import Run
-from mlm_recipe.training.scores import forgetting
+from mlm_recipe.training.scores import forgetting, is_closing_summary
 
 RECORDED_EXAMPLES = 10
 
@@ -30,8 +32,7 @@ def publish(run: Run, folder: RunFolder, tracking: Tracking) -> dict[str, Any]:
 
 def _publish(run: Run, folder: RunFolder, tracking: Tracking) -> dict[str, Any]:
     model, tokenizer, recipe = run.checkpointing.whole_model, run.trainer.processing_class, run.plan.recipe
-    run.load_best()
-    results = run.results()
+    results = _results(run, _load_best(run))
     if not recipe.model_name_or_path:
         tokenizer.model_max_length = working_length(model, run.corpus, recipe)
     if recipe.ready_for_finetuning:
@@ -45,13 +46,55 @@ def _publish(run: Run, folder: RunFolder, tracking: Tracking) -> dict[str, Any]:
     return results
 
 
+def _load_best(run: Run) -> int | None:
+    """Into the model that is exported, if the recipe asks for that. Returns its step."""
+    step = run.checkpointing.best.step(run.trainer.state)
+    if step not in (None, run.trainer.state.global_step):
+        if verified_progress(checkpoint := run.plan.recipe.folder / f"checkpoint-{step}") is None:
+            raise RecipeError(f"The best checkpoint, {checkpoint}, is damaged. Restore it, or delete it.")
+        run.checkpointing.whole_model.load_weights(checkpoint)
+    return step
+
+
+def _results(run: Run, best_step: int | None) -> dict[str, Any]:
+    """The last log, the evaluation of the exported weights, and the run's totals."""
+    trainer, plan, budget = run.trainer, run.plan, run.budget
+    tokens = trainer.interval.tokens_before
+    latest: dict[str, Any] = {}
+    for entry in trainer.state.log_history:
+        if not is_closing_summary(entry):
+            latest |= entry
+        if not entry["step"]:
+            latest |= {f"initial_{key}": value for key, value in entry.items() if key.startswith("eval_")}
+    for entry in (each for each in trainer.state.log_history if each["step"] == best_step):
+        latest |= {key: value for key, value in entry.items() if key.startswith("eval_")}
+        latest["best_step"] = best_step
+    if "eval_loss" in latest:
+        latest["word_frequency_loss"] = trainer.eval_dataset.unigram_loss
+    latest = {key: value if math.isfinite(value) else None for key, value in latest.items()}
+    return latest | {
+        "train_loss": latest["loss"],
+        "train_runtime": latest["seconds"],
+        "train_tokens": tokens,
+        "tokens_per_second": tokens / (budget.seconds - (budget.setup_seconds or 0)),
+        "train_flops": tokens * plan.flops_per_token,
+        "targets_per_gigaflop": 1e9 * plan.recipe.signal_density / plan.flops_per_token,
+        "trained_parameters": sum(weight.numel() for weight in run.checkpointing.whole_model.parameters()),
+        "skipped_steps": len(run.skipping.steps),
+        "world_size": trainer.args.world_size,
+        "distributed_type": trainer.accelerator.distributed_type.value,
+        "precision": plan.hardware.precision,
+        "fast_paths": " ".join(sorted(trainer.model.paths_in_use)),
+    }
+
+
 def _describe(run: Run, results: dict[str, Any]) -> list[FilledMask]:
     """Returns the examples, if they are of held-out text."""
     corpus, recipe, trainer = run.corpus, run.plan.recipe, run.trainer
     text, folder = corpus.trained[0], recipe.folder
     store = text.held_out if text.held_out.documents else text.train
     examples = filled_masks(run.checkpointing.whole_model, trainer.processing_class, store, RECORDED_EXAMPLES)
-    is_given, last = bool(recipe.tokenizer_source), run.best_step or trainer.state.global_step
+    is_given, last = bool(recipe.tokenizer_source), results.get("best_step", trainer.state.global_step)
     history = [entry for entry in trainer.state.log_history if entry["step"] <= last]
     findings = {
         "format_version": FINDINGS_VERSION,

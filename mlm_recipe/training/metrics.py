@@ -11,8 +11,6 @@ from torch import Tensor
 from mlm_recipe.collation.masking import UNSCORED, Batch
 from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
 
-POSITION_BANDS = 5
-
 
 class Totals(dict[str, float]):
     """What was never summed is 0."""
@@ -97,11 +95,6 @@ def to_metrics(totals: Totals, objectives: Sequence[Any]) -> dict[str, float]:
     metrics["signal_density"] = scored / max(1, totals["real_tokens"])
     metrics["padding_share"] = totals["padding"] / max(1, totals["positions"])
     return metrics
-
-
-def position_bands(length: int) -> list[int]:
-    """Where each starts. They double, so that the last is the second half."""
-    return sorted({0, *(length >> halvings for halvings in range(1, POSITION_BANDS))})
 
 
 def position_metrics(totals: Totals, bands: Sequence[int]) -> dict[str, float]:

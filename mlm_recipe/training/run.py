@@ -1,7 +1,6 @@
 """Builds a run from its plan, and trains it."""
 
 import copy
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,11 +11,10 @@ from transformers.trainer import DEFAULT_PROGRESS_CALLBACK, PrinterCallback
 
 from mlm_recipe.collation.collator import PretrainingCollator, recipe_collator
 from mlm_recipe.config.recipe import RECIPE_FILE, Recipe
-from mlm_recipe.messages import RecipeError, Stopped, log
+from mlm_recipe.messages import Stopped, log
 from mlm_recipe.models.backbones import longest_sequence
 from mlm_recipe.models.builder import starting_model
 from mlm_recipe.models.model import PretrainingModel
-from mlm_recipe.models.pooling import with_length_limit
 from mlm_recipe.optim.muon import MuonWithAdamW
 from mlm_recipe.optim.optimizers import recipe_optimizer
 from mlm_recipe.optim.schedules import learning_rate_factor
@@ -35,11 +33,9 @@ from mlm_recipe.training.callbacks.progress import ProgressDisplay, announce
 from mlm_recipe.training.callbacks.saved_state import Checkpointing
 from mlm_recipe.training.callbacks.steps import DropoutSeeds, LearningRates, Pacing
 from mlm_recipe.training.candidates import candidate_sampler
-from mlm_recipe.training.checkpoints import keep_parent_records, verified_progress
+from mlm_recipe.training.checkpoints import keep_parent_records
 from mlm_recipe.training.held_out import HeldOutTexts
 from mlm_recipe.training.memory import is_out_of_memory, smaller_plan, tuned_plan
-from mlm_recipe.training.metrics import position_bands
-from mlm_recipe.training.scores import is_closing_summary
 from mlm_recipe.training.start import Start
 from mlm_recipe.training.trainer import PretrainingTrainer
 
@@ -83,15 +79,14 @@ def _starting_parts(start: Start, recipe: Recipe) -> tuple[PretrainingModel, Pre
     """The folder is claimed once the model stands."""
     corpus, setup, group, resumed = start.data.corpus, start.setup, start.group, start.checkpoint
     model = group.each(starting_model, recipe, corpus, setup.trained_tokenizer, resumed and resumed.folder)
-    group.first(start.folder.claim, recipe, corpus.stats["token_digest"], corpus.folder.name)
+    group.first(start.folder.claim, recipe, corpus.stats["token_digest"], corpus.folder.name, setup.can_pack)
     group.first(keep_parent_records, recipe, corpus)
     tokenizer, length = copy.copy(corpus.tokenizer), recipe.max_seq_length
     own = setup.trained_tokenizer
     known = length if own is None else longest_sequence(setup.configs[0], own)
     tokenizer.model_max_length = max(length, known)
     if length > known:
-        model.pooling_files = with_length_limit(model.pooling_files, length)
-        model.networks[-1].position_bands = position_bands(length)
+        model.grow_context(length)
         log.info(f"The model's context grows from {known:,} to {length:,} tokens.")
     return model, recipe_collator(tokenizer, recipe)
 
@@ -146,7 +141,6 @@ class Run:
         if recipe.load_best_model_at_end:
             in_order.append(SaveTheBest(self.checkpointing.best, group))
         self.add_callbacks(in_order)
-        self.best_step: int | None = None
 
     def _is_at_end(self) -> bool:
         return self.budget.progress(self.trainer.state.global_step) >= 1
@@ -178,45 +172,3 @@ class Run:
             checkpoint = self.plan.recipe.folder / f"checkpoint-{trainer.state.global_step}"
             raise Stopped(self.pacing.stop_signal, checkpoint)
         self.checkpointing.gather_weights()
-
-    def load_best(self) -> None:
-        """Into the model that is exported, if the recipe asks for that."""
-        state, folder = self.trainer.state, self.plan.recipe.folder
-        self.best_step = self.checkpointing.best.step(state)
-        if self.best_step not in (None, state.global_step):
-            if verified_progress(checkpoint := folder / f"checkpoint-{self.best_step}") is None:
-                raise RecipeError(f"The best checkpoint, {checkpoint}, is damaged. Restore it, or delete it.")
-            self.checkpointing.whole_model.load_weights(checkpoint)
-
-    def results(self) -> dict[str, Any]:
-        """The last log, the evaluation of the exported weights, and the run's totals."""
-        trainer, plan, budget = self.trainer, self.plan, self.budget
-        tokens = trainer.interval.tokens_before
-        latest: dict[str, Any] = {}
-        for entry in trainer.state.log_history:
-            if not is_closing_summary(entry):
-                latest |= entry
-            if not entry["step"]:
-                latest |= {f"initial_{key}": value for key, value in entry.items() if key.startswith("eval_")}
-        for entry in (each for each in trainer.state.log_history if each["step"] == self.best_step):
-            latest |= {key: value for key, value in entry.items() if key.startswith("eval_")}
-            latest["best_step"] = self.best_step
-        if "eval_loss" in latest:
-            latest["word_frequency_loss"] = trainer.eval_dataset.unigram_loss
-        latest = {key: value if math.isfinite(value) else None for key, value in latest.items()}
-        return latest | {
-            "train_loss": latest["loss"],
-            "train_runtime": latest["seconds"],
-            "train_tokens": tokens,
-            "tokens_per_second": tokens / (budget.seconds - (budget.setup_seconds or 0)),
-            "train_flops": tokens * plan.flops_per_token,
-            "targets_per_gigaflop": 1e9 * plan.recipe.signal_density / plan.flops_per_token,
-            "trained_parameters": sum(
-                weight.numel() for weight in self.checkpointing.whole_model.parameters()
-            ),
-            "skipped_steps": len(self.skipping.steps),
-            "world_size": trainer.args.world_size,
-            "distributed_type": trainer.accelerator.distributed_type.value,
-            "precision": plan.hardware.precision,
-            "fast_paths": " ".join(sorted(trainer.model.paths_in_use)),
-        }

@@ -209,3 +209,10 @@ def test_an_embedding_model_gets_a_new_head_only_if_the_objective_is_stated(comm
         assert not Path("run").exists() and not list(Path("unused").glob("*/corpus.json"))
         flags = flags | {"objective": "mlm"}
     assert command("train", **flags).code == 0
+
+
+def test_packing_is_no_part_of_a_run_whose_model_has_none(command, flags, tokenizer):
+    save_stock("mpnet", tokenizer)
+    command("train", **flags, packing=False)
+    for packing in (True, False):
+        assert "already finished" in command("train", **flags, packing=packing).err

@@ -6,7 +6,6 @@ import torch
 from filelock import FileLock
 
 from mlm_recipe.collation.sampler import ShuffledStream
-from mlm_recipe.training.callbacks import saved_state
 from tests.helpers import TINY, logged, weights
 
 
@@ -166,10 +165,10 @@ def test_a_checkpoint_that_chose_triton_resumes_on_a_cpu(command, small_run):
     for name in ("unbroken", "run"):
         command("train", **flags | {"output_dir": name})
     interrupt("run", 3)
-    load = saved_state._load
+    load = torch.load
 
-    def as_on_a_gpu(path):
-        saved = load(path)
+    def as_on_a_gpu(path, **settings):
+        saved = load(path, **settings)
         for group in saved["param_groups"]:
             group["triton"] = True
         for state in saved["state"].values():
@@ -177,6 +176,6 @@ def test_a_checkpoint_that_chose_triton_resumes_on_a_cpu(command, small_run):
         return saved
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(saved_state, "_load", as_on_a_gpu)
+        patch.setattr(torch, "load", as_on_a_gpu)
         assert "Resuming" in command("train", **flags).err
     torch.testing.assert_close(weights("run"), weights("unbroken"), atol=0, rtol=0)
