@@ -1,6 +1,6 @@
 """A prepared corpus, as a run uses it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,7 @@ from mlm_recipe.messages import count, log
 
 STATISTICS_FILE, COUNTS_FILE, HASHES_FILE = "corpus.json", "token_counts.npy", "held_out_hashes.npy"
 HELD_OUT_FILE = "held_out.json"  # of each text: its first held-out documents
+DIGESTS_FOLDER = ".digests"  # in the cache
 CHECKSUM_FILE, SIDES = "content.sha256", ("train", "held_out")
 SHOWN_TOKENS, BASELINE_TOKENS = 50, 5_000_000
 
@@ -63,11 +64,20 @@ class Corpus:
         return [text for path in paths for text in read_json(path)] if paths[0].exists() else None
 
 
-def read_texts(
-    folder: Path, entries: Sequence[Entry], sources: Sequence[Source | None]
-) -> tuple[list[Text], dict[str, Any]]:
-    """And the statistics of them all."""
-    stats = migrate.corpus_statistics(folder / STATISTICS_FILE)
+def open_corpus(
+    folder: Path, entries: Sequence[Entry], tokenizer_in: Callable[[Path], Any], sources: Sequence[Any] = ()
+) -> Corpus | None:
+    """None if it is absent or damaged. `sources` are needed only to stream from."""
+    with suppress(OSError, ValueError, KeyError, TypeError, EOFError):
+        stats = migrate.corpus_statistics(folder / STATISTICS_FILE)
+        texts = _read_texts(folder, stats, entries, sources or [None] * len(entries))
+        if _is_intact(folder, stats["id_type"]):
+            stats |= {key: sum(text.stats[key] for text in texts) for key in ("documents", "tokens")}
+            return Corpus(folder, tokenizer_in(folder), texts, stats)
+    return None
+
+
+def _read_texts(folder: Path, stats: Any, entries: Sequence[Entry], sources: Sequence[Any]) -> list[Text]:
     stores = [open_stores(folder / str(number), stats["id_type"]) for number in range(len(entries))]
     weights = [len(s[0].ids) if e.weight is None else e.weight for e, s in zip(entries, stores, strict=True)]
     texts = []
@@ -75,32 +85,34 @@ def read_texts(
         name, weight = entries[number].name, weights[number] / sum(weights)
         counts = np.load(folder / str(number) / COUNTS_FILE)
         texts.append(Text(name, weight, sources[number], train, held_out, counts, stats["texts"][number]))
-    return texts, stats | {key: sum(text.stats[key] for text in texts) for key in ("documents", "tokens")}
+    return texts
 
 
 def open_stores(folder: Path, id_type: str) -> list[TokenStore]:
     return [TokenStore.open(folder / side, id_type) for side in SIDES]
 
 
-def _checksum(folder: Path, digests: FileDigests) -> str:
+def _checksum(folder: Path) -> bytes:
     """The files are read again only once one of them has been touched."""
     names = [STATISTICS_FILE, HASHES_FILE, f"*/{COUNTS_FILE}", f"*/{HELD_OUT_FILE}", "tokenizer/*"]
     names += [f"*/*/{name}.bin" for name in array_types("")]
-    return digests.of([path for name in names for path in sorted(folder.glob(name))], is_quick=False)
+    digests = FileDigests(folder.parent / DIGESTS_FOLDER)
+    found = digests.of([path for name in names for path in sorted(folder.glob(name))], is_quick=False)
+    digests.remember()
+    return found.encode()
 
 
-def save_checksum(folder: Path, digests: FileDigests) -> None:
-    (folder / CHECKSUM_FILE).write_text(_checksum(folder, digests), encoding="ascii")
+def save_checksum(folder: Path) -> None:
+    (folder / CHECKSUM_FILE).write_bytes(_checksum(folder))
 
 
-def is_intact(corpus: Corpus, digests: FileDigests) -> bool:
-    if (path := corpus.folder / CHECKSUM_FILE).exists():
-        return path.read_bytes() == _checksum(corpus.folder, digests).encode()
-    if not migrate.is_first_corpus_whole(corpus.folder, corpus.stats["id_type"]):
-        return False
-    with suppress(OSError):  # it may be shared read-only
-        save_checksum(corpus.folder, digests)
-    return True
+def _is_intact(folder: Path, id_type: str) -> bool:
+    if (folder / CHECKSUM_FILE).exists():
+        return (folder / CHECKSUM_FILE).read_bytes() == _checksum(folder)
+    if is_whole := migrate.is_first_corpus_whole(folder, id_type):
+        with suppress(OSError):  # it may be shared read-only
+            save_checksum(folder)
+    return is_whole
 
 
 def unigram_loss(corpus: Corpus, never_mask: list[str] | None = None) -> float:

@@ -19,7 +19,7 @@ from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.recipe import RECIPE_FILE, RUN_FILE, Recipe
 from mlm_recipe.corpus.builder import SCRATCH_FOLDER, CorpusBuilder
-from mlm_recipe.corpus.prepared import Corpus, describe, is_intact, read_texts, save_checksum
+from mlm_recipe.corpus.prepared import DIGESTS_FOLDER, Corpus, describe, open_corpus, save_checksum
 from mlm_recipe.corpus.readers.digests import FileDigests
 from mlm_recipe.corpus.readers.sources import SampledSource, open_sources, text_bytes
 from mlm_recipe.corpus.samples import training_sample
@@ -34,7 +34,6 @@ from mlm_recipe.messages import MachineError, RecipeError, log, summary
 from mlm_recipe.run_folder import STREAMED_TEXT
 
 SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN = 50_000_000, 2000  # to train a tokenizer on
-DIGESTS_FOLDER = ".digests"
 TOKENIZER_SUFFIXES = (".json", ".txt", ".model")
 
 
@@ -156,8 +155,9 @@ class CorpusRequest:
 
     def _built_alone(self) -> Corpus:
         self._build(ALONE)
-        self.digests.remember()
-        return self._read(self.folder)
+        if (corpus := self._open()) is None:
+            raise damaged(self.folder)
+        return corpus
 
     @contextmanager
     def split_text(self) -> Iterator[list[CorpusSplit]]:
@@ -239,7 +239,7 @@ class CorpusRequest:
 
     def _fill(self, draft: Path, group: Processes) -> None:
         def finish() -> None:
-            save_checksum(draft, self.digests)
+            save_checksum(draft)
             discard(draft / SCRATCH_FOLDER)
             publish(draft, self.folder)
 
@@ -262,15 +262,11 @@ class CorpusRequest:
         """The cached corpus, unless it is absent or damaged."""
         first = migrate.first_corpus_name(self._fingerprints[1])
         names = (self._begun_with, self.folder.name) if self._begun_with else (self.folder.name, first)
+        streamed = [train for train, _ in self.whole]
         for folder in (self.cache / name for name in dict.fromkeys(names)):
-            with suppress(OSError, ValueError, KeyError, TypeError, EOFError):
-                if is_intact(corpus := self._read(folder), self.digests):
-                    self.digests.remember()
-                    return corpus
+            if corpus := open_corpus(folder, self.entries, self._saved_tokenizer, streamed):
+                self.digests.remember()
+                return corpus
             if warn and folder.exists():
                 log.warning(f"The prepared corpus in {folder} is damaged, so it is built again.")
         return None
-
-    def _read(self, folder: Path) -> Corpus:
-        texts, stats = read_texts(folder, self.entries, [train for train, _ in self.whole])
-        return Corpus(folder, self._saved_tokenizer(folder), texts, stats)

@@ -15,9 +15,8 @@ from mlm_recipe.config.command_options import TEXT_KEYS, EvaluateOptions
 from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.recipe import RECIPE_FILE
-from mlm_recipe.corpus.prepared import Corpus, Text, is_intact, read_texts
-from mlm_recipe.corpus.readers.digests import FileDigests
-from mlm_recipe.corpus.request import DIGESTS_FOLDER, CorpusRequest
+from mlm_recipe.corpus.prepared import Corpus, Text, open_corpus
+from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.corpus.samples import held_out_sample
 from mlm_recipe.corpus.statistics import count_tokens
 from mlm_recipe.corpus.tokenization.vocabulary import id_count
@@ -114,12 +113,10 @@ def _affordable(scorer: Scorer, keys: dict[str, Any], sentences: int | None) -> 
 def _prepared_by(run: Path, scorer: Scorer) -> Corpus | None:
     """The corpus that a run was trained on, if the cache still has it. Its source is then not read at all."""
     cache, entries = scorer.recipe.cache_folder, corpus_recipes(scorer.recipe, needs_training_text=False)
-    with suppress(OSError, ValueError, KeyError, TypeError, EOFError):
+    with suppress(OSError, RecipeError, KeyError, TypeError):
         stored = run_record(run) or {}
-        folder = cache / stored["prepared"]
-        texts, stats = read_texts(folder, entries, [None] * len(entries))
-        corpus, digests = Corpus(folder, scorer.tokenizer, texts, stats), FileDigests(cache / DIGESTS_FOLDER)
-        if stats["token_digest"] == stored["token_digest"] and is_intact(corpus, digests):
+        corpus = open_corpus(cache / stored["prepared"], entries, lambda _: scorer.tokenizer)
+        if corpus and corpus.stats["token_digest"] == stored["token_digest"]:
             return corpus
     return None
 

@@ -99,22 +99,16 @@ def _split_at(pattern: str) -> Any:
 def _wordpiece(texts: Sequence[str], vocab_size: int, normalizer: Any) -> Any:
     # BERT's, without the steps that drop accents and joiners.
     spacing = normalizers.BertNormalizer(clean_text=False, strip_accents=False, lowercase=False)
+    spaced = normalizers.Sequence([*(normalizer[n] for n in range(len(normalizer))), spacing])
+    splits = [pre_tokenizers.BertPreTokenizer(), _split_at(f".{RUN}")]
 
     def blank(vocabulary: dict[str, int]) -> Any:
-        return _backend(
-            models.WordPiece(vocabulary, unk_token="[UNK]"),
-            normalizers.Sequence([*(normalizer[n] for n in range(len(normalizer))), spacing]),
-            [pre_tokenizers.BertPreTokenizer(), _split_at(f".{RUN}")],
-            decoders.WordPiece(),
-        )
-
-    def vocabulary(size: int, reserved: list[str]) -> dict[str, int]:
-        return dict(_fit(blank({}), texts, size, reserved).get_vocab())
+        return _backend(models.WordPiece(vocabulary, unk_token="[UNK]"), spaced, splits, decoders.WordPiece())
 
     # The trainer numbers '##x' pieces in hash order and breaks ties by number, so its result varies
     # between runs. Reserving those pieces in sorted order fixes it.
-    continuations = sorted(token for token in vocabulary(0, []) if token.startswith("##"))
-    return blank(vocabulary(vocab_size, SPECIALS + continuations))
+    continuations = sorted(x for x in _fit(blank({}), texts, 0, []).get_vocab() if x.startswith("##"))
+    return blank(_fit(blank({}), texts, vocab_size, SPECIALS + continuations).get_vocab())
 
 
 def _bpe(texts: Sequence[str], vocab_size: int, normalizer: Any) -> Any:
