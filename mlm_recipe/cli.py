@@ -47,7 +47,7 @@ COMMANDS = {
     "preview": Command("Show the first training sequences.", RECIPE, KEY_TYPES, options.PreviewOptions),
     "tokenizer": Command("Only train a tokenizer, and save it in output_dir.", RECIPE, KEY_TYPES),
     "evaluate": Command(
-        "Score a masked LM on held-out text and minimal pairs.",
+        "Score a masked LM on held-out text and minimal pairs, or any encoder on search.",
         MODEL,
         (*options.TEXT_KEYS, *options.SCORING_KEYS),
         options.EvaluateOptions,

@@ -15,11 +15,12 @@ from mlm_recipe.config.command_options import (
 )
 from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.corpus.readers.locating import find_files
+from mlm_recipe.evaluation.search_collection import read_collection
 from mlm_recipe.messages import RecipeError
 
 
 def evaluate(model: Any, *, eval_data: Any = None, **keys: Any) -> dict[str, float]:
-    """Scores a masked LM on held-out text. Returns what `mlm-recipe evaluate --json` prints.
+    """Scores a masked LM, or with `documents` search. Returns what `mlm-recipe evaluate --json` prints.
 
     Args:
         model: A folder, a Hub name, or what `train` returned. With no text named, a run is scored on its own.
@@ -38,11 +39,18 @@ def evaluation_stages(model: Any, eval_data: Any, keys: dict[str, Any]) -> Itera
         keys |= saved_texts(given_texts(None, eval_data, keys), load_recipe(**keys))
         pairs = find_files(options.minimal_pairs, "minimal_pairs") if options.minimal_pairs else []
 
-        from mlm_recipe.evaluation.held_out import model_scores
+        searches = options.documents or options.queries or options.qrels
+        collection = read_collection(options, load_recipe(**keys)) if searches else None
+
+        from mlm_recipe.evaluation.held_out import SOURCES, model_scores
+        from mlm_recipe.evaluation.search import model_search_scores
         from mlm_recipe.training.process_settings import borrowed_torch
 
         with borrowed_torch():
-            yield from model_scores(name, keys, options, pairs)
+            if collection:
+                yield model_search_scores(name, collection, load_recipe(**{"precision": "fp32"} | keys))
+            if not collection or pairs or any(keys.get(key) for key in SOURCES):
+                yield from model_scores(name, keys, options, pairs)
 
 
 @borrowed_process()

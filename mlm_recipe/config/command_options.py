@@ -16,6 +16,7 @@ TEXT_KEYS = (
 SCORING_KEYS = (
     *("pair_task", "never_mask", "tokenizer_name", "per_device_eval_batch_size", "precision", "use_cpu"),
     *("eval_mlm_probability", "eval_mask_replace_prob", "eval_random_replace_prob"),
+    *("query_prompt", "document_prompt"),
 )
 
 
@@ -62,6 +63,15 @@ class EvaluateOptions:
     )
     minimal_pairs: list[str] | None = option(None, "Files of records with sentence_good and sentence_bad.")
     max_pairs: int | None = option(None, "Score only this many pairs, evenly spaced.", least=1)
+    documents: list[str] | None = option(
+        None, "Score search in these files, which have id and text, or in a folder with BEIR's layout."
+    )
+    queries: list[str] | None = option(
+        None, "Files with text and the relevant ids. Without them, sentences look for their documents."
+    )
+    qrels: str | None = option(
+        None, "Which documents each query should find. BEIR's qrels/test.tsv if unset."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -150,6 +150,10 @@ class Recipe:
     model_name_or_path: str | None = setting(
         None, "A Hub name or folder of a trained model to continue from."
     )
+    query_prompt: str | None = option(
+        None, "What an embedding model reads before a query, if its files do not say: 'query: ' for e5."
+    )
+    document_prompt: str | None = option(None, "And before a document: 'passage: ' for e5.")
     attention_init: Literal["matching", "neighbours", "stock"] = option(
         "matching", "Heads start by looking at nearby tokens and, with matching, some at equal tokens."
     )
@@ -365,6 +369,11 @@ class Recipe:
         """None if one is trained."""
         is_new = self.tokenizer_type or self.vocab_size
         return self.tokenizer_name or (None if is_new else self.model_name_or_path)
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        given = {"query": self.query_prompt, "document": self.document_prompt}
+        return {role: prompt for role, prompt in given.items() if prompt is not None}
 
     @property
     def budget(self) -> dict[str, float]:

@@ -1,6 +1,8 @@
 """The files by which `sentence-transformers` turns an encoder's output into one vector for a text."""
 
+import ast
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,10 +10,12 @@ from typing import Any
 from transformers.utils import cached_file
 
 from mlm_recipe.files import user_path
+from mlm_recipe.messages import RecipeError, summary
 
-MODULES_FILE = "modules.json"
+MODULES_FILE, ROUTER_FILE = "modules.json", "router_config.json"
 SETTINGS_FILES = ("sentence_bert_config.json", "config_sentence_transformers.json")
-MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
+MODULE_FILES = ("config.json", ROUTER_FILE, "model.safetensors", "pytorch_model.bin")
+Modules = list[tuple[str, str]]  # the folder and the class of each
 
 
 def new_pooling_files(width: int, longest: int, takes_first: bool) -> dict[str, bytes]:
@@ -43,15 +47,52 @@ def has_pooling(model: str) -> bool:
     return bool(_read(model, MODULES_FILE))
 
 
-def stored_pooling_files(model: str) -> dict[str, bytes]:
-    """Those of a folder or a Hub model, if it has any."""
-    if not (files := _read(model, MODULES_FILE)):
+def listed_modules(files: Mapping[str, bytes]) -> Modules:
+    listed = json.loads(files.get(MODULES_FILE, "[]"))
+    return [(module["path"], module["type"].rpartition(".")[2]) for module in listed]
+
+
+def routes_of(files: Mapping[str, bytes], folder: str) -> dict[str | None, Modules]:
+    """By task, if the module in that folder is a `Router`. None has the route that it takes by default."""
+    config = json.loads(files.get(f"{folder}/{ROUTER_FILE}") or files.get(f"{folder}/config.json") or "{}")
+    routes: dict[str | None, Modules] = {
+        name: [(f"{folder}/{inner}", config["types"][inner].rpartition(".")[2]) for inner in folders]
+        for name, folders in config.get("structure", {}).items()
+    }
+    if not routes:
         return {}
-    folders = [module["path"] for module in json.loads(files[MODULES_FILE])]
-    inside = [folder for folder in folders if Path(folder).name == folder and folder not in ("", "..")]
-    return files | _read(
-        model, *SETTINGS_FILES, *(f"{folder}/{name}" for folder in inside for name in MODULE_FILES)
-    )
+    settings = config.get("parameters", {})
+    tasks = {None: settings.get("default_route") or next(iter(routes))}
+    for key, name in (settings.get("route_mappings") or {}).items():
+        task, modality = ast.literal_eval(key)
+        tasks |= {task: name} if modality in (None, "text") else {}
+    return routes | {task: routes[name] for task, name in tasks.items()}
+
+
+def _module_files(model: str, modules: Modules) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+    for folder, _ in modules:
+        if folder and not Path(folder).is_absolute() and ".." not in Path(folder).parts:
+            files |= _read(model, *(f"{folder}/{name}" for name in MODULE_FILES))
+            routed = dict.fromkeys(module for route in routes_of(files, folder).values() for module in route)
+            files |= _module_files(model, [*routed])
+    return files
+
+
+def stored_pooling_files(model: str, prompts: Mapping[str, str] | None = None) -> dict[str, bytes]:
+    """Those of a folder or a Hub model, if it has any. `prompts`, by role, replace its own."""
+    try:
+        if files := _read(model, MODULES_FILE):
+            files |= _read(model, *SETTINGS_FILES) | _module_files(model, listed_modules(files))
+        if prompts:
+            settings = json.loads(files.get(SETTINGS_FILES[1], "{}"))
+            settings["prompts"] = (settings.get("prompts") or {}) | dict(prompts)
+            files[SETTINGS_FILES[1]] = json.dumps(settings, indent=2).encode()
+    except (ValueError, KeyError, TypeError, AttributeError, SyntaxError) as error:
+        raise RecipeError(
+            f"The sentence-transformers files of '{model}' are damaged: {summary(error)}. Restore them."
+        ) from None
+    return files
 
 
 def with_length_limit(files: dict[str, bytes], longest: int) -> dict[str, bytes]:

@@ -125,8 +125,7 @@ def pretrained_model(recipe: Recipe, name: str, tokenizer: Any, own_tokenizer: A
         networks[number], new_ids = with_vocabulary(network, tokenizer, own_tokenizer)
     model = PretrainingModel(recipe, tokenizer, *networks)
     model.new_ids, model.is_retokenized = new_ids, not extends(tokenizer, own_tokenizer)
-    with _loading(name):
-        model.pooling_files = stored_pooling_files(name)
+    model.pooling_files = stored_pooling_files(name, recipe.prompts if has_pooling(name) else None)
     model.untrained_heads = untrained_heads + _load_side_heads(model, name)
     return model
 

@@ -61,7 +61,7 @@ def export(model: PretrainingModel, tokenizer: Any, folder: Path) -> None:
     width, longest = shape_of(model.config).width, longest_sequence(model.config, tokenizer)
     files = model.pooling_files or new_pooling_files(width, longest, takes_first=model.recipe.forms_pairs)
     for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
 
 

@@ -214,6 +214,16 @@ class MainObjective(Objective):
         """The held-out loss that compares with the unigram baseline."""
         return metrics.get(f"eval_{self.token_loss}_loss")
 
+    @property
+    def search_reference(self) -> tuple[str, str] | None:
+        """If it trains vectors: a word and a model's name. That model's search is scored beside the run's,
+        as WORD_eval_search_ndcg. With "initial", its weights are saved unless the run's search better."""
+        return None
+
+    def verdict(self, metrics: Mapping[str, Any]) -> tuple[str, str] | None:
+        """A grade and its grounds, where they do not come from the unigram baseline."""
+        return None
+
     def judge(self, metrics: Mapping[str, Any], figures: str) -> tuple[str | None, str]:
         """For a model that beats that baseline: what it still fails at, and the verdict's figures."""
         return None, figures

@@ -77,7 +77,7 @@ class RunRecord:
 
     def verdict(self) -> tuple[str, str]:
         """A grade (good, near, poor or unknown) and its grounds. A run with a warning is at best near."""
-        grade, sentence = self._verdict_on_loss()
+        grade, sentence = self.objective.verdict(self.latest) or self._verdict_on_loss()
         if not self.results:
             sentence = f"This run is unfinished, at step {self.latest.get('step', 0):,}. {sentence}"
         if not (warnings := self.findings.get("warnings")):

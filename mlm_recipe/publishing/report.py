@@ -21,6 +21,11 @@ TEMPLATES = jinja2.Environment(
 )
 TEMPLATES.filters["short"] = short
 SCORES = {
+    "eval_search_ndcg": "Search by held-out sentences, nDCG@10",
+    "initial_eval_search_ndcg": "The same at the start",
+    "teacher_eval_search_ndcg": "The same for the teacher",
+    "eval_search_bm25_ndcg": "The same for BM25",
+    "eval_search_both_ndcg": "The same for the model with BM25",
     "word_frequency_loss": "Loss of the unigram baseline",
     "eval_word_order_gain": "Rise in loss with the words shuffled",
     "signal_density": "Signal density",
@@ -42,7 +47,7 @@ def shown(key: str, value: float | None) -> str:
         return f"{value:.1%}"
     if abs(value) >= 100 or key == "best_step":
         return f"{value:,.0f}"
-    return f"{value:.3f}" if key.endswith("loss") or "eval_task_" in key else f"{value:.2f}"
+    return f"{value:.3f}" if key.endswith(("loss", "ndcg")) or "eval_task_" in key else f"{value:.2f}"
 
 
 TEMPLATES.globals["shown"] = shown

@@ -6,6 +6,7 @@ from typing import Any
 
 from mlm_recipe.corpus.statistics import troubles
 from mlm_recipe.evaluation.examples import FilledMask, filled_masks
+from mlm_recipe.evaluation.search import judge_search
 from mlm_recipe.evaluation.working_length import working_length
 from mlm_recipe.files import filling, read_json, write_json, write_text
 from mlm_recipe.messages import RecipeError, log
@@ -33,6 +34,8 @@ def publish(run: Run, folder: RunFolder, tracking: Tracking) -> dict[str, Any]:
 def _publish(run: Run, folder: RunFolder, tracking: Tracking) -> dict[str, Any]:
     model, tokenizer, recipe = run.checkpointing.whole_model, run.trainer.processing_class, run.plan.recipe
     results = _results(run, _load_best(run))
+    if model.objective.search_reference:
+        results |= judge_search(model, tokenizer, run.corpus, run.plan.hardware)
     if not recipe.model_name_or_path:
         tokenizer.model_max_length = working_length(model, run.corpus, recipe)
     if recipe.ready_for_finetuning:

@@ -1,0 +1,32 @@
+"""Tiny embedding models, saved by `sentence-transformers` itself."""
+
+import torch
+from transformers import BertConfig, BertModel
+
+from tests.helpers import tiny_config, word_tokenizer
+
+PROMPTS = {"query": "w1 w2 ", "document": "w3 "}
+
+
+def saved_embedder(folder, mode="mean", tail="", prompts=None, include_prompt=True, longest=24):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    torch.manual_seed(0)
+    config = BertConfig(vocab_size=100, max_position_embeddings=64, **tiny_config("bert"))
+    BertModel(config).save_pretrained(bare := folder.with_name(f"{folder.name}-bare"))
+    word_tokenizer().save_pretrained(bare)
+    pooling = modules.Pooling(32, pooling_mode=mode, include_prompt=include_prompt)
+    parts, width = (
+        [modules.Transformer(str(bare), max_seq_length=longest), pooling],
+        pooling.pooling_output_dimension,
+    )
+    if tail == "dense":
+        parts += [modules.Dense(width, 16), modules.Normalize()]
+    if tail == "router":
+        routes = [modules.Dense(width, 16)], [modules.Dense(width, 16, bias=False), modules.Normalize()]
+        parts.append(modules.Router.for_query_document(*routes))
+    SentenceTransformer(modules=parts, prompts=prompts, device="cpu").save(
+        str(folder), create_model_card=False
+    )
+    return folder
