@@ -67,10 +67,10 @@ def test_another_error_is_not_taken_for_it(command, small_run, monkeypatch):
 def test_a_check_that_does_not_fit_is_made_smaller(command, small_run, monkeypatch, longest, paths):
     plain = fast_paths._output
 
-    def cramped(network, inputs):
-        if inputs.input_ids.shape[1] > longest:
+    def cramped(network, inputs, *others):
+        if inputs["input_ids"].shape[1] > longest:
             raise torch.OutOfMemoryError
-        return plain(network, inputs)
+        return plain(network, inputs, *others)
 
     monkeypatch.setattr(fast_paths, "_output", cramped)
     outcome = command("train", "--json", **small_run | {"max_seq_length": 100, "max_steps": 1})
