@@ -29,7 +29,7 @@ def long_text(bench: Bench) -> Iterator[dict[str, Any]]:
     """The peak memory of `predict` for one line of a few words, and for one of 30 MB."""
     words = _words()
     sentences = [words[at : at + 12] for at in range(0, 2400, 12)]
-    tasks = {
+    tasks: dict[str, list[Any]] = {
         "classifier": [{"text": " ".join(own), "label": "the" in own} for own in sentences],
         "tagger": [
             {"tokens": x, "tags": ["B-X" if word.istitle() else "O" for word in x]} for x in sentences
