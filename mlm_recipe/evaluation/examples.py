@@ -43,6 +43,8 @@ def filled_masks(model: Any, tokenizer: Any, store: TokenStore, number: int) -> 
     """Drawn with a fixed seed, before the model sees them. A decoder guesses from the left alone."""
     import torch
 
+    if not model.objective.names_tokens:
+        return []
     template, stock = Template.of(tokenizer, pair=False), model.networks[-1].stock.eval()
     longest = min(LONGEST, template.room(tokenizer.model_max_length))
     examples = []

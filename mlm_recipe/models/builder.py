@@ -102,7 +102,7 @@ def initialise(
     if recipe.attention_init == "matching":  # not in a generator, which is thrown away
         match_tokens(model)
     for objective in model.objectives:
-        objective.initialise(model)
+        objective.initialise(model, texts)
 
 
 def new_model(recipe: Recipe, tokenizer: Any, max_seq_length: int | None) -> PretrainingModel:

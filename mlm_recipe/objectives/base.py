@@ -1,6 +1,6 @@
 """What an objective offers. `config/objectives.py` lists them, and docs/contributing.md adds one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ class Loss(NamedTuple):
     label: str  # as in "masked loss"
     shares: tuple[str, ...] = ("accuracy",)  # shown beside it
     baseline: tuple[str, str] | None = None  # the label and the metric of a loss to beat
+    unit: str = "in nats"
 
 
 def summed(name: str, losses: Any, is_correct: Any, is_scored: Any) -> Sums:
@@ -106,8 +107,8 @@ class Objective:
     def note_counts(self, model: Any, token_counts: np.ndarray) -> None:
         """Before a run's first step, with how often each token occurs."""
 
-    def initialise(self, model: Any) -> None:
-        """Changes the first weights of a new model."""
+    def initialise(self, model: Any, texts: Sequence[tuple[np.ndarray, float]]) -> None:
+        """Changes the first weights of a new model. `texts` holds each corpus's ids and weight."""
 
     @property
     def loss_weights(self) -> dict[str, float]:
@@ -130,7 +131,7 @@ class Objective:
 
 
 class MainObjective(Objective):
-    """It chooses the stock class and runs the encoder. Its first loss is that of naming tokens."""
+    """It chooses the stock class and runs the encoder. Its first loss is the one that is watched."""
 
     description: str  # for the card
     default_model_type: str
@@ -140,6 +141,7 @@ class MainObjective(Objective):
     keys: tuple[str, ...] = ()  # of the recipe, which another main objective may not use
     defaults: Mapping[str, Any] = {}  # where they differ from the recipe's
     loss_parts: tuple[str, ...] = ()  # of the first loss, each with metrics of its own
+    names_tokens = True  # by a vocabulary head, whose loss compares with the unigram baseline
     masks = False  # then it needs a mask token
     fills_masks = False  # the saved model does, by its own head
     gets_auxiliaries = False  # by default; otherwise only those that the user asks for

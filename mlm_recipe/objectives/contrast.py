@@ -49,7 +49,7 @@ class Contrast(SequenceShare):
         nn.init.zeros_(projection.bias)
         return head
 
-    def initialise(self, model: Any) -> None:
+    def initialise(self, model: Any, texts: Any) -> None:
         """All tokens leave the last norm at one length. One that fills dropped dimensions weighs less."""
         if model.backbone.rotary:
             gains = model.stock.base_model.final_norm.weight.data

@@ -166,6 +166,7 @@ def _forecast(recipe: Recipe, workload: Workload, layers: int, width: int) -> Fo
         # It learns a little less from each token, so it pays only where time is the limit.
         pays = (
             not backbone_of(config.model_type).is_general
+            and recipe.main_objective.names_tokens
             and recipe.max_seconds
             and hardware.device == "cpu"
             and 4 * drawn <= config.vocab_size

@@ -99,10 +99,10 @@ def _charts(runs: Sequence[RunRecord], axis: str) -> Iterator[dict[str, Any] | N
         }
         return [Line(label, [(0, level), (end, level)], -1, "dashed") for level in levels]
 
-    for name, label, _, baseline in losses_of(objective_classes()):
+    for name, label, _, baseline, unit in losses_of(objective_classes()):
         curves = lines(f"{name}_loss", "training", "faint") + lines(f"eval_{name}_loss", "held-out", "marked")
         curves += baselines(name, *baseline) if baseline else []
-        yield chart(f"{label.capitalize()} loss, in nats", axis, curves)
+        yield chart(f"{label.capitalize()} loss, {unit}", axis, curves)
     for key in dict.fromkeys(key for run in runs for key in run.latest if key.startswith("eval_task_")):
         yield chart(f"Task {key.removeprefix('eval_task_')}", axis, lines(key, "linear probe", "marked"))
     yield chart("Signal density", axis, lines("signal_density", "training"), True)

@@ -72,7 +72,7 @@ def _results(run: Run, best_step: int | None) -> dict[str, Any]:
     for entry in (each for each in trainer.state.log_history if each["step"] == best_step):
         latest |= {key: value for key, value in entry.items() if key.startswith("eval_")}
         latest["best_step"] = best_step
-    if "eval_loss" in latest:
+    if "eval_loss" in latest and plan.recipe.main_objective.names_tokens:
         latest["word_frequency_loss"] = trainer.eval_dataset.unigram_loss
     latest = {key: value if math.isfinite(value) else None for key, value in latest.items()}
     return latest | {

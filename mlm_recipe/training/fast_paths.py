@@ -97,7 +97,8 @@ def _comparison(
     def run(paths: Collection[str], precision: str) -> Results:
         model.use_fast_paths(paths)
         with devices.autocast(device, precision):
-            outputs = [_output(network, inputs, network is model.networks[-1]) for network in model.networks]
+            namer = model.networks[-1] if model.objective.names_tokens else None
+            outputs = [_output(network, inputs, network is namer) for network in model.networks]
         return _with_gradients(model, outputs)
 
     exact = run((), "fp32")

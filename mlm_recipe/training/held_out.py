@@ -94,7 +94,7 @@ class HeldOutTexts:
         self.unigram_loss = unigram_loss(data.corpus, recipe.never_mask if self.main.masks else None)
         # Not where a "word" is a phrase or a gene, whose inside is much of what there is to learn.
         has_words = data.corpus.texts[0].stats["pieces_per_word"] < MOST_PIECES_PER_WORD
-        self.checks_word_order = has_words and not recipe.model_name_or_path
+        self.checks_word_order = has_words and self.main.names_tokens and not recipe.model_name_or_path
         self.score_tasks = score_tasks
 
     def __len__(self) -> int:
@@ -108,7 +108,8 @@ class HeldOutTexts:
         if self.checks_word_order and self.is_at_end():
             shuffled = scorer.totals(ShuffledWords(self.texts[0].streams[0], collator))
             metrics["word_order_gain"] = self._loss(shuffled) - self._loss(parts[0][2])
-        return metrics | ({"word_frequency_loss": self.unigram_loss} if "loss" in metrics else {})
+        has_baseline = "loss" in metrics and self.main.names_tokens
+        return metrics | ({"word_frequency_loss": self.unigram_loss} if has_baseline else {})
 
     def _loss(self, totals: Totals) -> float:
         return totals[f"{self.main.token_loss}_loss_sum"] / max(1, totals[f"{self.main.token_loss}_count"])

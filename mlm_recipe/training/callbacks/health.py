@@ -69,7 +69,7 @@ class Health(TrainerCallback):
         if loss > self.baseline - LEARNED_MARGIN:
             evidence = f"a loss of {loss:.2f} against {self.baseline:.2f}"
         is_due = (fresh or not self.evaluates) if progress >= 1 else (progress >= 0.4 and step >= 100)
-        if not (is_due and evidence):
+        if not (is_due and evidence and self.objective.names_tokens):
             return None
         return (
             f"The model is no better than the unigram baseline: {evidence}. Give it a larger budget or a "
