@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks import adaptation, crashes, growth, quality, scale, scores, speed, step, usefulness
+from benchmarks import adaptation, crashes, growth, quality, scale, scores, serving, speed, step, usefulness
 from benchmarks.data import Data
 from benchmarks.harness import Bench, describe_hardware, markdown_table
 from benchmarks.plot import plot_losses
@@ -31,6 +31,7 @@ PARTS = {
     "preparing": scale.preparing,
     "long_text": growth.long_text,
     "many_classes": growth.many_classes,
+    "int8": serving.int8,
     "crashes": crashes.crashes,
     "scores": scores.scores,
     "finetuning": scores.finetuning,

@@ -18,6 +18,7 @@ _HOMES = {
     "create_optimizer": "optim.optimizers",
     "compare": "api.comparisons",
     "evaluate": "api.scores",
+    "export": "api.publications",
     "fill_mask": "api.scores",
     "finetune": "api.tasks",
     "plan": "api.runs",

@@ -65,11 +65,16 @@ COMMANDS = {
     "report": Command(
         "Write one HTML page for one run or several.", {"runs": "+"}, (), options.ReportOptions
     ),
+    "export": Command(
+        "Save a model as ONNX, and check it against the original.", MODEL, (), options.ExportOptions
+    ),
     "push": Command("Upload a model to the Hub.", {**MODEL, "repo_id": None}, (), options.PushOptions),
 }
 MODULES = dict.fromkeys(("train", "plan", "compare", "evaluate", "fill-mask"), "runs")
 MODULES |= dict.fromkeys(("prepare", "preview", "tokenizer"), "corpora")
-MODULES |= dict.fromkeys(("finetune", "predict"), "tasks") | dict.fromkeys(("report", "push"), "publications")
+MODULES |= dict.fromkeys(("finetune", "predict"), "tasks") | dict.fromkeys(
+    ("report", "export", "push"), "publications"
+)
 RECIPE_HELP = f"A YAML file, or one of: {', '.join(bundled_recipes())}. A flag beats the file."
 POSITIONAL_HELP = {
     "recipe": RECIPE_HELP,

@@ -86,16 +86,35 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder whose entries go to an unused `path`. If the block fails, nothing is left."""
+    nearest = next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
+    with tempfile.TemporaryDirectory(dir=nearest, prefix=".", suffix=".partial") as scratch:
+        (draft := Path(scratch, "new")).mkdir()
+        yield draft
+        check_unused(path)  # another process may have filled it since
+        if path.exists():  # it may be a mount, or hold hidden files of the user's
+            _move_entries(draft, path)
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            publish(draft, path)
+
+
+@contextmanager
 def filling(folder: Path) -> Iterator[Path]:
     """Yields a folder whose entries then move into `folder`, each one whole."""
     with writing(folder), scratch_folder(folder / "export") as draft:
         yield draft
-        for entry in sorted(draft.iterdir()):
-            if entry.is_dir():
-                publish(entry, folder / entry.name)
-            else:
-                _sync(entry)
-                entry.replace(folder / entry.name)
+        _move_entries(draft, folder)
+
+
+def _move_entries(draft: Path, folder: Path) -> None:
+    for entry in sorted(draft.iterdir()):
+        if entry.is_dir():
+            publish(entry, folder / entry.name)
+        else:
+            _sync(entry)
+            entry.replace(folder / entry.name)
 
 
 @contextmanager

@@ -12,6 +12,11 @@ from mlm_recipe.files import atomic_folder, read_json, user_path, writing
 
 TASK_FILE = "task_results.json"  # of a task model
 METRICS_FILE, RESULTS_FILE, FINDINGS_FILE = "metrics.jsonl", "all_results.json", "findings.json"
+EXPORT_FILE = "export_results.json"
+GRAPH_FILES = {
+    "fp32": "onnx/model.onnx",
+    "int8": "onnx/model_quantized.onnx",
+}  # as transformers.js names them
 GENERATOR_FOLDER = "generator"
 NOT_KEPT = re.compile(r"\..*|checkpoint-\d+|finished-\d+|wandb|tensorboard")
 

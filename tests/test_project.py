@@ -10,7 +10,7 @@ from tests.helpers import ROOT
 STAGES = ["messages", "files", "machine", "migrate", "run_outputs", "config", "run_folder", "corpus"]
 STAGES += ["collation", "models", "optim", "objectives", "planning", "training"]
 STAGES += ["evaluation", "publishing", "finetune"]
-STAGES += ["pretrain", "comparison", "api", "commands", "cli", "__main__"]
+STAGES += ["pretrain", "comparison", "onnx_export", "api", "commands", "cli", "__main__"]
 
 
 def imports():

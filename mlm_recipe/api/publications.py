@@ -1,11 +1,11 @@
-"""`mlm_recipe.report` and `mlm_recipe.push`."""
+"""`mlm_recipe.report`, `mlm_recipe.export` and `mlm_recipe.push`."""
 
 from pathlib import Path
 from typing import Any
 
 from mlm_recipe.api.calls import borrowed_process, model_name
-from mlm_recipe.config.command_options import PushOptions, ReportOptions, split_options
-from mlm_recipe.files import user_path, write_text
+from mlm_recipe.config.command_options import ExportOptions, PushOptions, ReportOptions, split_options
+from mlm_recipe.files import check_unused, new_folder, user_path, write_text
 from mlm_recipe.messages import RecipeError
 
 OUR_TITLE_END = " · mlm-recipe</title>".encode()
@@ -37,11 +37,34 @@ def report(*runs: Any, **keys: Any) -> Path:
     return page
 
 
+def export(model: Any, **keys: Any) -> dict[str, Any]:
+    """Saves a model as ONNX, if it agrees with the original. Returns what `mlm-recipe export --json` prints.
+
+    Args:
+        model: An encoder, a classifier or a tagger: a folder, a Hub name, or what `train` returned.
+        **keys: The command's flags, such as `output_dir`, `int8` and `files`.
+    """
+    name = model_name(model)
+    with borrowed_process():
+        options, _ = split_options("export", ExportOptions, keys)
+        if not options.output_dir:
+            raise RecipeError("Name a new folder for the export with --output_dir.")
+        check_unused(folder := user_path(options.output_dir))
+
+        from mlm_recipe.onnx_export import export_onnx
+        from mlm_recipe.publishing.onnx_graph import check_installed
+        from mlm_recipe.training.process_settings import borrowed_torch
+
+        check_installed("onnx", "onnxruntime")
+        with borrowed_torch(), new_folder(folder) as draft:
+            return export_onnx(name, options, draft) | {"output_dir": str(folder)}
+
+
 def push(model: Any, repo_id: str, **keys: Any) -> dict[str, Any]:
     """Uploads a model to the Hub. Returns what `mlm-recipe push --json` prints.
 
     Args:
-        model: The `output_dir` of `train` or `finetune`, a checkpoint, or what `train` returned.
+        model: The `output_dir` of `train`, `finetune` or `export`, a checkpoint, or what `train` returned.
         repo_id: NAME or OWNER/NAME.
         **keys: The command's flags, `public` and `dry_run`.
     """

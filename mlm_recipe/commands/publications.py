@@ -1,16 +1,29 @@
-"""What `report` and `push` print."""
+"""What `report`, `export` and `push` print."""
 
 import json
 from collections.abc import Iterator
 
 from mlm_recipe.api import publications
 from mlm_recipe.commands.terminal import aligned
-from mlm_recipe.config.command_options import PushOptions, ReportOptions
+from mlm_recipe.config.command_options import ExportOptions, PushOptions, ReportOptions
 
 
 def report(runs: list[str], options: ReportOptions, as_json: bool) -> Iterator[str]:
     page = publications.report(*runs, **vars(options))
     yield json.dumps({"report": str(page)}) if as_json else f"The report is {page}"
+
+
+def export(model: str, options: ExportOptions, as_json: bool) -> Iterator[str]:
+    results = publications.export(model, **vars(options))
+    if as_json:
+        yield json.dumps(results)
+        return
+    rows = [
+        [name, f"{x['megabytes']:,.1f}", f"{x['milliseconds']:,.2f}", f"{x.get('agreement', 1):.4f}"]
+        for name, x in results["models"].items()
+    ]
+    yield from aligned([["", "MB", "ms for one text", results["models"]["fp32"]["measure"]], *rows])
+    yield f"\nChecked on {results['texts']:,} texts. The model is in {results['output_dir']}"
 
 
 def push(model: str, repo_id: str, options: PushOptions, as_json: bool) -> Iterator[str]:

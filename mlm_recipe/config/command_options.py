@@ -95,6 +95,17 @@ class ReportOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    output_dir: str | None = option(None, "A new folder.")
+    format: Literal["onnx"] = option("onnx", "What to write.")
+    int8: bool = option(False, "Quantise the weights, to a quarter of their size.")
+    files: list[str] | None = option(None, "Your texts, to check it on. They are read as predict reads them.")
+    text_column: str | None = option(None, "The text, or the list of words.")
+    text_pair_column: str | None = option(None, "The second text of a pair.")
+    encoding: str | None = option(None, "Encoding of files with no byte-order mark. UTF-8 if unset.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class PushOptions:
     public: bool = option(False, "Let anyone see the repository.")
     dry_run: bool = option(False, "List what would go, and send nothing.")

@@ -16,11 +16,12 @@ from mlm_recipe.finetune.inputs import Source, rows_of, text_columns
 from mlm_recipe.finetune.rows import Row
 from mlm_recipe.finetune.sentences import by_sentence
 from mlm_recipe.finetune.tags import entities, placed_words, stray_tags, word_spans
-from mlm_recipe.finetune.task_models import Answer, answers, kind_of, task_class
+from mlm_recipe.finetune.task_models import Answer, answers, kind_of, load_task_model
 from mlm_recipe.finetune.windows import WindowCutter
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import longest_sequence
-from mlm_recipe.models.pretrained import load_stock, stored_config
+from mlm_recipe.models.pretrained import stored_config
+from mlm_recipe.publishing.onnx_graph import OnnxModel
 from mlm_recipe.training import devices
 
 
@@ -88,12 +89,11 @@ class Predictor:
         tokenizer = load_tokenizer(name, "clm")
         length = stored.get("max_seq_length") or longest_sequence(config, tokenizer)
         self.cutter = WindowCutter(tokenizer, config, length, kind == "tagging")
-        model, missing = load_stock(task_class(kind, config), name, config)
-        if missing:
-            raise RecipeError(f"'{name}' lacks weights such as {min(missing)}. Use a whole task model.")
-        self.model = model.to(
-            devices.device_type(Recipe(trainer_options={"use_cpu": options.use_cpu}))
-        ).eval()
+        if graph := getattr(config, "onnx_graph", None):
+            self.model: Any = OnnxModel(name, graph, config)
+        else:
+            device = devices.device_type(Recipe(trainer_options={"use_cpu": options.use_cpu}))
+            self.model = load_task_model(name, config).to(device)
 
     def predictions(self, sources: Sequence[Source]) -> tuple[list[str], Iterator[dict[str, Any]]]:
         """The fields that a row may have, and the rows. All sources are checked before any is labelled."""

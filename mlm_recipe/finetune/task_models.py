@@ -17,6 +17,7 @@ from transformers import (
 
 from mlm_recipe.finetune.windows import Window, WindowCutter, at_labels, by_text, padded_inputs, pooled
 from mlm_recipe.messages import RecipeError
+from mlm_recipe.models.pretrained import load_stock
 
 PROBLEM_TYPES = {
     "classification": "single_label_classification",
@@ -50,6 +51,13 @@ def kind_of(config: Any) -> str | None:
         return None
     stated = [kind for kind, problem in PROBLEM_TYPES.items() if problem == config.problem_type]
     return stated[0] if stated else "regression" if config.num_labels == 1 else "classification"
+
+
+def load_task_model(name: str, config: Any) -> Any:
+    model, missing = load_stock(task_class(kind_of(config) or "", config), name, config)
+    if missing:
+        raise RecipeError(f"'{name}' lacks weights such as {min(missing)}. Use a whole task model.")
+    return model.eval()
 
 
 def last_layer(model: Any) -> tuple[str, nn.Linear]:

@@ -54,6 +54,7 @@ class Pooler(nn.Module):
         self.settings = {key: value for name in SETTINGS_FILES for key, value in self._json(name).items()}
         roles = (None, *PROMPT_NAMES)
         self.routes = nn.ModuleDict({str(role): self._route(listed_modules(files), role) for role in roles})
+        self.is_routed = any(routes_of(files, folder) for folder, _ in listed_modules(files))
         self.requires_grad_(False)
 
     def _json(self, name: str) -> Any:

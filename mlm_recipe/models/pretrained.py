@@ -63,6 +63,8 @@ def stored_config(name: str, model_type: str | None = None) -> Any:
 
 def load_stock(kind: Any, name: str, config: Any, **settings: Any) -> tuple[Any, set[str]]:
     """The model in full precision, and the weights that its files lack."""
+    if hasattr(config, "onnx_graph"):
+        raise RecipeError(f"'{name}' is an ONNX export, which only predict and push take. Name its original.")
     with _loading(name):
         model, report = kind.from_pretrained(
             str(user_path(name)), config=config, dtype=torch.float32, output_loading_info=True, **settings

@@ -16,7 +16,14 @@ from mlm_recipe.models.portability import RESTATED
 from mlm_recipe.publishing.card import for_repository, hub_name, render_card
 from mlm_recipe.publishing.record import stored_recipe
 from mlm_recipe.run_folder import FILE_KEYS, FOLDER_KEYS
-from mlm_recipe.run_outputs import GENERATOR_FOLDER, RESULTS_FILE, TASK_FILE, task_record
+from mlm_recipe.run_outputs import (
+    EXPORT_FILE,
+    GENERATOR_FOLDER,
+    GRAPH_FILES,
+    RESULTS_FILE,
+    TASK_FILE,
+    task_record,
+)
 
 TOKENIZER_FILE = re.compile(
     r"(tokenizer|vocab|added_tokens|special_tokens_map|generation_config)\.json|(vocab|merges)\.txt|bpe\.codes"
@@ -47,10 +54,12 @@ def _weight_files(folder: Path) -> set[str]:
 
 
 def files_to_upload(folder: Path, repo_id: str) -> dict[str, Path | bytes]:
-    if not (folder / "config.json").is_file() or not any(folder.glob("model*.safetensors")):
-        raise RecipeError(
-            f"{folder} holds no finished model. Give the output_dir of train or finetune, or a checkpoint."
-        )
+    export = read_json(folder / EXPORT_FILE) if (folder / EXPORT_FILE).is_file() else {}
+    graphs = [
+        name for name in GRAPH_FILES.values() if name in export.get("files", ()) and (folder / name).is_file()
+    ]
+    if not (folder / "config.json").is_file() or not (graphs or any(folder.glob("model*.safetensors"))):
+        raise RecipeError(f"{folder} holds no finished model. Give a command's output_dir, or a checkpoint.")
     task = task_record(folder)
     if (task and "metric" not in task) or (
         (folder / RUN_FILE).is_file() and not (folder / RESULTS_FILE).is_file()
@@ -66,7 +75,7 @@ def files_to_upload(folder: Path, repo_id: str) -> dict[str, Path | bytes]:
             files[name] = (json.dumps(settings, indent=2) + "\n").encode()
         elif (
             path.is_file()
-            and name in task.get("files", [name])
+            and name in (export or task).get("files", [name])
             and (path.name in _weight_files(path.parent) or TOKENIZER_FILE.fullmatch(path.name))
         ):
             files[name] = path
@@ -74,7 +83,8 @@ def files_to_upload(folder: Path, repo_id: str) -> dict[str, Path | bytes]:
         recipe = _shareable(stored_recipe(folder))
         files[RECIPE_FILE] = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).encode()
     files |= stored_pooling_files(str(folder))
-    files |= {name: folder / name for name in (RESULTS_FILE, TASK_FILE) if (folder / name).is_file()}
+    for name in (*graphs, RESULTS_FILE, TASK_FILE, EXPORT_FILE):
+        files |= {name: folder / name} if (folder / name).is_file() else {}
     has_card = (folder / "README.md").is_file()
     card = (folder / "README.md").read_text("utf-8-sig") if has_card else render_card(folder, None)
     return files | {"README.md": for_repository(card, repo_id).encode()}

@@ -1,0 +1,224 @@
+import importlib.util
+import json
+import logging
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from transformers import (
+    AutoConfig,
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    AutoTokenizer,
+)
+
+import mlm_recipe
+from mlm_recipe import onnx_export
+from mlm_recipe.models.backbones import backbone_of
+from mlm_recipe.publishing import onnx_check
+from tests.embedders import PROMPTS, saved_embedder
+from tests.helpers import CLS, MODEL_TYPES, PAD, SEP, snapshot, tiny_config
+from tests.publishing.test_hub import hub  # noqa: F401
+
+pytestmark = pytest.mark.slow
+RNG = random.Random(0)
+TEXTS = [" ".join(f"w{RNG.randrange(90)}" for _ in range(n)) for n in (1, 150, *range(2, 26))]
+TAGS = dict(enumerate(["O", "B-X", "I-X"]))
+
+
+@pytest.fixture(autouse=True)
+def texts(private_folders, monkeypatch):
+    monkeypatch.setattr(onnx_check, "TIMED_CALLS", 3)
+    monkeypatch.setattr(onnx_export, "MOST_TEXTS", 40)
+    Path("texts.txt").write_text("\n".join(TEXTS))
+
+
+def save(tokenizer, model_type="bert", kind=AutoModelForSequenceClassification, columns=("text",), **fields):
+    torch.manual_seed(0)
+    backbone, config = backbone_of(model_type), tiny_config(model_type) | {"max_position_embeddings": 64}
+    config = {backbone.renamed.get(key, key): x for key, x in config.items()} | {"id2label": TAGS} | fields
+    ids = {
+        "pad_token_id": PAD,
+        "bos_token_id": CLS,
+        "cls_token_id": CLS,
+        "eos_token_id": SEP,
+        "sep_token_id": SEP,
+    }
+    kind.from_config(AutoConfig.for_model(model_type, vocab_size=100, **ids, **config)).save_pretrained(
+        "model"
+    )
+    tokenizer.save_pretrained("model")
+    if kind is not AutoModelForMaskedLM:
+        record = {"text_columns": columns, "max_seq_length": 48, "metric": "accuracy"}
+        Path("model/task_results.json").write_text(json.dumps(record))
+
+
+def export(model="model", **keys):
+    return mlm_recipe.export(model, **{"output_dir": "out", "files": "texts.txt"} | keys)
+
+
+def assert_alike(ours, theirs):
+    if isinstance(ours, dict | list):
+        assert len(ours) == len(theirs)
+        for key in ours if isinstance(ours, dict) else range(len(ours)):
+            assert_alike(ours[key], theirs[key])
+    else:
+        assert ours == (pytest.approx(theirs, abs=1e-4) if isinstance(ours, float) else theirs)
+
+
+def served(name, texts, graph="out/onnx/model.onnx"):
+    inputs = AutoTokenizer.from_pretrained("out")(texts, padding=True, return_tensors="np")
+    return onnxruntime.InferenceSession(graph).run([name], dict(inputs))[0]
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("kind", [AutoModelForSequenceClassification, AutoModelForTokenClassification])
+def test_predict_gives_the_same_rows_from_an_export(tokenizer, model_type, kind):
+    """One text takes several windows, and most are longer than ModernBERT's local attention."""
+    save(tokenizer, model_type, kind)
+    assert export()["models"]["fp32"]["agreement"] == 1
+    rows = mlm_recipe.predict("out", [*TEXTS, ""])
+    assert_alike(rows, mlm_recipe.predict("model", [*TEXTS, ""]))
+    assert kind is AutoModelForSequenceClassification or any(row["entities"] for row in rows)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"problem_type": "multi_label_classification"}, {"id2label": {0: "score"}}]
+)
+def test_pairs_with_several_labels_or_a_number_and_every_field_of_the_config(tokenizer, fields):
+    save(tokenizer, columns=["a", "b"], thresholds=[0.25], **fields)
+    Path("pairs.csv").write_text(
+        "a,b\n" + "".join(f"{a},{b}\n" for a, b in zip(TEXTS, TEXTS[::-1], strict=True))
+    )
+    export(files="pairs.csv")
+    assert_alike(*(mlm_recipe.predict(name, files="pairs.csv") for name in ("out", "model")))
+    new, old = (json.loads(Path(name, "config.json").read_text()) for name in ("out", "model"))
+    assert old.items() <= new.items() and new["thresholds"] == [0.25]
+    assert Path("out/task_results.json").read_text() == Path("model/task_results.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("mode", "tail", "pools_prompt"), [("cls", "dense", True), ("max", "router", True), ("mean", "", False)]
+)
+def test_an_encoder_gives_the_vectors_of_sentence_transformers(mode, tail, pools_prompt):
+    from sentence_transformers import SentenceTransformer
+
+    export(saved_embedder(Path("model"), mode, tail, PROMPTS, pools_prompt))
+    stock, texts = SentenceTransformer("model", device="cpu"), TEXTS[2:12]
+    np.testing.assert_allclose(served("sentence_embedding", texts), stock.encode(texts), atol=1e-4)
+    queries = [PROMPTS["query"] + text for text in texts]
+    found = served("sentence_embedding" if tail == "dense" else "query_embedding", queries)
+    np.testing.assert_allclose(found, stock.encode_query(texts), atol=1e-4)
+    for path in Path("model").glob("*/**/*.*"):
+        assert Path("out", *path.parts[1:]).read_bytes() == path.read_bytes()
+
+
+def test_a_bare_masked_lm_is_pooled_by_the_mean_and_checked_on_general_text(command, tokenizer):
+    save(tokenizer, "modernbert", AutoModelForMaskedLM)
+    assert "mean cosine" in command("export", "model", format="onnx", output_dir="out").out
+    states = served("last_hidden_state", TEXTS[-1:])
+    np.testing.assert_allclose(served("sentence_embedding", TEXTS[-1:]), states.mean(1), atol=1e-5)
+    assert json.loads(Path("out/1_Pooling/config.json").read_text())["pooling_mode_mean_tokens"]
+    command("predict", "out", files="texts.txt").refuses("no task head")
+    command("export", "out", output_dir="again").refuses("is an ONNX export")
+
+
+def test_int8_is_smaller_and_a_texts_answer_does_not_depend_on_its_batch(tokenizer, monkeypatch):
+    save(tokenizer, kind=AutoModelForTokenClassification, hidden_size=128, initializer_range=0.05)
+    monkeypatch.setattr(logging.root, "handlers", [])
+    sizes = {name: each["megabytes"] for name, each in export(int8=True)["models"].items()}
+    assert logging.root.handlers == [] and sizes["int8"] < sizes["original"] / 2
+    assert [path.name for path in Path("out/onnx").iterdir()] == ["model_quantized.onnx"]
+    rows = mlm_recipe.predict("out", TEXTS)
+    assert rows == mlm_recipe.predict("out", TEXTS, per_device_eval_batch_size=1)
+    tags = (
+        [tag for row in own for tag in row["prediction"]]
+        for own in (rows, mlm_recipe.predict("model", TEXTS))
+    )
+    assert np.equal(*tags).mean() > 0.95
+
+
+def test_a_graph_that_holds_only_for_short_texts_is_refused(command, tokenizer, monkeypatch):
+    def without_windows(network, *others):
+        network.model.config.local_attention = 64
+        write_graph(network, *others)
+
+    write_graph = onnx_export.write_graph
+    monkeypatch.setattr(onnx_export, "write_graph", without_windows)
+    save(tokenizer, "modernbert", AutoModelForTokenClassification)
+    Path("texts.txt").write_text("w1 w2")
+    before = set(Path().iterdir())
+    command("export", "model", files="texts.txt", output_dir="a/b").refuses("disagrees", "nothing was saved")
+    assert set(Path().iterdir()) == before
+
+
+def test_a_model_that_int8_spoils_is_refused(command, tokenizer):
+    save(tokenizer)
+    model = AutoModelForSequenceClassification.from_pretrained("model").requires_grad_(False)
+    model.get_input_embeddings().weight[99, 0] = 1e4  # every other entry then rounds to zero
+    model.save_pretrained("model")
+    Path("out").mkdir()
+    command("export", "model", int8=True, files="texts.txt", output_dir="out").refuses("without --int8")
+    assert list(Path("out").iterdir()) == []
+    assert export()["texts"] > len(TEXTS)
+
+
+def test_int8_is_judged_by_what_the_answers_are_for():
+    def trouble(kind, old, new):
+        return onnx_check.agreement(kind, {"logits": old}, {"logits": new})[1]
+
+    ties = torch.tensor([[0.05, 0.0]] * 100)
+    assert trouble("classification", ties, -ties) is None
+    assert "100.0% of the answers" in trouble("multi_label", ties * 9, -ties * 9)
+    assert "moves the scores" in trouble("classification", ties * 20, ties * 60)
+    outside = torch.tensor([[9.0, 0.0]] * 100)
+    two_entities = torch.cat([outside[:2].flip(1), outside[2:]])
+    assert trouble("classification", two_entities, outside) is None and trouble(
+        "tagging", two_entities, outside
+    )
+    cone = 100 + torch.randn(2, 50, 8)
+    assert "variance between texts" in trouble(None, *cone)
+    assert trouble("regression", cone[0], cone[0] * torch.nan)
+
+
+def test_bad_requests_get_one_message(command, tokenizer, monkeypatch):
+    save(tokenizer)
+    Path("blank.txt").write_text("\n \n")
+    command("export", "model").refuses("--output_dir")
+    command("export", "model", output_dir="model").refuses("not empty")
+    command("export", "model", output_dir="out", format="gguf").refuses("onnx")
+    command("export", "./none", output_dir="out").refuses("does not exist")
+    command("export", "model", output_dir="out", files="blank.txt").refuses("no text")
+    export()
+    Path("out/onnx/model.onnx").write_bytes(b"cut short")
+    command("predict", "out", files="texts.txt").refuses("Cannot load onnx/model.onnx")
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *x: name != "onnxruntime" and find(name, *x)
+    )
+    command("export", "model", output_dir="new").refuses("onnxruntime", "mlm-recipe[onnx]")
+    command("predict", "out", files="texts.txt").refuses("onnxruntime", "mlm-recipe[onnx]")
+
+
+def test_push_sends_what_export_wrote_with_no_path_or_text(tokenizer, hub, tmp_path, monkeypatch):  # noqa: F811
+    save(tokenizer)
+    Path("model/README.md").write_text("---\nlicense: mit\n---\n")
+    Path("model/predictions.jsonl").write_text('{"text": "w1 a secret"}\n{"text": "w2 another secret"}\n')
+    assert export(tmp_path / "model", files=None)["texts"] == 2
+    written = {path.relative_to("out").as_posix() for path in snapshot("out")}
+    for name in ("onnx/mine.onnx", "onnx/model_quantized.onnx", "model.safetensors", "vocab.txt"):
+        Path("out", name).write_text("mine")
+    mlm_recipe.push("out", "tiny")
+    sent = hub.files["me/tiny"]
+    assert sent.keys() == written and "onnx/model.onnx" in written
+    for hidden in (tmp_path, Path(torch.__file__).parent, "secret"):
+        assert [name for name, content in sent.items() if str(hidden).encode() in content] == []
+    assert ModelCard(sent["README.md"].decode()).data.license == "mit"
+    monkeypatch.chdir("out")
+    exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text("utf-8"), re.DOTALL)[1], {})
