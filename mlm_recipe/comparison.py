@@ -21,14 +21,8 @@ SCORES_FILE = "scores.json"
 PARTS = tuple(f"eval_{part}_loss" for kind in main_classes() for part in kind.loss_parts)
 WHOLES = tuple(f"eval_{loss.name}_loss" for loss in losses_of(main_classes()))
 LOSSES = (WHOLES[0], *PARTS, *WHOLES[1:])
-COSTS = (
-    "signal_density",
-    "targets_per_gigaflop",
-    "parameters",
-    "trained_parameters",
-    "train_tokens",
-    "train_runtime",
-)
+SIZES = ("parameters", "trained_parameters")
+COSTS = ("signal_density", "targets_per_gigaflop", *SIZES, "train_tokens", "train_runtime")
 
 
 class RunScorer:
@@ -74,10 +68,8 @@ def _pair_scores(folder: str, task: str) -> dict[str, float]:
 def targets_of(recipe: Recipe) -> str:
     """Equal for runs whose held-out losses are over the same targets."""
     stored = read_json(user_path(str(recipe.output_dir), RUN_FILE))
-    masks = [
-        getattr(recipe, key)
-        for key in (*MASK_KEYS, "max_seq_length", "max_eval_samples", "bidirectional_clm")
-    ]
+    keys = (*MASK_KEYS, "max_seq_length", "max_eval_samples", "bidirectional_clm")
+    masks = [getattr(recipe, key) for key in keys]
     return json.dumps([stored["token_digest"], stored["corpus"]["held-out text"], recipe.objective, masks])
 
 
@@ -97,11 +89,9 @@ def compare_scores(runs: dict[str, list[dict[str, float]]], targets: dict[str, s
 def _cell(key: str, summary: Summary | None) -> str:
     if summary is None:
         return "–"
-    return (
-        with_deviation(summary)
-        if key not in COSTS
-        else f"{summary['mean']:,.{0 if summary['mean'] >= 10 else 2}f}"
-    )
+    if key not in COSTS:
+        return with_deviation(summary)
+    return f"{summary['mean']:,.{0 if summary['mean'] >= 10 else 2}f}"
 
 
 def _findings(
@@ -128,9 +118,8 @@ def _finding(key: str, best: str, margins: dict[str, bool | None]) -> dict[str, 
     if None in margins.values():
         text = f"{key}: {best} is ahead, but with one seed that may be chance."
     elif close:
-        text = (
-            f"{key}: {best} is ahead, but within the standard deviation over seeds of {' and '.join(close)}."
-        )
+        rivals = " and ".join(close)
+        text = f"{key}: {best} is ahead, but within the standard deviation over seeds of {rivals}."
     else:
         text = f"{key}: {best} is best, by more than the standard deviation over seeds."
     return {"metric": key, "best": best, "is_clear": not close, "text": text}

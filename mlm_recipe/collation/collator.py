@@ -98,13 +98,10 @@ class PretrainingCollator:
     def held_out(self) -> "PretrainingCollator":
         """Masks single tokens at the held-out probabilities and makes no copies, so that runs compare."""
         keys = ("mlm_probability", "mask_replace_prob", "random_replace_prob")
-        recipe = self.recipe.replace(
-            masking="token", **{key: getattr(self.recipe, f"eval_{key}") for key in keys}
-        )
+        probabilities = {key: getattr(self.recipe, f"eval_{key}") for key in keys}
+        objectives = objectives_of(self.recipe.replace(masking="token", **probabilities), self.tokenizer)
         copied = copy.copy(self)
-        copied.objectives = [
-            each for each in objectives_of(recipe, self.tokenizer) if each.is_scored_held_out
-        ]
+        copied.objectives = [each for each in objectives if each.is_scored_held_out]
         for objective in copied.objectives:
             objective.set_up_batches()
         copied._is_held_out = True
@@ -123,13 +120,7 @@ class PretrainingCollator:
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
         self._calls += 1
         # A worker's copy restarts its count each epoch, but its seed from torch is new each time.
-        address = (
-            self.recipe.seed,
-            rank,
-            worker.seed if worker else 0,
-            self._calls,
-            np.arange(len(examples)),
-        )
+        address = self.recipe.seed, rank, worker.seed if worker else 0, self._calls, np.arange(len(examples))
         return self.collate(examples, hashed(Purpose.SEQUENCE, *address), mlm_probability)
 
     def _batch(self, sequences: Sequences, probability: float | None, negatives: Sequences) -> Batch:

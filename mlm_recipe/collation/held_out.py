@@ -52,21 +52,18 @@ class ShuffledWords(MaskedSequences):
     """
 
     def __init__(self, stream: ShuffledStream, collator: PretrainingCollator) -> None:
-        super().__init__(
-            ShuffledStream(stream.layout, stream.seed, limit=len(stream), with_words=True), collator
-        )
+        with_words = ShuffledStream(stream.layout, stream.seed, limit=len(stream), with_words=True)
+        super().__init__(with_words, collator)
         self.spelling = Spelling(collator.tokenizer)
-        self.joins = np.array(
-            [piece.decode(errors="ignore").strip() in JOINERS for piece in self.spelling.pieces]
-        )
+        texts = [piece.decode(errors="ignore").strip() for piece in self.spelling.pieces]
+        self.joins = np.array([text in JOINERS for text in texts])
 
     def batch(self, positions: range) -> Batch:
         sequences, spelling = self.stream.read(positions), self.spelling
         ids, batch = sequences.input_ids, self.collator(sequences)
         # Punctuation stays with the word before it.
-        opens = (
-            spelling.has_letter_or_digit[ids] & sequences.opens_word & ~self.joins[np.roll(ids, 1, axis=1)]
-        )
+        is_joined = self.joins[np.roll(ids, 1, axis=1)]
+        opens = spelling.has_letter_or_digit[ids] & sequences.opens_word & ~is_joined
         sequence, column = np.nonzero(~spelling.is_special[ids])
         ranks = hashed(Purpose.WORD_ORDER, sequences.keys[sequence], opens.cumsum(1)[sequence, column])
         order = np.lexsort((column, ranks, sequences.document_ids[sequence, column], sequence))

@@ -16,12 +16,7 @@ from mlm_recipe.messages import RecipeError, summary
 UNSCORED = -100  # the label of all but a target
 Batch = dict[str, Any]  # of tensors
 # The odds of a span of 1, 2, 3, ... words. Under pmi the corpus marks a collocation as one word.
-SPAN_ODDS = {
-    "whole_word": [1.0],
-    "pmi": [1.0],
-    "ngram": [6.0, 3.0, 2.0],
-    "span": [0.8**n for n in range(10)],
-}
+SPAN_ODDS = {"whole_word": [1.0], "pmi": [1.0], "ngram": [6.0, 3.0, 2.0], "span": [0.8**n for n in range(10)]}
 LENGTH_BITS = 12
 
 
@@ -53,11 +48,8 @@ def choose_tokens(sequences: Sequences, maskable: np.ndarray, probability: float
 
 def _wanted(available: np.ndarray, probability: float | np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Rounded at random, so that the masked share is unbiased, but at least one."""
-    return (
-        (available * probability + uniform(Purpose.TARGET_COUNT, keys))
-        .astype(np.int64)
-        .clip(1, available.clip(1))
-    )
+    wanted = available * probability + uniform(Purpose.TARGET_COUNT, keys)
+    return wanted.astype(np.int64).clip(1, available.clip(1))
 
 
 def _draw(is_open: np.ndarray, wanted: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -150,9 +142,8 @@ def _chosen_units(first: np.ndarray, probabilities: np.ndarray, keys: np.ndarray
     sequence, place = np.divmod(_draw(is_open, wanted, keys), is_open.shape[1])
     if apart:  # put the gaps in, then turn the sequence so that they favour no place
         earlier = np.arange(len(sequence)) - np.searchsorted(sequence, np.arange(len(units)))[sequence]
-        place = (place + earlier * gap[sequence] + below(units, Purpose.SPAN_TURN, keys)[sequence]) % units[
-            sequence
-        ]
+        turn = below(units, Purpose.SPAN_TURN, keys)
+        place = (place + earlier * gap[sequence] + turn[sequence]) % units[sequence]
     return first[sequence] + place
 
 

@@ -40,9 +40,8 @@ def concatenated(parts: Sequence[Sequences], order: np.ndarray | slice = slice(N
     if len(parts) == 1:
         return parts[0]
     names = [name for name, array in vars(parts[0]).items() if array is not None]
-    return Sequences(
-        **{name: np.concatenate([getattr(part, name) for part in parts])[order] for name in names}
-    )
+    arrays = {name: np.concatenate([getattr(part, name) for part in parts])[order] for name in names}
+    return Sequences(**arrays)
 
 
 class Layout(Protocol):
@@ -132,8 +131,8 @@ class DocumentSequences:
         sources = np.repeat(source - len(template.start), extent)
         sources += positions
         ids = self.store.ids.take(sources, mode="clip").astype(np.int64)
-        write_tokens(ids, at, template.start)
-        write_tokens(ids, at + len(template.start) + size, template.end)
+        _write_tokens(ids, at, template.start)
+        _write_tokens(ids, at + len(template.start) + size, template.end)
         documents = np.repeat(number + 1, extent)
         spare = extent - size - template.overhead
         padding = np.arange(spare.sum()) + np.repeat(at + extent - np.cumsum(spare), spare)
@@ -153,9 +152,8 @@ class DocumentSequences:
         low, high = self.store.document_starts[document], self.store.document_starts[document + 1]
         start = source - CROP_LENGTH + below(size + CROP_LENGTH + 1, Purpose.CROP, draw, source)
         at = np.maximum(np.minimum(start, high - CROP_LENGTH), low)[:, None] + np.arange(CROP_LENGTH)
-        return np.where(
-            at < high[:, None], self.store.ids.take(at, mode="clip").astype(np.int64), self.template.pad
-        )
+        ids = self.store.ids.take(at, mode="clip").astype(np.int64)
+        return np.where(at < high[:, None], ids, self.template.pad)
 
     def _turn_to_a_sentence(self, sequences: Sequences, source: np.ndarray, size: np.ndarray) -> None:
         """A first piece that opens with the end of a sentence hands it to a piece of its own, just after it.
@@ -184,5 +182,5 @@ def word_starts(store: TokenStore, sources: np.ndarray, sequences: Sequences) ->
     return opens
 
 
-def write_tokens(flat_ids: np.ndarray, at: np.ndarray, tokens: list[int]) -> None:
+def _write_tokens(flat_ids: np.ndarray, at: np.ndarray, tokens: list[int]) -> None:
     flat_ids[at[:, None] + np.arange(len(tokens))] = tokens

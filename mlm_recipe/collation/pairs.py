@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mlm_recipe.collation.packing import Sequences, word_starts, write_tokens
+from mlm_recipe.collation.packing import Sequences, word_starts
 from mlm_recipe.collation.randomness import Purpose, below, uniform
 from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.store import TokenStore, cached_table
@@ -73,7 +73,16 @@ class PairSequences:
         is_false = uniform(Purpose.PAIR_LABEL, draw, index) < (0.0 if all_true else 0.5)
         first, second = np.stack([start, cut - start]), np.stack([cut, end - cut])
         first, second = self._segments(first, second, is_false, index, draw)
-        return self._assemble(self._trimmed(*first), self._trimmed(*second), is_false, index, with_words)
+        (first_start, first_size), (second_start, second_size) = self._trimmed(*first), self._trimmed(*second)
+        places = self.template.text_places(first_size, self.length)
+        is_first = np.arange(self.length) < len(self.template.start) + first_size + len(self.template.middle)
+        sources = places + np.where(is_first, first_start, second_start - first_size)
+        ids = self.store.ids.take(sources, mode="clip").astype(np.int64)
+        framed = self.template.framed(ids, first_size, first_size + second_size)
+        sequences = Sequences(**framed, keys=index, pair_labels=is_false.astype(np.int64))
+        if with_words:
+            sequences.opens_word = word_starts(self.store, sources, sequences)
+        return sequences
 
     def _segments(
         self, first: np.ndarray, second: np.ndarray, is_false: np.ndarray, index: np.ndarray, draw: int
@@ -87,7 +96,7 @@ class PairSequences:
             is_break := np.isin(self.store.ids[start + size - 1], self.template.line_breaks) & (size > 1)
         ).any():
             size = size - is_break
-        return np.stack([start, size])
+        return np.stack([start, size])[..., None]
 
     def _cuts(self, index: np.ndarray, draw: int) -> tuple[np.ndarray, np.ndarray]:
         """Where each chunk is cut, and whether that is between sentences."""
@@ -99,31 +108,6 @@ class PairSequences:
         for _ in range(LONGEST_WORD):
             inside -= ~self.store.opens_word[inside] & (inside > start + 1)
         return np.where(choices > 0, between_sentences, inside), choices > 0
-
-    def _assemble(
-        self, first: np.ndarray, second: np.ndarray, is_false: np.ndarray, index: np.ndarray, with_words: bool
-    ) -> Sequences:
-        template, column = self.template, np.arange(self.length)
-        (first_start, first_size), (second_start, second_size) = first[..., None], second[..., None]
-        middle_at = len(template.start) + first_size
-        second_at = middle_at + len(template.middle)
-        end_at = second_at + second_size
-        shift = np.where(column < second_at, first_start - len(template.start), second_start - second_at)
-        is_filled = column < end_at + len(template.end)
-        ids = np.where(
-            is_filled, self.store.ids.take(column + shift, mode="clip").astype(np.int64), template.pad
-        )
-        sequence_at = np.arange(len(index)) * self.length
-        write_tokens(ids.reshape(-1), sequence_at, template.start)
-        write_tokens(ids.reshape(-1), sequence_at + middle_at[:, 0], template.middle)
-        write_tokens(ids.reshape(-1), sequence_at + end_at[:, 0], template.end)
-        segments = (is_filled & (column >= middle_at + template.middle_in_first)) * template.second_segment_id
-        sequences = Sequences(
-            ids, is_filled.astype(np.int64), column * is_filled, index, segments, is_false.astype(np.int64)
-        )
-        if with_words:
-            sequences.opens_word = word_starts(self.store, column + shift, sequences)
-        return sequences
 
 
 def sentence_chunks(store: TokenStore, room: int) -> Iterator[np.ndarray]:

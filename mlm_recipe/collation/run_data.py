@@ -62,22 +62,18 @@ class RunData:
         if len(weights) > 1:
             sequences = len(self.streams[recipe.max_seq_length])
             for text, stream in zip(corpus.trained, by_length[recipe.max_seq_length], strict=True):
-                epochs = (
-                    ""
-                    if recipe.streaming
-                    else f", read {text.weight * sequences / len(stream):.3g} times an epoch"
+                epochs = f", read {text.weight * sequences / len(stream):.3g} times an epoch"
+                log.info(
+                    f"{text.name}: {text.weight:.1%} of the sequences{'' if recipe.streaming else epochs}."
                 )
-                log.info(f"{text.name}: {text.weight:.1%} of the sequences{epochs}.")
-        self.held_out = [
-            HeldOut(
-                text.name, text.weight, held_out_streams(text.held_out, corpus.tokenizer, recipe, can_pack)
-            )
-            for text in corpus.texts
-            if text.held_out.documents
-        ]
+
+        def scored(store: TokenStore, recipe: Recipe) -> list[ShuffledStream]:
+            return held_out_streams(store, corpus.tokenizer, recipe, can_pack)
+
+        texts = [text for text in corpus.texts if text.held_out.documents]
+        self.held_out = [HeldOut(text.name, text.weight, scored(text.held_out, recipe)) for text in texts]
         if general is not None:
-            scored = held_out_streams(general, corpus.tokenizer, recipe.replace(pair_task="none"), can_pack)
-            self.held_out.append(HeldOut(GENERAL, 0.0, scored))
+            self.held_out.append(HeldOut(GENERAL, 0.0, scored(general, recipe.replace(pair_task="none"))))
         self.held_out_sequences = sum(len(stream) for text in self.held_out for stream in text.streams)
         self.first_state = self.state()
 

@@ -58,12 +58,9 @@ class ShuffledStream:
     def read(self, positions: range) -> Sequences:
         size = len(self.layout)
         index = self._sequence_numbers(positions)
-        parts = [
-            self._sequences(
-                index[max(0, epoch * size - positions.start) : (epoch + 1) * size - positions.start], epoch
-            )
-            for epoch in range(positions[0] // size, positions[-1] // size + 1)
-        ]
+        epochs = range(positions[0] // size, positions[-1] // size + 1)
+        by_epoch = np.split(index, [epoch * size - positions.start for epoch in epochs[1:]])
+        parts = list(map(self._sequences, by_epoch, epochs))
         return concatenated(parts)
 
     def _sequence_numbers(self, positions: range) -> np.ndarray:
@@ -100,9 +97,8 @@ def training_stream(
     layout = training_layout(store, tokenizer, recipe, length or recipe.max_seq_length)
     if isinstance(layout, PairSequences) and layout.length == recipe.max_seq_length:
         layout.warn_of_weak_pairs()
-    return ShuffledStream(
-        layout, recipe.order_seed, recipe.static_mask_copies, with_words=recipe.masking != "token"
-    )
+    with_words = recipe.masking != "token"
+    return ShuffledStream(layout, recipe.order_seed, recipe.static_mask_copies, with_words=with_words)
 
 
 def held_out_streams(
@@ -135,9 +131,8 @@ class MixedStream:
         self.turns = np.repeat(np.arange(len(streams)), quotas)[np.argsort(times, kind="stable")]
         self.places = [np.flatnonzero(self.turns == number) for number in range(len(streams))]
         self.size = sum(map(len, streams))
-        self.tokens = round(
-            self.size * sum(w * s.tokens / len(s) for w, s in zip(weights, streams, strict=True))
-        )
+        per_sequence = sum(w * s.tokens / len(s) for w, s in zip(weights, streams, strict=True))
+        self.tokens = round(self.size * per_sequence)
 
     def __len__(self) -> int:
         return self.size

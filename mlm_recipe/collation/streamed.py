@@ -59,28 +59,21 @@ class StreamedText:
             return
         self.fruitful_epoch = cursor.epoch
         seed = int(hashed(Purpose.BLOCK, self.reader.seed, cursor.block)[0] >> 1)
-        self.blocks.append(
-            Block(first, cursor, ShuffledStream(layout, seed, with_words=self.recipe.masking != "token"))
-        )
+        sequences = ShuffledStream(layout, seed, with_words=self.recipe.masking != "token")
+        self.blocks.append(Block(first, cursor, sequences))
 
     def read(self, positions: range) -> Sequences:
         start = bisect.bisect_right(self.blocks, positions.start, key=lambda block: block.first) - 1
-        return concatenated(
-            [
-                sequences.read(
-                    range(max(0, positions.start - first), min(len(sequences), positions.stop - first))
-                )
-                for first, _, sequences in self.blocks[start:]
-                if first < positions.stop
-            ]
-        )
+        parts = []
+        for first, _, sequences in self.blocks[start:]:
+            if own := range(max(0, positions.start - first), min(len(sequences), positions.stop - first)):
+                parts.append(sequences.read(own))
+        return concatenated(parts)
 
     def state(self) -> list[Any]:
-        return (
-            [self.length, self.blocks[-1].first, self.blocks[-1].cursor]
-            if self.blocks
-            else [0, 0, self.cursor]
-        )
+        if not self.blocks:
+            return [0, 0, self.cursor]
+        return [self.length, self.blocks[-1].first, self.blocks[-1].cursor]
 
     def restore(self, state: list[Any]) -> None:
         self.length, first, self.cursor, self.blocks = state[0], state[1], Cursor(*state[2]), []

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from mlm_recipe.messages import RecipeError
@@ -49,6 +50,23 @@ class Template:
             )
         return max_seq_length - self.overhead
 
+    def text_places(self, first: np.ndarray, length: int) -> np.ndarray:
+        """For each column of a pair whose A has `first` tokens, its place in A and B laid end to end."""
+        place = np.arange(length) - len(self.start)
+        return place - len(self.middle) * (place >= first + len(self.middle))
+
+    def framed(self, ids: np.ndarray, first: np.ndarray, size: np.ndarray) -> dict[str, np.ndarray]:
+        """Pairs of `size` tokens, which stand at their `text_places` in `ids`, as fields of `Sequences`."""
+        column = np.arange(ids.shape[1])
+        middle_at, end_at = len(self.start) + first, self.overhead - len(self.end) + size
+        is_filled = (column < size + self.overhead).astype(np.int64)
+        ids = np.where(is_filled, ids, self.pad)
+        for at, tokens in ((0 * size, self.start), (middle_at, self.middle), (end_at, self.end)):
+            np.put_along_axis(ids, at + np.arange(len(tokens)), np.array([tokens], dtype=np.int64), 1)
+        segments = is_filled * (column >= middle_at + self.middle_in_first) * self.second_segment_id
+        layout = {"document_ids": is_filled, "position_ids": column * is_filled}
+        return {"input_ids": ids, "token_type_ids": segments, **layout}
+
 
 def _sample(tokenizer: Any, pair: bool) -> Sample:
     backend = tokenizer.backend_tokenizer
@@ -66,9 +84,7 @@ def _sample(tokenizer: Any, pair: bool) -> Sample:
 
 def _python_sample(tokenizer: Any, pair: bool) -> Sample:
     texts = [[-1]] * (1 + pair)
-    ids, segments = (
-        tokenizer.build_inputs_with_special_tokens(*texts),
-        tokenizer.create_token_type_ids_from_sequences(*texts),
-    )
+    ids = tokenizer.build_inputs_with_special_tokens(*texts)
+    segments = tokenizer.create_token_type_ids_from_sequences(*texts)
     slots = [at for at, index in enumerate(ids) if index == -1]
     return ids, segments if len(segments) == len(ids) else [0] * len(ids), slots, ()

@@ -39,9 +39,8 @@ def check_recipe(recipe: Recipe) -> None:
 def recipe_from_arguments(arguments: Mapping[str, Any], unchecked: Collection[str]) -> Recipe:
     """From those of a function's arguments that are recipe keys."""
     keys = {key: value for key, value in arguments.items() if key in OPTIONS}
-    recipe = Recipe(
-        **{key: value if key in unchecked else checked_value(key, value) for key, value in keys.items()}
-    )
+    checked = {key: checked_value(key, value) for key, value in keys.items() if key not in unchecked}
+    recipe = Recipe(**keys | checked)
     _check_objectives(recipe)
     return recipe
 
@@ -86,12 +85,8 @@ def check_text(recipe: Recipe) -> None:
 
 def _check_sources(recipe: Recipe) -> None:
     rivals = [("train_files", "dataset_name", "corpora"), ("eval_files", "corpora"), BUDGET_KEYS]
-    rivals += [
-        ("tokenizer_name", "tokenizer_type"),
-        ("tokenizer_name", "vocab_size"),
-        ("eval_files", "eval_split"),
-    ]
-    rivals.append(("model_name_or_path", "config_name"))
+    rivals += [("tokenizer_name", "tokenizer_type"), ("tokenizer_name", "vocab_size")]
+    rivals += [("eval_files", "eval_split"), ("model_name_or_path", "config_name")]
     for keys in rivals:
         given = [key for key in keys if getattr(recipe, key) not in (None, {})]
         if len(given) > 1:

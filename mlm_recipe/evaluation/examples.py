@@ -28,9 +28,7 @@ class FilledMask(NamedTuple):
 
 def best_guesses(logits: Any, tokenizer: Any, number: int) -> list[tuple[str, float]]:
     best = logits.float().softmax(0)[: len(tokenizer)].topk(min(number, len(tokenizer)))
-    return [
-        (spelt(int(index), tokenizer), float(probability)) for probability, index in zip(*best, strict=True)
-    ]
+    return [(spelt(int(index), tokenizer), float(chance)) for chance, index in zip(*best, strict=True)]
 
 
 def spelt(index: int, tokenizer: Any) -> str:
@@ -56,9 +54,8 @@ def filled_masks(model: Any, tokenizer: Any, store: TokenStore, number: int) -> 
         before, through, whole = (tokenizer.decode(part) for part in (ids[:at], ids[: at + 1], ids))
         space = " " * through.startswith(f"{before} ")
         after = whole[len(through) :] if whole.startswith(through) else tokenizer.decode(ids[at + 1 :])
-        examples.append(
-            FilledMask(before.lstrip() + space, spelt(ids[at], tokenizer), after.rstrip(), guesses)
-        )
+        answer = spelt(ids[at], tokenizer)
+        examples.append(FilledMask(before.lstrip() + space, answer, after.rstrip(), guesses))
     return examples
 
 

@@ -55,11 +55,8 @@ def with_own_text(model: str, keys: dict[str, Any]) -> dict[str, Any]:
     stored = (recipe := load_recipe(path)).to_dict()
     if recipe.main_objective.fills_masks:  # a generator has no pair head
         keys = {"pair_task": stored["pair_task"]} | keys
-    return {
-        key: stored[key]
-        for key in (*TEXT_KEYS, *MASK_KEYS, "corpora", "deduplicate", "streaming")
-        if key in stored
-    } | keys
+    own = (*TEXT_KEYS, *MASK_KEYS, "corpora", "deduplicate", "streaming")
+    return {key: stored[key] for key in own if key in stored} | keys
 
 
 def model_scores(
@@ -76,9 +73,8 @@ def model_scores(
         )
     stages = []
     if has_text:
-        stages += _text_stages(
-            scorer, _affordable(scorer, keys, options.max_pseudo_sentences), model if is_own_text else None
-        )
+        sentences = _affordable(scorer, keys, options.max_pseudo_sentences)
+        stages += _text_stages(scorer, sentences, model if is_own_text else None)
     if pairs:
         tokens = minimal_pair_tokens(scorer, pairs, options.max_pairs)
         stages.append(Stage(tokens, lambda: minimal_pair_scores(scorer, pairs, options.max_pairs)))
@@ -140,9 +136,8 @@ def _text_stages(scorer: Scorer, pseudo_sentences: int, run: str | None) -> list
             with request().split_text() as splits:
                 documents = [document for split in splits for document in held_out_sample(split)]
         sentences = sample_sentences(documents, pseudo_sentences, recipe.language)
-        stages.append(
-            Stage(2 * tokens_to_score(scorer, sentences), lambda: pseudo_perplexities(scorer, sentences))
-        )
+        tokens = 2 * tokens_to_score(scorer, sentences)
+        stages.append(Stage(tokens, lambda: pseudo_perplexities(scorer, sentences)))
     return stages
 
 
@@ -162,8 +157,7 @@ def _masked_scores(
     formers = [each for each in objectives if each.forms_pairs]
     for text, own in zip(texts, streams, strict=True):
         for objective, pairs in zip(formers, own[1:], strict=False):
-            controls = objective.control_metrics(
-                pairs, count_tokens(text.held_out, id_count(scorer.tokenizer))
-            )
+            counts = count_tokens(text.held_out, id_count(scorer.tokenizer))
+            controls = objective.control_metrics(pairs, counts)
             metrics |= {f"{text.name}_{key}".lstrip("_"): value for key, value in controls.items()}
     return metrics

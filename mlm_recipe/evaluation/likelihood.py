@@ -47,11 +47,8 @@ def sentence_losses(scorer: Scorer, sentences: Sequence[str], by_word: bool) -> 
             word = np.cumsum(store.opens_word[piece])
             if not scorer.model.objective.masks:
                 place = np.arange(len(ids))
-                yield (
-                    number,
-                    ids,
-                    np.where((place >= max(first, 1)) & (place < first + len(word)), ids, UNSCORED),
-                )
+                is_text = (place >= max(first, 1)) & (place < first + len(word))
+                yield number, ids, np.where(is_text, ids, UNSCORED)
                 continue
             for at in range(len(word)):
                 hidden, labels = ids.copy(), np.full(len(ids), UNSCORED)
@@ -62,10 +59,8 @@ def sentence_losses(scorer: Scorer, sentences: Sequence[str], by_word: bool) -> 
 
     for batch in _batches(sequences(), scorer.batch_size * scorer.recipe.max_seq_length):
         examples = [{"input_ids": ids, "labels": own} for _, ids, own in batch]
-        inputs, mask = (
-            padded(examples, "input_ids", template.pad, 0),
-            padded(examples, "attention_mask", 0, 1),
-        )
+        inputs = padded(examples, "input_ids", template.pad, 0)
+        mask = padded(examples, "attention_mask", 0, 1)
         labels = padded(examples, "labels", UNSCORED, 0)
         owners = np.array([number for number, _, _ in batch])[np.nonzero(labels != UNSCORED)[0]]
         np.add.at(totals, owners, scorer.losses(inputs, mask, labels))

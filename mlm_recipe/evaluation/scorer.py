@@ -20,7 +20,6 @@ from mlm_recipe.models.resize import extends, own_tokenizer
 from mlm_recipe.run_outputs import GENERATOR_FOLDER
 from mlm_recipe.training import devices
 from mlm_recipe.training.held_out import HeldOutScorer
-from mlm_recipe.training.metrics import TokenCounter
 
 USUAL_LENGTH, TIMED_TOKENS = 128, 512
 
@@ -60,9 +59,7 @@ class Scorer:
             )
         self.model = model.to(self.device).eval()
         self.batch_size = self.recipe.per_device_eval_batch_size or 16
-        self.held_out_scorer = HeldOutScorer(
-            self.model, TokenCounter(self.tokenizer), self.batch_size, self.device, self._running
-        )
+        self.held_out_scorer = HeldOutScorer(self.model, self.batch_size, self.device, self._running)
 
     @cached_property
     def encoder(self) -> DocumentEncoder:

@@ -29,12 +29,9 @@ def variants(recipes: list[str], vary: list[str], keys: dict[str, Any]) -> dict[
     if len({folder_name(label) for label in found}) < len(found):
         raise RecipeError(f"Two of the variants would share a folder: {'; '.join(found)}. Rename a recipe.")
     _check_budgets(found, is_varied=bool(choices.keys() & set(BUDGET_KEYS)))
-    output_dir = keys.get("output_dir") or (
-        next(iter(found.values())).output_dir if len(recipes) < 2 else "runs/compare"
-    )
-    return {
-        label: recipe.replace(output_dir=output_dir, push_to_hub=False) for label, recipe in found.items()
-    }
+    usual = next(iter(found.values())).output_dir if len(recipes) < 2 else "runs/compare"
+    folder = keys.get("output_dir") or usual
+    return {label: each.replace(output_dir=folder, push_to_hub=False) for label, each in found.items()}
 
 
 def folder_name(label: str) -> str:
@@ -50,9 +47,8 @@ def _choices(text: str) -> tuple[str, list[str]]:
         )
     check_key(key.partition(".")[0], " in --vary")
     # A comma inside braces or brackets belongs to its value.
-    return key, list(
-        dict.fromkeys(part.strip() for part in re.findall(r"(?:\{[^}]*\}|\[[^\]]*\]|[^,])+", values))
-    )
+    parts = re.findall(r"(?:\{[^}]*\}|\[[^\]]*\]|[^,])+", values)
+    return key, list(dict.fromkeys(part.strip() for part in parts))
 
 
 def _overrides(keys: dict[str, Any], varied: dict[str, str]) -> dict[str, Any]:

@@ -172,20 +172,12 @@ BACKBONES = {
 
 
 GENERAL = Backbone(transform=lambda model, hidden: hidden, narrowed_layer=None, is_general=True)
-GENERAL_LIKE_ROBERTA = dict.fromkeys(
-    (
-        "camembert",
-        "data2vec-text",
-        "esm",
-        "ibert",
-        "longformer",
-        "mpnet",
-        "roberta-prelayernorm",
-        "xlm-roberta-xl",
-        "xmod",
-    ),
-    replace(GENERAL, positions_follow_padding_id=True),
-)
+# Their positions start after the padding id.
+LIKE_ROBERTA = (
+    "camembert", "data2vec-text", "esm", "ibert", "longformer", "mpnet", "roberta-prelayernorm",
+    "xlm-roberta-xl", "xmod",
+)  # fmt: skip
+GENERAL_LIKE_ROBERTA = dict.fromkeys(LIKE_ROBERTA, replace(GENERAL, positions_follow_padding_id=True))
 
 
 class Shape(NamedTuple):
@@ -197,9 +189,8 @@ class Shape(NamedTuple):
 def shape_of(config: Any) -> Shape:
     """For estimates. An unusual config that does not say is taken for BERT-base."""
     usual = {"num_hidden_layers": 12, "hidden_size": 768, "num_attention_heads": 12}
-    return Shape(
-        *(found if type(found := getattr(config, key, None)) is int else n for key, n in usual.items())
-    )
+    stated = {key: getattr(config, key, None) for key in usual}
+    return Shape(*(value if type(value) is int else usual[key] for key, value in stated.items()))
 
 
 def backbone_of(model_type: str) -> Backbone:
@@ -243,13 +234,9 @@ def flops_per_token(
     """
     backbone, width = backbone_of(config.model_type), shape_of(config).width
     embedding = getattr(config, "embedding_size", None) or width
-    head = (
-        PER_MULTIPLY_ADD * embedding * ((0 if backbone.causal else width) + (candidates or config.vocab_size))
-    )
-    return (
-        encoder_flops(config, length, 1.0 if reads_all else share)
-        + (1 if backbone.is_general else share) * head
-    )
+    head = embedding * ((0 if backbone.causal else width) + (candidates or config.vocab_size))
+    body = encoder_flops(config, length, 1.0 if reads_all else share)
+    return body + PER_MULTIPLY_ADD * head * (1 if backbone.is_general else share)
 
 
 def encoder_flops(config: Any, length: int, share_read: float) -> float:

@@ -76,10 +76,8 @@ def build_model(
         recipe = recipe.replace(model_config={"attention_bias": True} | model_config)
     check_tokenizer(tokenizer, recipe.objective)
     model = new_model(recipe, tokenizer, max_seq_length)
-    examples = [] if corpus is None else first_examples(corpus, tokenizer, MOST_TOKENS)
-    ids = np.concatenate(
-        [np.zeros(0, np.uint32), *(np.asarray(each["input_ids"], np.uint32) for each in examples)]
-    )
+    examples = [{"input_ids": []}] if corpus is None else first_examples(corpus, tokenizer, MOST_TOKENS)
+    ids = np.concatenate([np.asarray(each["input_ids"], np.uint32) for each in examples])
     ids = ids[ordinary_table(tokenizer)[ids]]
     if corpus is not None and not len(ids):
         raise RecipeError("`corpus` holds only special tokens. Pass the training examples.")

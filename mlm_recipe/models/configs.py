@@ -84,9 +84,8 @@ def build_config(
         values.pop("vocab_size", None)
 
     first = backbone.first_position(0 if tokenizer is None else tokenizer.pad_token_id)
-    positions = values.setdefault(
-        "max_position_embeddings", first + max(max_seq_length or 0, USUAL_POSITIONS)
-    )
+    usual = first + max(max_seq_length or 0, USUAL_POSITIONS)
+    positions = values.setdefault("max_position_embeddings", usual)
     if max_seq_length is not None and first + max_seq_length > positions:
         raise RecipeError(
             f"max_seq_length {max_seq_length} is past the model's {positions - first} positions. Lower it, "

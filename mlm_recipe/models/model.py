@@ -40,9 +40,7 @@ class PretrainingModel(Network):
         objectives = objectives_of(recipe, tokenizer)
         super().__init__(stock, objectives[0].offset, objectives[0].fills_masks)
         self.recipe, self.objectives, self.objective = recipe, objectives, objectives[0]
-        self.loss_weights = {
-            name: weight for each in objectives for name, weight in each.loss_weights.items()
-        }
+        self.loss_weights = dict(item for each in objectives for item in each.loss_weights.items())
         self.untrained_heads: list[str] = []  # of a trained model, those that its files lacked
         self.new_ids: list[int] = []  # of a trained model, the tokens that it has not met
         self.is_retokenized = False
@@ -52,9 +50,7 @@ class PretrainingModel(Network):
 
     def networks_in(self, folder: str | Path) -> dict[Path, Network]:
         """Each network by where it is saved."""
-        others = {
-            Path(folder, name): each for name, each in self.named_children() if isinstance(each, Network)
-        }
+        others = {Path(folder, name): x for name, x in self.named_children() if isinstance(x, Network)}
         return {Path(folder): self, **others}
 
     @property
@@ -147,11 +143,8 @@ class PretrainingModel(Network):
                 )
 
     def _side_heads(self, folder: str | Path) -> dict[Path, nn.Module]:
-        return {
-            Path(folder, f"{name}.safetensors"): child
-            for name, child in self.named_children()
-            if name.endswith("_head")
-        }
+        heads = {name: child for name, child in self.named_children() if name.endswith("_head")}
+        return {Path(folder, f"{name}.safetensors"): head for name, head in heads.items()}
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Writes a stock checkpoint, with a file for each head that the stock class lacks."""

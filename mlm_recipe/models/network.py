@@ -168,9 +168,8 @@ class Network(nn.Module):
         scores = self._score_candidates(hidden, labels, batch, sampling)
         few = slice(len(labels) // 2 % CHECKED_ONE_IN, len(labels), CHECKED_ONE_IN)
         with torch.no_grad():
-            return Prediction(
-                scores, read, self._score(hidden[few], decoder.weight, decoder.bias, labels[few])
-            )
+            checked = self._score(hidden[few], decoder.weight, decoder.bias, labels[few])
+        return Prediction(scores, read, checked)
 
     def target_logits(self, batch: Batch) -> Tensor:
         if not self.backbone.is_general:

@@ -49,14 +49,12 @@ def version_4_trouble(config: Mapping[str, Any]) -> str | None:
         return _needs_version_5("rotary base")
     if config["model_type"] != "modernbert" or "layer_types" not in config:
         return None
-    scalings = {
-        (each or {}).get("rope_type", "default") for each in config.get("rope_parameters", {}).values()
-    }
+    ropes = config.get("rope_parameters", {}).values()
+    scalings = {(each or {}).get("rope_type", "default") for each in ropes}
     if _global_period(config) and scalings <= {"default"}:
         return None
-    return _needs_version_5(
-        "scaled rotary positions" if _global_period(config) else "order of local and global layers"
-    )
+    cause = "scaled rotary positions" if _global_period(config) else "order of local and global layers"
+    return _needs_version_5(cause)
 
 
 def _needs_version_5(cause: str) -> str:

@@ -60,9 +60,8 @@ def token_sources(tokenizer: Any, own: Any) -> tuple[dict[int, int], dict[int, l
 
 def _id_of(role: str, tokenizer: Any) -> int | None:
     names = (f"{each}_token" for each in (role, SAME_ROLES.get(role)))
-    return next(
-        (getattr(tokenizer, f"{name}_id") for name in names if name in tokenizer.special_tokens_map), None
-    )
+    named = [name for name in names if name in tokenizer.special_tokens_map]
+    return getattr(tokenizer, f"{named[0]}_id") if named else None
 
 
 def _old_pieces(text: bytes, own: Any, spelling: Spelling, by_text: dict[bytes, int]) -> list[int]:
@@ -94,11 +93,7 @@ def with_vocabulary(stock: Any, tokenizer: Any, own: Any) -> tuple[Any, list[int
 
 def _by_token(stock: Any) -> list[torch.Tensor]:
     output = stock.get_output_embeddings()
-    tables = [
-        stock.get_input_embeddings().weight,
-        getattr(output, "weight", None),
-        getattr(output, "bias", None),
-    ]
+    tables = [stock.get_input_embeddings().weight, *(getattr(output, x, None) for x in ("weight", "bias"))]
     return [table for table in tables if table is not None]
 
 

@@ -126,19 +126,18 @@ class CopyDetection(SequenceShare):
         """A line for each pair, made of `sizes` of its sequence's tokens; and its swapped share."""
         (count, length, _), (others, other_sizes) = own.shape, negatives
         sequence, number = np.divmod(np.arange(count * pairs)[:, None], pairs)
-        keys, size, place = (
-            hashed(Purpose.COPY, keys[sequence], number),
-            sizes[sequence],
-            np.arange(length // pairs),
-        )
+        keys, size = hashed(Purpose.COPY, keys[sequence], number), sizes[sequence]
+        place = np.arange(length // pairs)
         first, places, is_swapped = _copy_places(keys, size, place)
         source = below(len(others), keys, 5)
         swaps = others[source, (below(length, keys, 6) + place) % other_sizes[source].clip(1)]
-        text = np.where(
-            is_swapped[..., None], swaps, own[sequence, (number * size + places).clip(0, length - 1)]
-        )
-        framed = self._framed(text, first, size)
-        framed["document_ids"] = framed["document_ids"] * (number + 1)
+        kept = own[sequence, (number * size + places).clip(0, length - 1)]
+        text = np.where(is_swapped[..., None], swaps, kept)
+        index = self.template.text_places(first, len(place)).clip(0)
+        ids, opens = np.take_along_axis(text, index[..., None], 1).transpose(2, 0, 1)
+        framed = self.template.framed(ids, first, size)
+        framed["opens_word"] = (opens > 0) | ~self.is_text[framed["input_ids"]]
+        framed["document_ids"] *= number + 1
         return framed, is_swapped.sum(1, keepdims=True) / (size - first)
 
     def _text(self, sequences: Sequences, most: int | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -147,25 +146,6 @@ class CopyDetection(SequenceShare):
         opens = np.ones_like(ids) if sequences.opens_word is None else sequences.opens_word[:most]
         order = np.argsort(~(is_text := self.is_text[ids]), axis=1, kind="stable")
         return np.take_along_axis(np.stack([ids, opens], 2), order[..., None], 1), is_text.sum(1)
-
-    def _framed(self, text: np.ndarray, first: np.ndarray, size: np.ndarray) -> dict[str, np.ndarray]:
-        """`size` tokens in the tokenizer's pair template, cut after `first`."""
-        template, place = self.template, np.arange(text.shape[1])
-        middle_at, end_at = len(template.start) + first, template.overhead - len(template.end) + size
-        index = place - len(template.start) - len(template.middle) * (place >= middle_at)
-        ids, opens = np.take_along_axis(text, index.clip(0)[..., None], 1).transpose(2, 0, 1)
-        is_filled = place < size + template.overhead
-        ids = np.where(is_filled, ids, template.pad)
-        for at, tokens in ((0 * size, template.start), (middle_at, template.middle), (end_at, template.end)):
-            np.put_along_axis(ids, at + np.arange(len(tokens)), np.array([tokens], dtype=np.int64), 1)
-        is_second = is_filled & (place >= middle_at + template.middle_in_first)
-        return {
-            "input_ids": ids,
-            "document_ids": is_filled,
-            "position_ids": place * is_filled,
-            "token_type_ids": is_second * template.second_segment_id,
-            "opens_word": (opens > 0) | ~self.is_text[ids],
-        }
 
 
 def _copy_places(

@@ -110,9 +110,8 @@ class Electra(MaskedLM):
         from mlm_recipe.models.pretrained import load_stock
 
         config, generator = configs
-        stock, missing = load_stock(
-            ElectraForPreTraining if _has_own_head(config) else AutoModel, origin, config
-        )
+        kind = ElectraForPreTraining if _has_own_head(config) else AutoModel
+        stock, missing = load_stock(kind, origin, config)
         if source := self._generator_source(origin):
             return [stock, load_stock(ElectraForMaskedLM, source, generator)[0]], missing
         log.warning(
@@ -190,9 +189,8 @@ class Electra(MaskedLM):
         config = configs[0]
         generator = configs[1] if configs[1:] else ElectraConfig(**self._generator_fields(config))
         own = encoder_flops(config, length, 1.0) + PER_MULTIPLY_ADD * config.hidden_size**2
-        return own + flops_per_token(
-            generator, length, self.target_share if share is None else share, candidates
-        )
+        share = self.target_share if share is None else share
+        return own + flops_per_token(generator, length, share, candidates)
 
     def metrics(self, totals: Totals) -> dict[str, float]:
         metrics = super().metrics(totals)

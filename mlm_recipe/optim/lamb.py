@@ -27,12 +27,10 @@ class Lamb(torch.optim.Optimizer):
                     state.update(step=0, mean=torch.zeros_like(parameter), square=torch.zeros_like(parameter))
                 state["step"] += 1
                 mean = state["mean"].lerp_(parameter.grad, 1 - beta1) / (1 - beta1 ** state["step"])
-                square = state["square"].lerp_(parameter.grad.square(), 1 - beta2) / (
-                    1 - beta2 ** state["step"]
-                )
-                update = mean.div_(square.sqrt_().add_(group["eps"])).add_(
-                    parameter, alpha=group["weight_decay"]
-                )
+                square = state["square"].lerp_(parameter.grad.square(), 1 - beta2)
+                square = square / (1 - beta2 ** state["step"])
+                update = mean.div_(square.sqrt_().add_(group["eps"]))
+                update.add_(parameter, alpha=group["weight_decay"])
                 if group["adapt"]:
                     own, proposed = parameter.norm(), update.norm()
                     update *= torch.where((own > 0) & (proposed > 0), own / proposed, 1.0)

@@ -79,9 +79,8 @@ class MuonWithAdamW(torch.optim.Optimizer):
         for parameter in parameters:
             by_shape[parameter.shape].append(parameter)
         if decay := group["lr"] * group["weight_decay"]:
-            torch._foreach_mul_(
-                _local(parameters), 1 - decay * (1 if self.found_inf is None else 1 - self.found_inf)
-            )
+            taken = 1 if self.found_inf is None else 1 - self.found_inf
+            torch._foreach_mul_(_local(parameters), 1 - decay * taken)
         for (rows, columns), alike in by_shape.items():
             ahead = self._nesterov(alike).to(self.dtype)
             mesh = getattr(alike[0], "device_mesh", self.replicas)

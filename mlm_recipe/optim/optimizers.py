@@ -14,12 +14,8 @@ from mlm_recipe.optim.muon import MuonWithAdamW
 
 OWN_OPTIMIZERS = ("muon", "lamb")
 # The best peaks at this width. Wider models take less, by the square root.
-BASE_WIDTH, BASE_LEARNING_RATE, BASE_MUON_LEARNING_RATE, BASE_ADAM_ONLY_LEARNING_RATE = (
-    128,
-    0.004,
-    0.01,
-    0.002,
-)
+BASE_WIDTH = 128
+BASE_LEARNING_RATE, BASE_MUON_LEARNING_RATE, BASE_ADAM_ONLY_LEARNING_RATE = 0.004, 0.01, 0.002
 BASE_WEIGHT_DECAY = 0.05
 TASK_HEADS = ("classifier", "classifier.out_proj", "score")  # their names in stock task models
 
@@ -82,9 +78,8 @@ def create_optimizer(
 
 def _hidden_matrices(model: Any) -> set[torch.Tensor]:
     """Muon suits maps between hidden states. Embeddings and classifiers have one row per class."""
-    decoders = [
-        each.get_output_embeddings() for each in model.modules() if hasattr(each, "get_output_embeddings")
-    ]
+    stocks = [each for each in model.modules() if hasattr(each, "get_output_embeddings")]
+    decoders = [stock.get_output_embeddings() for stock in stocks]
     return {
         module.weight
         for name, module in model.named_modules()
@@ -115,13 +110,7 @@ def recipe_optimizer(model: torch.nn.Module, recipe: Recipe, precision: str) -> 
     """None where the Trainer has the optimizer itself."""
     if recipe.optim not in OWN_OPTIMIZERS:
         return None
-    keys = (
-        "optim",
-        "learning_rate",
-        "muon_learning_rate",
-        "weight_decay",
-        "adam_beta1",
-        "adam_beta2",
-        "adam_epsilon",
+    keys = ("learning_rate", "muon_learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+    return create_optimizer(
+        model, recipe.optim, precision=precision, **{key: getattr(recipe, key) for key in keys}
     )
-    return create_optimizer(model, precision=precision, **{key: getattr(recipe, key) for key in keys})

@@ -83,10 +83,8 @@ def schedule_batches(
     }
 
     def is_enough(steps: int) -> bool:
-        return (
-            sum(read / needed[length] for length, read in batches.by_length(recipe, steps).items())
-            >= 1 - 1e-15
-        )
+        read = batches.by_length(recipe, steps)
+        return sum(read[length] / needed[length] for length in read) >= 1 - 1e-15
 
     total = math.ceil(needed[recipe.max_seq_length] * (1 - 1e-15)) if len(needed) == 1 else None
     steps = bisect.bisect_left(range(ENDLESS if recipe.max_seconds else 2**50), True, key=is_enough)

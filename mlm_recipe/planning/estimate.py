@@ -46,9 +46,8 @@ def estimate_run(asked: Recipe, hardware: Hardware, corpus_tokens: int) -> tuple
         return Workload(tokenizer, stream, recipe.max_eval_samples, hardware, configs if trained else None)
 
     asked = with_sequence_length(asked, workload(asked))
-    plan = make_plan(
-        asked, workload(asked), {length: TextSize(corpus_tokens, length) for length, _ in asked.phases}
-    )
+    streams = {length: TextSize(corpus_tokens, length) for length, _ in asked.phases}
+    plan = make_plan(asked, workload(asked), streams)
     recipe = plan.recipe
     with torch.device("meta"):
         if recipe.model_name_or_path:

@@ -40,11 +40,8 @@ class Plan:
     def within(self, most_sequences: int) -> Self:
         """The same experiment, in smaller micro-batches."""
         needed = math.ceil(self.batches.size / self.hardware.processes / most_sequences)
-        return replace(
-            self,
-            micro_batches=max(self.micro_batches, needed),
-            eval_batch_size=min(self.eval_batch_size, most_sequences),
-        )
+        scored = min(self.eval_batch_size, most_sequences)
+        return replace(self, micro_batches=max(self.micro_batches, needed), eval_batch_size=scored)
 
 
 def make_plan(
@@ -54,9 +51,8 @@ def make_plan(
     batches, expected = schedule_batches(recipe, streams, resumed_at), forecast_for(recipe, workload)
     config, is_general = expected.config, backbone_of(expected.config.model_type).is_general
     if recipe.max_seconds:
-        tokens = min(
-            expected.tokens_per_second * recipe.max_seconds, recipe.most_epochs * workload.stream.tokens
-        )
+        most = recipe.most_epochs * workload.stream.tokens
+        tokens = min(expected.tokens_per_second * recipe.max_seconds, most)
     else:
         read = batches.by_length(recipe, batches.steps)
         tokens = sum(read[length] * stream.tokens / len(stream) for length, stream in streams.items())

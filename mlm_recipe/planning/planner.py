@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from mlm_recipe.collation.sampler import StreamSize
 from mlm_recipe.config.objectives import auxiliary_classes
 from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
+from mlm_recipe.corpus.tokenization.trainer import CHARACTERS_PER_TOKEN
 from mlm_recipe.corpus.tokenization.vocabulary import id_count
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import backbone_of, layer_weights, shape_of
@@ -26,9 +27,7 @@ MOST_ADAPTING_EPOCHS = 15.0
 ADAPTING_LEARNING_RATE, ADAPTING_WIDTH = 1.67e-4, 768  # the rate at that width
 RETOKENIZED_FACTOR = 2  # new embeddings have more to learn, and there is less to forget
 TOKENS_PER_WEIGHT = 24  # a shape is affordable if the budget trains it on this many
-WEIGHTS_OVERTRAINED_FROM = (
-    1e6  # larger models get more, as published encoders do, since they cost more to use
-)
+WEIGHTS_OVERTRAINED_FROM = 1e6  # larger models get more, as published ones do, since they cost more to use
 CORPUS_TOKENS_PER_WEIGHT = 0.5
 # Measured at this scale, and moved from it by power laws.
 BASE_TOKENS, BASE_BATCH_TOKENS, BASE_STEPS = 2e6, 2048, 2500
@@ -42,6 +41,8 @@ LENGTH_BOUND_KEYS = (
     *("seq_length_phases", "max_steps", "global_batch_size", "initial_batch_size"),
     *("per_device_train_batch_size", "model_name_or_path", "config_name"),
 )
+# In a shorter run, half-learned words serve worse than their old pieces. A wider model has more to lose.
+FEWEST_MINING_TOKENS, MINING_WIDTH = 2e6, 128
 EVALUATION_SHARE, MOST_EVALUATIONS, FEWEST_STEERING_EVALUATIONS = 0.015, 20, 5
 
 
@@ -108,9 +109,8 @@ def choose_open_keys(recipe: Recipe, workload: Workload) -> Recipe:
         scale = ADAPTING_LEARNING_RATE / BASE_ADAM_ONLY_LEARNING_RATE * ADAPTING_WIDTH / width
         scale *= for_length * RETOKENIZED_FACTOR**workload.is_retokenized
     # Scoring a token costs about a third of training on it, and more if training samples the softmax.
-    evaluation_tokens = (
-        workload.held_out_sequences * recipe.max_seq_length / (2 if chosen.softmax_candidates else 3)
-    )
+    held_out_tokens = workload.held_out_sequences * recipe.max_seq_length
+    evaluation_tokens = held_out_tokens / (2 if chosen.softmax_candidates else 3)
     evaluations = min(MOST_EVALUATIONS, int(EVALUATION_SHARE * forecast.tokens / max(1, evaluation_tokens)))
     if recipe.load_best_model_at_end or recipe.tasks:
         evaluations = max(evaluations, FEWEST_STEERING_EVALUATIONS)
@@ -187,9 +187,8 @@ def _forecast(recipe: Recipe, workload: Workload, layers: int, width: int) -> Fo
 
     if recipe.max_steps:
         # The batch sets the tokens here, so it is the one that the rule would give for them.
-        sequences = sequences or _batch_size(
-            BASE_BATCH_TOKENS**2 * recipe.max_steps**2 / BASE_TOKENS, recipe, workload
-        )
+        by_rule = BASE_BATCH_TOKENS**2 * recipe.max_steps**2 / BASE_TOKENS
+        sequences = sequences or _batch_size(by_rule, recipe, workload)
         tokens = float(recipe.max_steps * sequences * length)
     elif recipe.max_seconds:
         tokens = min(speed(math.inf) * recipe.max_seconds, most_tokens)
@@ -203,21 +202,14 @@ def _forecast(recipe: Recipe, workload: Workload, layers: int, width: int) -> Fo
         tokens = recipe.max_tokens or (recipe.num_train_epochs or 0) * workload.stream.tokens
         tokens = min(tokens or (recipe.max_flops or 0) / flops, most_tokens)
         sequences = sequences or _batch_size(tokens, recipe, workload)
-    return Forecast(
-        recipe.replace(global_batch_size=sequences),
-        tokens,
-        layers * sum(layer_weights(config)),
-        config,
-        flops,
-        speed(sequences),
-    )
+    recipe, weights = recipe.replace(global_batch_size=sequences), layers * sum(layer_weights(config))
+    return Forecast(recipe, tokens, weights, config, flops, speed(sequences))
 
 
 def _batch_size(tokens: float, recipe: Recipe, workload: Workload, least: int = 0) -> int:
     """Batch and step count both grow with the square root of the tokens."""
-    wanted = min(
-        BASE_BATCH_TOKENS * (tokens / BASE_TOKENS) ** 0.5, MOST_BATCH_TOKENS, workload.stream.tokens / 100
-    )
+    by_rule = BASE_BATCH_TOKENS * (tokens / BASE_TOKENS) ** 0.5
+    wanted = min(by_rule, MOST_BATCH_TOKENS, workload.stream.tokens / 100)
     sequences = math.ceil(max(BASE_BATCH_TOKENS, least, wanted) / _mean_length(recipe))
     sequences = 8 * round(sequences / 8) if sequences > 8 else sequences
     return max(min(sequences, len(workload.stream)), recipe.initial_batch_size or 1)
@@ -239,3 +231,21 @@ def stated_batch_size(recipe: Recipe, processes: int) -> int | None:
             f"{implied}. Leave one of the keys out."
         )
     return recipe.global_batch_size or implied
+
+
+def can_learn_words(recipe: Recipe, configs: list[Any], hardware: Hardware, text_bytes: int) -> bool:
+    """Whether an adapting run is long enough. Its text is not tokenised yet; `text_bytes` is 0 if unknown."""
+    width = shape_of(configs[0]).width
+    candidates = 2 * CANDIDATES_PER_WIDTH * width
+    flops = recipe.main_objective.flops_per_token(configs, recipe.max_seq_length, candidates)
+    tokens: float
+    if recipe.max_steps:
+        sequences = stated_batch_size(recipe, hardware.processes)
+        tokens = recipe.max_steps * (sequences * recipe.max_seq_length if sequences else BASE_BATCH_TOKENS)
+    elif recipe.num_train_epochs:
+        tokens = recipe.num_train_epochs * (text_bytes or math.inf) / CHARACTERS_PER_TOKEN
+    else:
+        speed = hardware.step_flops_per_second(width)
+        operations = recipe.max_flops or speed * (recipe.max_seconds or DEFAULT_SECONDS)
+        tokens = recipe.max_tokens or operations / flops
+    return bool(tokens >= FEWEST_MINING_TOKENS * (width / MINING_WIDTH) ** 0.5)

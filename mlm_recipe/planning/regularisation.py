@@ -15,9 +15,8 @@ def with_regularisation(recipe: Recipe, pinned: dict[str, Any], epochs: float) -
     """`pinned` are the config fields that the user set."""
     repeats = max(1.0, epochs / FRESH_EPOCHS)
     if recipe.weight_decay is None:
-        recipe = recipe.replace(
-            weight_decay=float(f"{min(MOST_WEIGHT_DECAY, BASE_WEIGHT_DECAY * repeats):.2g}")
-        )
+        decay = min(MOST_WEIGHT_DECAY, BASE_WEIGHT_DECAY * repeats)
+        recipe = recipe.replace(weight_decay=float(f"{decay:.2g}"))
     if recipe.ready_for_finetuning is None:
         is_stated = any("drop" in name or name == "tie_word_embeddings" for name in pinned)
         recipe = recipe.replace(ready_for_finetuning=recipe.main_objective.masks and not is_stated)

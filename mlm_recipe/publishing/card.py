@@ -107,9 +107,8 @@ def render_card(folder: Path, run: RunRecord | None) -> str:
     elif architecture.endswith(("ForMaskedLM", "ForPreTraining")) and architecture != "ElectraForPreTraining":
         model_class, task = "AutoModelForMaskedLM", "fill-mask"
     title = card_title(run.name if run else config["model_type"])
-    names = [
-        f"{loss.name}_{part}" for loss in losses_of(objective_classes()) for part in ("loss", "accuracy")
-    ]
+    losses = losses_of(objective_classes())
+    names = [f"{loss.name}_{part}" for loss in losses for part in ("loss", "accuracy")]
     scores = {name: latest[f"eval_{name}"] for name in names if latest.get(f"eval_{name}") is not None}
     metadata = model_index(title, task, hub_name(recipe.get("dataset_name")), scores)
     metadata["base_model"] = hub_name(recipe.get("model_name_or_path"))

@@ -47,9 +47,8 @@ class RunRecord:
                 for n in (RESULTS_FILE, FINDINGS_FILE)
             )
             recipe = stored_recipe(folder)
-            return cls(
-                name or folder.resolve().name, recipe, list(map(json.loads, lines)), results, findings or {}
-            )
+            history = list(map(json.loads, lines))
+            return cls(name or folder.resolve().name, recipe, history, results, findings or {})
         except RecipeError:
             raise
         except ValueError as error:

@@ -61,11 +61,8 @@ def score_rows(runs: Sequence[RunRecord]) -> list[list[str]]:
             labels[f"eval_{name}_{run.objective.token_loss}_loss"] = f"Held-out loss on {name}"
     for key in dict.fromkeys(key for each in latest for key in each):
         if found := re.fullmatch(r"eval_(?:task_(.+)|from_position_(\d+)_loss)", key):
-            label = (
-                f"Task {found[1]}, by a linear probe"
-                if found[1]
-                else f"Held-out loss from position {found[2]}"
-            )
+            task, start = found.groups()
+            label = f"Task {task}, by a linear probe" if task else f"Held-out loss from position {start}"
             labels |= {f"initial_{key}": f"{label}, at the start", key: label}
     keys = [key for key in labels if any(each.get(key) is not None for each in latest)]
     return [[labels[key], *(shown(key, each.get(key)) for each in latest)] for key in keys]
@@ -94,9 +91,8 @@ def _charts(runs: Sequence[RunRecord], axis: str) -> Iterator[dict[str, Any] | N
         """A curve if it is logged in training, and otherwise a level."""
         if any(_points(run, key, axis) for run in runs):
             return [line._replace(label=label, colour=-1) for line in lines(key, label, "dashed")]
-        levels = {
-            round(run.baseline, 2) for run in runs if run.baseline and _points(run, f"{name}_loss", axis)
-        }
+        scored = [run for run in runs if run.baseline and _points(run, f"{name}_loss", axis)]
+        levels = {round(run.baseline or 0, 2) for run in scored}
         return [Line(label, [(0, level), (end, level)], -1, "dashed") for level in levels]
 
     for name, label, _, baseline, unit in losses_of(objective_classes()):

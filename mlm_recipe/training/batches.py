@@ -28,9 +28,8 @@ class MicroBatches(Dataset[Batch]):
 
     def __getitem__(self, address: tuple[StepSettings, int]) -> Batch:
         (length, positions, probability), number = address
-        mine = positions[
-            len(positions) * number // self.in_a_step : len(positions) * (number + 1) // self.in_a_step
-        ]
+        start, end = (len(positions) * each // self.in_a_step for each in (number, number + 1))
+        mine = positions[start:end]
         stream, first = self.streams[length], positions[:MOST_NEGATIVES]
         objectives = self.collator.objectives
         lacks_negatives = any(each.needs_negatives for each in objectives) and mine[:MOST_NEGATIVES] != first

@@ -44,9 +44,8 @@ class CandidateSampler:
             is_target[labels[labels != UNSCORED]] = True
         if self.group is not None:
             is_target = self.group.any(is_target)
-        is_drawn = (
-            uniform(Purpose.CANDIDATES, self.seed, step, np.arange(len(is_target))) < self.probabilities
-        )
+        draws = uniform(Purpose.CANDIDATES, self.seed, step, np.arange(len(is_target)))
+        is_drawn = draws < self.probabilities
         ids = np.flatnonzero(is_target | is_drawn)
         correction = np.where(is_target[ids], np.float32(0), self.correction[ids])
         for batch in batches:

@@ -63,11 +63,8 @@ def check_arguments(model: Any, args: TrainingArguments, tokenizer: Any, others:
         raise RecipeError(
             "PretrainingTrainer needs a PretrainingCollator, or a tokenizer as processing_class."
         )
-    unused = [
-        name
-        for name in ("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics")
-        if others.get(name)
-    ]
+    names = ("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics")
+    unused = [name for name in names if others.get(name)]
     if args.label_smoothing_factor:
         unused.append("label_smoothing_factor")
     if unused:

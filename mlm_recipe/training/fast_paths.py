@@ -90,9 +90,8 @@ def _comparison(
     device = next(model.parameters()).device
     is_tuning = "compile" in possible and device.type != "cpu"
     reach = LONGEST if is_tuning else max(SHORTEST, 4 * getattr(model.config, "local_attention", 0))
-    inputs = _test_batch(
-        model, COMPILING_SEQUENCES if is_tuning else 2, min(reach, LONGEST, most_length), device
-    )
+    sequences = COMPILING_SEQUENCES if is_tuning else 2
+    inputs = _test_batch(model, sequences, min(reach, LONGEST, most_length), device)
 
     def run(paths: Collection[str], precision: str) -> Results:
         model.use_fast_paths(paths)

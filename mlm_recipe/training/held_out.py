@@ -28,7 +28,6 @@ class HeldOutScorer:
     """Each sequence counts once."""
 
     model: PretrainingModel
-    count_tokens: TokenCounter
     batch_size: int
     device: torch.device | str
     autocast: Callable[[], Any]
@@ -49,11 +48,11 @@ class HeldOutScorer:
 
     @torch.no_grad()
     def totals(self, data: FixedBatches) -> Totals:
-        sums = MetricSums()
+        sums, count_tokens = MetricSums(), TokenCounter(self.model.objective.tokenizer)
         for positions, batch in self._batches(data):
             with self.autocast():
                 found = self.model(**batch)["sums"]
-            sums.add(found | self.count_tokens(batch) if positions else {})
+            sums.add(found | count_tokens(batch) if positions else {})
         return sums.totals(self.accelerator)
 
     def text_totals(self, streams: Sequence[ShuffledStream], collator: PretrainingCollator) -> Totals:
@@ -72,9 +71,8 @@ class HeldOutScorer:
             with self.autocast():
                 best = labels.flatten().index_copy(0, batch["targets"], filler.target_logits(batch).argmax(1))
             found.append((positions.start, torch.stack([best.view_as(labels), labels], 2).cpu()))
-        sequences = [
-            each for _, part in sorted(gather_object(found), key=lambda pair: pair[0]) for each in part
-        ]
+        parts = sorted(gather_object(found), key=lambda pair: pair[0])
+        sequences = [each for _, part in parts for each in part]
         both = pad_sequence(sequences, batch_first=True, padding_value=UNSCORED).numpy()
         return both[..., 0], both[..., 1]
 

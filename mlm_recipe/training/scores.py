@@ -34,9 +34,8 @@ def describe_scores(metrics: dict[str, float], prefix: str = "", is_judged: bool
             text = f"loss {metrics[f'{prefix}{loss.name}_loss']:.3f}{against}, {text}"
         parts.append(f"{loss.label} {text}")
     labelled = (key for key in metrics if key.startswith(f"{prefix}task_"))
-    return "; ".join(
-        [*parts, *(f"{key.removeprefix(f'{prefix}task_')} {metrics[key]:.3f}" for key in labelled)]
-    )
+    parts += [f"{key.removeprefix(f'{prefix}task_')} {metrics[key]:.3f}" for key in labelled]
+    return "; ".join(parts)
 
 
 def forgetting(results: dict[str, Any]) -> list[str]:

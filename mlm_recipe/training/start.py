@@ -12,9 +12,8 @@ from mlm_recipe.corpus.samples import english_sample
 from mlm_recipe.corpus.workers import Processes
 from mlm_recipe.messages import log
 from mlm_recipe.models.resize import extends
-from mlm_recipe.planning.mining import can_learn_words
 from mlm_recipe.planning.plan import Plan, make_plan
-from mlm_recipe.planning.planner import Workload, with_sequence_length
+from mlm_recipe.planning.planner import Workload, can_learn_words, with_sequence_length
 from mlm_recipe.run_folder import RunFolder
 from mlm_recipe.training.checkpoints import (
     Checkpoint,

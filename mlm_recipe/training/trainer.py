@@ -60,9 +60,8 @@ class PretrainingTrainer(Trainer):
         **kwargs: Any,
     ) -> None:
         check_hooks()
-        tokenizer = (
-            getattr(data_collator, "tokenizer", None) if processing_class is None else processing_class
-        )
+        own = getattr(data_collator, "tokenizer", None)
+        tokenizer = own if processing_class is None else processing_class
         args = args or TrainingArguments()
         check_arguments(model, args, tokenizer, kwargs)
         ours = data_collator
@@ -202,9 +201,8 @@ class PretrainingTrainer(Trainer):
         if isinstance(data, HeldOutTexts):
             metrics = data.metrics(scorer, self._own_collator)
         else:
-            metrics = to_metrics(
-                scorer.totals(FixedExamples(data, self._own_collator)), scorer.model.objectives
-            )
+            totals = scorer.totals(FixedExamples(data, self._own_collator))
+            metrics = to_metrics(totals, scorer.model.objectives)
         metrics["runtime"] = time.monotonic() - started
         self.interval.leave_out(metrics["runtime"])
         return {f"{prefix}_{name}": value for name, value in metrics.items()}
@@ -212,12 +210,7 @@ class PretrainingTrainer(Trainer):
     def _scorer(self) -> HeldOutScorer:
         size, accelerator = self.args.per_device_eval_batch_size, self.accelerator
         return HeldOutScorer(
-            self._pretraining_model,
-            self._count_tokens,
-            size,
-            self.args.device,
-            accelerator.autocast,
-            accelerator,
+            self._pretraining_model, size, self.args.device, accelerator.autocast, accelerator
         )
 
     # Saving and loading

@@ -21,7 +21,7 @@ from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.corpus.tokenization import new_words
 from mlm_recipe.models.backbones import backbone_of
 from mlm_recipe.models.pretrained import pretrained_model
-from mlm_recipe.planning import mining
+from mlm_recipe.planning import planner
 from tests.helpers import MODEL_TYPES, TINY, weights
 from tests.models.test_models import EXAMPLES
 from tests.training.test_resume import interrupt
@@ -186,7 +186,7 @@ def test_new_words_are_mined_by_default_and_start_near_those_that_they_occur_wit
     for name in ("prepare", "preview", "train"):  # which all use one corpus
         said = command(name, **short).err
         assert "too short to learn new words" in said and ("Reusing" in said) == (name != "prepare")
-    monkeypatch.setattr(mining, "FEWEST_TOKENS", 1000)
+    monkeypatch.setattr(planner, "FEWEST_MINING_TOKENS", 1000)
     assert command("prepare", "--json", **short, cache_dir="other").json["vocab_size"] == len(stock_table) + 2
     assert "Added 2 words" in command("train", **short | {"output_dir": "run"}, learning_rate=0).err
     assert "already finished" in command("train", "short/recipe.yaml").err

@@ -51,10 +51,8 @@ def _through_rotary_biases(model: Network, offsets: Tensor, sharpness: float) ->
 def _through_position_table(model: Network, offsets: Tensor, sharpness: float) -> None:
     """The first dimensions carry only sinusoids of the position. Keys copy them and queries turn them."""
     base = model.stock.base_model
-    words, table = (
-        base.get_input_embeddings().weight,
-        base.get_submodule(model.backbone.position_table).weight,
-    )
+    words = base.get_input_embeddings().weight
+    table = base.get_submodule(model.backbone.position_table).weight
     width, head_size = words.shape[1], model.config.hidden_size // len(offsets)
     if not (planes := position_planes(model)):
         return

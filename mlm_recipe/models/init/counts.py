@@ -123,9 +123,8 @@ def _weighted_counts(blocks: Iterable[np.ndarray], vocab_size: int) -> sparse.cs
     starts = np.append(np.arange(0, len(ids), PASSAGE), len(ids)).astype(np.int32)
     table = sparse.csr_array((np.ones(len(ids), np.float32), ids, starts), (len(starts) - 1, vocab_size))
     table.sum_duplicates()
-    rarity = 1 + np.log(
-        len(starts) / (1 + np.bincount(table.indices, minlength=vocab_size)), dtype=np.float32
-    )
+    passages = np.bincount(table.indices, minlength=vocab_size)
+    rarity = 1 + np.log(len(starts) / (1 + passages), dtype=np.float32)
     table.data = (1 + np.log(table.data)) * rarity[table.indices]
     table.data /= np.repeat(np.sqrt(np.add.reduceat(table.data**2, table.indptr[:-1])), np.diff(table.indptr))
     return table

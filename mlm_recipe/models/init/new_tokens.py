@@ -32,12 +32,10 @@ def place_new_tokens(
     for table in dict.fromkeys((embeddings, getattr(output, "weight", embeddings))):
         centre = table.mean(0)
         known, pieces = table[ids[~is_new]] - centre, table[ids[is_new]] - centre
-        carried = (
-            vectors[is_new] @ _rotation(vectors[~is_new] * trust[~is_new], known) * known.norm(dim=1).median()
-        )
-        table[ids[is_new]] = centre + pieces.lerp(
-            PIECES_WEIGHT * pieces + COUNTS_WEIGHT * carried, trust[is_new]
-        )
+        rotation = _rotation(vectors[~is_new] * trust[~is_new], known)
+        carried = vectors[is_new] @ rotation * known.norm(dim=1).median()
+        blend = PIECES_WEIGHT * pieces + COUNTS_WEIGHT * carried
+        table[ids[is_new]] = centre + pieces.lerp(blend, trust[is_new])
     if model.is_retokenized and getattr(output, "bias", None) is not None:
         counts = smoothed_counts(token_counts, len(embeddings))
         output.bias.copy_(torch.from_numpy(np.log(counts / counts.sum())))

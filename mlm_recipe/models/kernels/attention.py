@@ -35,9 +35,8 @@ def document_masks(document_ids: Tensor, config: Any, dtype: torch.dtype, edges:
     if not hasattr(config, "layer_types"):
         return _mask(document_ids, None, implementation, dtype, is_causal(config))
     reaches = {"full_attention": None, "sliding_attention": config.sliding_window}
-    return {
-        kind: _mask(document_ids, reaches[kind], implementation, dtype) for kind in set(config.layer_types)
-    }
+    kinds = set(config.layer_types)
+    return {kind: _mask(document_ids, reaches[kind], implementation, dtype) for kind in kinds}
 
 
 def _mask(
@@ -89,13 +88,11 @@ def _additive(hidden: Tensor, dtype: torch.dtype) -> Tensor:
 def _band(documents: Tensor, half_window: int, dtype: torch.dtype) -> Band:
     """The sequences are laid end to end, so each document gets a number that is its own in the batch."""
     sequences, length = documents.shape
-    numbers = (
-        documents + 1 + (length + 1) * torch.arange(sequences, device=documents.device)[:, None]
-    ).flatten()
+    firsts = 1 + (length + 1) * torch.arange(sequences, device=documents.device)
+    numbers = (documents + firsts[:, None]).flatten()
     block = _block_size(half_window)
-    hidden = (
-        _blocks(numbers, block, 0)[:, None, :, None] != _blocks(numbers, block, half_window)[:, None, None, :]
-    )
+    queries, keys = _blocks(numbers, block, 0), _blocks(numbers, block, half_window)
+    hidden = queries[:, None, :, None] != keys[:, None, None, :]
     hidden |= _too_far(block, block + 2 * half_window, -half_window, half_window, documents.device)
     return Band(_additive(hidden, dtype), half_window)
 
@@ -108,9 +105,8 @@ def _blocks(tokens: Tensor, block: int, half_window: int) -> Tensor:
     untouched = [0, 0] * (tokens.ndim - 1)
     if not half_window:
         return pad(tokens, [*untouched, 0, missing]).view(shape)
-    return _Overlap.apply(
-        pad(tokens, [*untouched, half_window, missing + block - half_window]).view(shape), 2 * half_window
-    )
+    padded = pad(tokens, [*untouched, half_window, missing + block - half_window])
+    return _Overlap.apply(padded.view(shape), 2 * half_window)
 
 
 class _Overlap(torch.autograd.Function):
@@ -119,9 +115,8 @@ class _Overlap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, blocks: Tensor, extra: int) -> Tensor:
         ctx.shape, ctx.extra = blocks.shape, extra
-        return blocks.as_strided(
-            (len(blocks) - 1, blocks.shape[1] + extra, *blocks.shape[2:]), blocks.stride()
-        )
+        shape = (len(blocks) - 1, blocks.shape[1] + extra, *blocks.shape[2:])
+        return blocks.as_strided(shape, blocks.stride())
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor, None]:

@@ -28,9 +28,8 @@ def post_norm_layer(
 def distilbert_layer(
     layer: Any, scored: Tensor, hidden: Tensor, attention_mask: Any = None, **_: Any
 ) -> Tensor:
-    hidden = layer.sa_layer_norm(
-        pick(hidden + layer.attention(hidden, attention_mask=attention_mask)[0], scored)
-    )
+    attended = hidden + layer.attention(hidden, attention_mask=attention_mask)[0]
+    hidden = layer.sa_layer_norm(pick(attended, scored))
     return layer.output_layer_norm(hidden + layer.ffn(hidden))
 
 

@@ -29,9 +29,8 @@ class RotaryAttention(ModernBertAttention):
     ) -> tuple[Tensor, Tensor | None]:
         if self.config._attn_implementation != TUNED or torch.compiler.is_compiling():
             return super().forward(hidden_states, position_embeddings, attention_mask, **others)
-        by_head = (
-            hidden_states.is_cpu and not are_edges(attention_mask) and not isinstance(attention_mask, Band)
-        )
+        is_dense = not are_edges(attention_mask) and not isinstance(attention_mask, Band)
+        by_head = hidden_states.is_cpu and is_dense
         cos, sin = position_embeddings
         factors = self._factors(cos, sin, hidden_states)
         query, key, value = _RotatedHeads.apply(self.Wqkv(hidden_states), factors, by_head)

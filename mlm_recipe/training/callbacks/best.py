@@ -7,7 +7,6 @@ from typing import Any
 from transformers import TrainerCallback
 
 from mlm_recipe.config.keys import GENERAL
-from mlm_recipe.config.objectives import losses_of
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import RecipeError, suggestion
 from mlm_recipe.run_outputs import checkpoint_step, checkpoints_in
@@ -20,9 +19,7 @@ def best_metric(recipe: Recipe) -> str:
 
 def check_best_metric(recipe: Recipe, tasks: Collection[str]) -> None:
     """Before the run, which would otherwise find out at its first evaluation."""
-    scored = [
-        loss.name for loss in losses_of([each for each in recipe.objectives if each.is_scored_held_out])
-    ]
+    scored = [loss.name for each in recipe.objectives if each.is_scored_held_out for loss in each.losses]
     texts = ["", *(f"{name}_" for name in (*recipe.corpora, *[GENERAL] * bool(recipe.general_files)))]
     measures = ["loss", *(f"{task}_{part}" for task in scored for part in ("loss", "accuracy"))]
     names = [text + measure for text in texts for measure in measures] + ["tasks"] * bool(tasks)
