@@ -121,7 +121,7 @@ def test_an_embedder_keeps_its_modules(command, flags, tokenizer):
     }
     for name, content in files.items():
         Path("origin", name).write_text(json.dumps(content))
-    command("train", **flags, learning_rate=0)
+    command("train", **flags, learning_rate=0, objective="mlm")
     before, after = (
         library.SentenceTransformer(name).encode(["w1 w2 w3 " * 9]) for name in ("origin", "run")
     )

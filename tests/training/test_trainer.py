@@ -118,6 +118,14 @@ def test_a_model_and_a_collator_that_disagree_are_refused(tokenizer, model_keys,
         trainer_for(model, None, PretrainingCollator(**{"tokenizer": tokenizer} | collator_keys))
 
 
+def test_ready_pair_labels_reach_the_model_through_a_stock_collator(tokenizer):
+    model = build_model("bert", tokenizer, model_config=TINY, pair_task="nsp")
+    examples = [each | {"next_sentence_label": n % 2, "source": "web"} for n, each in enumerate(EXAMPLES)]
+    trainer = trainer_for(model, tokenizer, DataCollatorForLanguageModeling(tokenizer), examples)
+    trainer.train()
+    assert trainer.state.log_history[0]["pair_loss"] == pytest.approx(0.693, abs=0.05)
+
+
 def test_a_pair_head_refuses_batches_without_pairs_under_any_trainer(tokenizer):
     model = build_model("bert", tokenizer, model_config=TINY, pair_task="sop")
     with pytest.raises(RecipeError, match="no pair labels"):
