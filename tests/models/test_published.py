@@ -166,7 +166,7 @@ def test_the_shared_checkpoints_adapt(command, name, text):
         "model_name_or_path": SHARED / "inputs/checkpoints" / name,
         "train_files": SHARED / "inputs/corpora" / text,
     }
-    outcome = command("train", "adapt", "--json", **keys, max_steps=8, output_dir="run")
+    outcome = command("train", "adapt", "--json", **keys, objective="mlm", max_steps=8, output_dir="run")
     assert outcome.json["eval_mlm_loss"] < outcome.json["initial_eval_mlm_loss"]
     assert "unknown to" not in outcome.err and ("drops" in outcome.err) == (name == "drops-characters")
     assert command("fill-mask", "run", "C [MASK]").code == 0
