@@ -22,7 +22,7 @@ def export(model: str, options: ExportOptions, as_json: bool) -> Iterator[str]:
         [name, f"{x['megabytes']:,.1f}", f"{x['milliseconds']:,.2f}", f"{x.get('agreement', 1):.4f}"]
         for name, x in results["models"].items()
     ]
-    yield from aligned([["", "MB", "ms for one text", results["models"]["fp32"]["measure"]], *rows])
+    yield from aligned([["", "MB", "ms for one text", [*results["models"].values()][-1]["measure"]], *rows])
     yield f"\nChecked on {results['texts']:,} texts. The model is in {results['output_dir']}"
 
 

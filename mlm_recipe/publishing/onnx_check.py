@@ -13,6 +13,7 @@ from mlm_recipe.messages import RecipeError
 ROUNDING = 1e-3  # of the largest output
 TIE = 0.2  # between two logits
 MOST_CHANGED, MOST_SHIFT, MOST_NOISE = 0.03, 0.05, 0.1
+MOST_RETAGGED, FEWEST_TAGS = 0.1, 20  # int8 changes a twentieth of a sound BERT-base's entity tags
 TIMED_CALLS, TIMED_SECONDS = 100, 1.0
 Outputs = Mapping[str, Tensor]  # each with a line for each text, word or token
 
@@ -51,16 +52,21 @@ def agreement(kind: str | None, original: Outputs, exported: Outputs) -> tuple[d
     else:
         overruled = old.amax(1) - old.gather(1, new.argmax(1, keepdim=True))[:, 0]
         shift = (old.softmax(1) - new.softmax(1)).abs().amax(1)
-    counted = len(old)
+    measure, most_changed, trouble = "same answers", MOST_CHANGED, None
     if kind == "tagging":  # where most words are O, they would hide the loss of every entity
-        counted = max(counted - int(old.argmax(1).bincount().max()), counted // 10, 1)
-    changed, trouble = min(1, int((overruled > TIE).sum()) / counted), None
-    if changed > MOST_CHANGED:
+        usual = old.argmax(1).mode().values
+        if (is_rare := (old.argmax(1) != usual) | (new.argmax(1) != usual)).sum() >= FEWEST_TAGS:
+            measure, most_changed, overruled = (
+                "same tags, but for the commonest",
+                MOST_RETAGGED,
+                overruled[is_rare],
+            )
+    if (changed := (overruled > TIE).double().mean()) > most_changed:
         trouble = f"it changes {changed:.1%} of the answers, not counting ties"
     elif not shift.mean() <= MOST_SHIFT:
         trouble = f"it moves the scores by {shift.mean():.2f} on average"
     same = (overruled == 0).double().mean().item()
-    return {"measure": "same answers", "agreement": same, "score_shift": shift.mean().item()}, trouble
+    return {"measure": measure, "agreement": same, "score_shift": shift.mean().item()}, trouble
 
 
 def milliseconds(model: Callable[..., Any], texts: Sequence[Mapping[str, Tensor]]) -> float:

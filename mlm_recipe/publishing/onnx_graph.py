@@ -84,11 +84,22 @@ def write_graph(network: Network, example: Mapping[str, Tensor], path: Path) -> 
 
 def quantise(source: Path, path: Path) -> None:
     """With a scale for each channel, and in 7 bits, since products of 8 overflow on CPUs without VNNI."""
+    import onnx
     from onnxruntime.quantization import quantize_dynamic
 
+    # Layers that share weights, as ALBERT's do, reach them through copies, which the quantiser would skip.
+    model = onnx.load(source)
+    weights = {weight.name for weight in model.graph.initializer}
+    copies = {
+        x.output[0]: x.input[0] for x in model.graph.node if x.op_type == "Identity" and x.input[0] in weights
+    }
+    for node in [*model.graph.node]:
+        node.input[:] = [copies.get(name, name) for name in node.input]
+        if node.output[0] in copies:
+            model.graph.node.remove(node)
     logging.root.addHandler(quiet := logging.NullHandler())  # or its advice would set up the caller's logging
     try:
-        quantize_dynamic(source, path, per_channel=True, reduce_range=True)
+        quantize_dynamic(model, path, per_channel=True, reduce_range=True)
     finally:
         logging.root.removeHandler(quiet)
 

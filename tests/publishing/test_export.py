@@ -177,11 +177,9 @@ def test_int8_is_judged_by_what_the_answers_are_for():
     assert trouble("classification", ties, -ties) is None
     assert "100.0% of the answers" in trouble("multi_label", ties * 9, -ties * 9)
     assert "moves the scores" in trouble("classification", ties * 20, ties * 60)
-    outside = torch.tensor([[9.0, 0.0]] * 100)
-    two_entities = torch.cat([outside[:2].flip(1), outside[2:]])
-    assert trouble("classification", two_entities, outside) is None and trouble(
-        "tagging", two_entities, outside
-    )
+    outside = torch.tensor([[9.0, 0.0]] * 1000)
+    entities = torch.cat([outside[:20].flip(1), outside[20:]])
+    assert trouble("classification", entities, outside) is None and trouble("tagging", entities, outside)
     cone = 100 + torch.randn(2, 50, 8)
     assert "variance between texts" in trouble(None, *cone)
     assert trouble("regression", cone[0], cone[0] * torch.nan)
@@ -222,3 +220,9 @@ def test_push_sends_what_export_wrote_with_no_path_or_text(tokenizer, hub, tmp_p
     assert ModelCard(sent["README.md"].decode()).data.license == "mit"
     monkeypatch.chdir("out")
     exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text("utf-8"), re.DOTALL)[1], {})
+
+
+def test_int8_reaches_weights_that_layers_share(tokenizer):
+    save(tokenizer, "albert", AutoModelForMaskedLM, hidden_size=256, initializer_range=0.02)
+    sizes = {name: each["megabytes"] for name, each in export(int8=True)["models"].items()}
+    assert sizes["int8"] < sizes["original"] / 3
