@@ -77,7 +77,7 @@ def fill_mask(model: Any, text: str, **keys: Any) -> list[list[dict[str, Any]]]:
         raise RecipeError(
             f"The text has {ids.shape[1]} tokens, and the model takes {scorer.longest}. Shorten it."
         )
-    with torch.no_grad():
+    with borrowed_torch(), torch.no_grad():
         logits = scorer.model.stock(input_ids=ids)[0][ids == tokenizer.mask_token_id]
     masks = (best_guesses(row, tokenizer, options.top_k) for row in logits)
     return [[{"token": word, "probability": share} for word, share in guesses] for guesses in masks]

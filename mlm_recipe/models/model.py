@@ -13,13 +13,18 @@ from transformers.utils import ModelOutput
 from mlm_recipe.collation.masking import Batch
 from mlm_recipe.config.objectives import auxiliary_classes, objectives_of
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.messages import RecipeError
+from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.kernels.attention import TUNED
 from mlm_recipe.models.kernels.flash import document_edges
 from mlm_recipe.models.network import Network
 from mlm_recipe.models.pooling import with_length_limit
 
 POSITION_BANDS = 5
+WITHOUT_CUDA_GRAPHS = {  # PyTorch's issue 169545
+    ("mode", "reduce-overhead"): "default",
+    ("mode", "max-autotune"): "max-autotune-no-cudagraphs",
+    ("backend", "cudagraphs"): "aot_eager",
+}
 
 
 @dataclass
@@ -79,6 +84,10 @@ class PretrainingModel(Network):
 
     def compile_backbone(self, **settings: Any) -> None:
         """`torch.compile` for the layers and the loss. Names and saved weights stay stock."""
+        for (key, asked), taken in WITHOUT_CUDA_GRAPHS.items():
+            if settings.get(key) == asked:
+                log.warning(f"{asked} needs CUDA graphs, which break where gradients add up. Using {taken}.")
+                settings[key] = taken
         for network in self.networks:
             network.compiling = settings
         self.use_fast_paths(self.paths_in_use | {"compile"})

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from mlm_recipe.messages import RecipeError, suggestion
+from mlm_recipe.messages import RecipeError, log, suggestion
 
 # Each with its kind, its fastest precision, and its maker's dense peak in that, in TFLOP/s.
 NAMED_DEVICES = {
@@ -23,6 +23,7 @@ NAMED_DEVICES = {
     "mps": ("mps", "fp32", 5),  # a middling Apple laptop
     "cpu": ("cpu", "fp32", 0.6),  # eight cores with AVX2
 }
+OLD_GPU_ADVICE = "Install a build for CUDA 12.6 from pytorch.org"
 PROBED_SHARE, FP32_SHARE = 0.8, 1 / 12  # of a peak: in large products, and on a GPU without its matrix units
 
 # What is left of the probed speed of matrix products in a whole step.
@@ -66,6 +67,8 @@ def named_hardware(name: str, processes: int, precision: str = "auto") -> Hardwa
     device, fastest, teraflops = known[squeezed(name)]
     if precision not in ("auto", "fp32", fastest) and fastest != "bf16":
         raise RecipeError(f"The {name} has no fast {precision}. Leave precision out.")
+    if squeezed(name) == "v100":
+        log.warning(f"The torch on PyPI has no kernels for a V100. {OLD_GPU_ADVICE}.")
     share = PROBED_SHARE * (FP32_SHARE if precision == "fp32" and device == "cuda" else 1)
     precision = fastest if precision == "auto" else precision
     return Hardware(device, precision, processes, teraflops * 1e12 * share, can_compile=device == "cuda")

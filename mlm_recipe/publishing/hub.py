@@ -17,6 +17,8 @@ LOG_IN = "Log in with 'hf auth login', using a token that may write"
 
 
 def _status(error: Exception) -> int | None:
+    if isinstance(error, ConnectionError) and (told := re.search(r"status \w+ error \((\d{3})", str(error))):
+        return int(told[1])  # Xet, which carries the weights, has it only in words
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
@@ -25,7 +27,8 @@ def _may_pass(error: Any) -> bool:
     if isinstance(error, JSONDecodeError):  # the client parses one error page before it reads the status
         return True
     if (status := _status(error)) is None:
-        return isinstance(error, Exception) and not isinstance(error, ValueError | OSError)
+        is_lost = isinstance(error, ConnectionError | TimeoutError)
+        return is_lost or (isinstance(error, Exception) and not isinstance(error, ValueError | OSError))
     return status == 429 or status >= 500
 
 

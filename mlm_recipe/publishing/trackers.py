@@ -27,6 +27,11 @@ class WeightsAndBiases:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
+        self.is_callers = wandb.run is not None
+        if self.is_callers:  # it stays open, and its own settings and charts stay as they are
+            self.run = wandb.run
+            self.run.config.update({"mlm_recipe": recipe.to_dict()}, allow_val_change=True)
+            return
         folder = recipe.folder
         settings: dict[str, Any] = {
             "project": recipe.project or os.environ.get("WANDB_PROJECT", "mlm-recipe"),
@@ -65,7 +70,8 @@ class WeightsAndBiases:
         self.run.summary.update(results)
 
     def close(self, has_failed: bool) -> None:
-        self.run.finish(exit_code=int(has_failed))
+        if not self.is_callers:
+            self.run.finish(exit_code=int(has_failed))
 
 
 class TensorBoard:

@@ -48,6 +48,8 @@ def check_trainer_options(recipe: Recipe, device: str, precision: str) -> None:
             f"optim cannot be '{recipe.optim}'.{suggestion(recipe.optim, known)} "
             "Try muon, lamb or adamw_torch_fused."
         )
+    if recipe.trainer_options.get("tf32") and not devices.has_tf32(device):
+        raise RecipeError("tf32 needs an NVIDIA GPU from Ampere on. Leave it out.")
     try:
         Trainer.get_optimizer_cls_and_kwargs(_arguments(recipe, device, precision))
     except (ValueError, ImportError) as error:
@@ -56,12 +58,10 @@ def check_trainer_options(recipe: Recipe, device: str, precision: str) -> None:
 
 def _arguments(recipe: Recipe, device: str, precision: str, **planned: Any) -> TrainingArguments:
     options = {key: getattr(recipe, key) or 0 for key in SAME_NAME} | recipe.trainer_options | planned
-    # We compile the layers ourselves, where the Trainer would compile the whole model.
-    options = {key: value for key, value in options.items() if not key.startswith("torch_compile")}
+    # We compile the layers ourselves, where the Trainer would compile the whole model, and set TF32 too.
+    options = {key: value for key, value in options.items() if not key.startswith(("torch_compile", "tf32"))}
     if recipe.optim not in OWN_OPTIMIZERS:
         options["optim"] = recipe.optim
-    if device == "cuda" and precision != "fp32" and devices.has_fast_bf16(device):
-        options.setdefault("tf32", True)
     checkpointing = ("activation_checkpointing", "gradient_checkpointing")
     if not hasattr(TrainingArguments, checkpointing[0]):  # two names for one switch; use this version's
         checkpointing = checkpointing[::-1]

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 import time
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +15,7 @@ import torch
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.machine import memory_quota, world_size
 from mlm_recipe.messages import RecipeError, log
-from mlm_recipe.planning.hardware import Hardware
+from mlm_recipe.planning.hardware import OLD_GPU_ADVICE, Hardware
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PROBE_SECONDS = 0.004  # a product that takes this long is large enough to show the top speed
@@ -25,8 +26,21 @@ def device_type(recipe: Recipe) -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if asked_for_cpu or recipe.trainer_options.get("use_cpu") or accelerator is None:
         return "cpu"
+    if accelerator.type == "cuda":
+        _check_kernels()
     # Processes cannot exchange an Apple GPU's tensors, and no launcher config hides that GPU from them.
     return "cpu" if accelerator.type == "mps" and world_size() > 1 else accelerator.type
+
+
+def _check_kernels() -> None:
+    """A GPU newer than all of torch's kernels may still compile them. AMD's have other names."""
+    built = re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    for index in range(min(torch.cuda.device_count(), world_size())):
+        if divmod(min(map(int, built), default=0), 10) > torch.cuda.get_device_capability(index):
+            raise RecipeError(
+                f"torch {torch.__version__} has no kernels for a GPU as old as the "
+                f"{torch.cuda.get_device_name(index)}. {OLD_GPU_ADVICE}, or add --use_cpu."
+            )
 
 
 def current_device(device: str) -> torch.device:
@@ -40,6 +54,11 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
 
 def has_flash(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def has_tf32(device: str) -> bool:
+    """AMD's GPUs are also called cuda, and have fast bf16."""
+    return device == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability() >= (8, 0)
 
 
 def memory_bytes(device: torch.device) -> float:

@@ -19,7 +19,7 @@ from mlm_recipe.training.process_settings import step_settings
 # A result may be this much further from fp32's than the plain path's is in the same precision, plus a floor.
 ERROR_FACTOR, ERROR_FLOOR = 4.0, {"fp32": 5e-3, "bf16": 3e-2, "fp16": 1e-2}
 FAINT = 1e-3  # beside the largest gradient, one this small is mostly rounding
-SHORTEST, LONGEST = 48, 512
+SHORTEST, LONGEST, LONGEST_FLASH = 48, 512, 2048
 COMPILING_SEQUENCES = 8  # the compiler tunes its kernels for the first sizes that it meets
 
 Results = dict[str, Tensor]
@@ -70,12 +70,9 @@ def path_problems(
 
 @contextmanager
 def _undisturbed(model: PretrainingModel) -> Iterator[None]:
-    """Without dropout, but else in training mode, so that what is compiled here also serves the run."""
-    modes = {module: module.training for module in model.modules()}
-    drops = any(isinstance(module, nn.Dropout) and module.p for module in modes)
-    model.train(not drops and not flash.has_attention_dropout(model.config))
+    modes, device = {module: module.training for module in model.modules()}, next(model.parameters()).device
     try:
-        with torch.random.fork_rng([]), torch.enable_grad():
+        with torch.random.fork_rng([device] * (device.type == "cuda")), torch.enable_grad():
             torch.default_generator.manual_seed(0)
             yield
     finally:
@@ -92,9 +89,12 @@ def _comparison(
     reach = LONGEST if is_tuning else max(SHORTEST, 4 * getattr(model.config, "local_attention", 0))
     sequences = COMPILING_SEQUENCES if is_tuning else 2
     inputs = _test_batch(model, sequences, min(reach, LONGEST, most_length), device)
+    drops = any(isinstance(module, nn.Dropout) and module.p for module in model.modules())
+    drops |= flash.has_attention_dropout(model.config)
 
-    def run(paths: Collection[str], precision: str) -> Results:
-        model.use_fast_paths(paths)
+    def run(paths: Collection[str], precision: str, is_training: bool = not drops) -> Results:
+        """Without dropout, but else in training mode, so that what is compiled here also serves the run."""
+        model.train(is_training).use_fast_paths(paths)
         with devices.autocast(device, precision):
             namer = model.networks[-1] if model.objective.names_tokens else None
             outputs = [_output(network, inputs, network is namer) for network in model.networks]
@@ -108,8 +108,12 @@ def _comparison(
     def check(paths: Collection[str]) -> str | None:
         try:
             _require_near(_errors(run(paths, precision), exact), usual, floor)
-            if "flash" in model.paths_in_use:
-                _check_flash(model, inputs, precision)
+            if "flash" in model.paths_in_use:  # at the run's length, by which torch may choose its kernel
+                _check_flash(model, _test_batch(model, 2, min(most_length, LONGEST_FLASH), device), precision)
+            if drops and "compile" in model.paths_in_use:  # the run's graphs are others, with no plain twin
+                for name, values in run(paths, precision, is_training=True).items():
+                    if not values.isfinite().all():
+                        raise Mismatch(f"with dropout, {name} is not finite")
         except Mismatch as mismatch:
             return f"does not match the plain one on this device ({mismatch})"
         except Exception as error:  # a kernel or a compiler can fail in any way

@@ -18,7 +18,7 @@ from mlm_recipe.planning.plan import Plan
 from mlm_recipe.training import devices, fsdp
 from mlm_recipe.training.distributed import ProcessGroup
 from mlm_recipe.training.fast_paths import SHORTEST, take_fast_paths, usual_paths
-from mlm_recipe.training.process_settings import step_settings
+from mlm_recipe.training.process_settings import set_tf32, step_settings
 
 LATER_COPIES = 4  # of the weights: summed gradients, those being exchanged, and an optimizer's two moments
 SPARE_SHARE, SHRINKING = 0.08, 0.75  # of a GPU's memory, for fragments; of a size that did not fit
@@ -141,6 +141,8 @@ def tuned_plan(
 ) -> Plan:
     recipe, options, precision = plan.recipe, plan.recipe.trainer_options, plan.hardware.precision
     device = devices.current_device(plan.hardware.device)
+    if devices.has_tf32(device.type):
+        set_tf32(options.get("tf32", precision != "fp32"))
     wanted = usual_paths(device, precision)
     if plan.compiles and "compile" not in (recipe.skip_fast_paths or ()):
         log.info("Compiling the model's layers, which can take a minute.")
@@ -152,7 +154,7 @@ def tuned_plan(
     )
     if recipe.recomputes:
         model.recompute_activations()
-    with step_settings():
+    with step_settings(forgiving=True):
         plan = _fitted_plan(plan, model, collator, group)
     if fsdp.is_requested():
         model.cpu()  # from where each process takes only its part

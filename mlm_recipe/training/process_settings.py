@@ -5,11 +5,12 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.utils import patch_environment
 from transformers.utils import logging
 
 from mlm_recipe.machine import core_quota
@@ -20,7 +21,7 @@ MOST_GRAPHS = 64
 
 @contextmanager
 def borrowed_torch() -> Iterator[None]:
-    """Tunes the process for training, and undoes that and whatever a Trainer sets."""
+    """The set-up of every command that runs a model. It undoes that, and whatever a Trainer sets."""
     with ExitStack() as undo:
         undo.callback(np.random.set_state, np.random.get_state())
         is_in_use = torch.cuda.is_initialized()
@@ -33,7 +34,9 @@ def borrowed_torch() -> Iterator[None]:
         )
         for name in ("deterministic", "benchmark"):
             undo.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
-        undo.callback(setattr, torch.backends, "fp32_precision", cast(Any, torch.backends).fp32_precision)
+        undo.enter_context(_device_settings())
+        # Under FSDP's default, a weight that the files lack would stay on `meta` in the other processes.
+        undo.enter_context(patch_environment(fsdp_cpu_ram_efficient_loading="false"))
         undo.callback(logging.set_verbosity, logging.get_verbosity())
         for kind in (AcceleratorState, GradientState, PartialState):  # a Trainer of the user's may hold them
             undo.callback(kind._shared_state.update, dict(kind._shared_state))
@@ -50,29 +53,35 @@ def step_settings(forgiving: bool = False) -> Iterator[None]:
     """For training steps. Once they are `forgiving`, a layer that fails to compile anew runs as it is."""
     # Equal layers share their graphs, which DDP must not cut up, and each kind of layer needs its own.
     compiling = {"optimize_ddp": False, "recompile_limit": MOST_GRAPHS, "suppress_errors": forgiving}
-    cuda = torch.backends.cuda
-    with ExitStack() as undo:
-        undo.enter_context(torch._dynamo.config.patch(compiling))
-        # Under a mask, cuDNN's attention gives NaN gradients at some lengths (PyTorch's issue 196678).
-        undo.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
-        cuda.enable_cudnn_sdp(False)
-        # `transformers` sets TF32 by its new name alone, after which the compiler cannot read the old.
-        if cast(Any, cuda.matmul).fp32_precision == "tf32":
-            undo.enter_context(_matmul_precision("high"))
+    with torch._dynamo.config.patch(compiling), _device_settings():
         yield
 
 
 @contextmanager
-def _matmul_precision(name: str) -> Iterator[None]:
+def _device_settings() -> Iterator[None]:
+    """Also for a user's own Trainer, which no command surrounds."""
     backends: Any = torch.backends
-    earlier = {each: each.fp32_precision for each in (backends.cuda.matmul, backends.mkldnn.matmul)}
-    torch.set_float32_matmul_precision(name)
-    try:
+    with ExitStack() as undo:
+        # Under a mask, cuDNN's attention gives NaN gradients at some lengths (PyTorch's issue 196678).
+        undo.callback(backends.cuda.enable_cudnn_sdp, backends.cuda.cudnn_sdp_enabled())
+        backends.cuda.enable_cudnn_sdp(False)
+        # TF32 has old and new switches, whose getters raise where they disagree. The old also set the new.
+        general = backends.fp32_precision
+        for each in (backends.cuda.matmul, backends.mkldnn.matmul):
+            own = each.fp32_precision
+            undo.callback(setattr, each, "fp32_precision", "none" if own == general else own)
+        undo.callback(setattr, backends, "fp32_precision", general)
+        try:
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        except RuntimeError:  # `transformers` sets the new alone, and the compiler reads the old
+            undo.callback(torch.set_float32_matmul_precision, "highest")
+            set_tf32(backends.cuda.matmul.fp32_precision == "tf32")
         yield
-    finally:
-        torch.set_float32_matmul_precision("highest")
-        for each, precision in earlier.items():
-            each.fp32_precision = "none" if precision == backends.fp32_precision else precision
+
+
+def set_tf32(is_on: bool) -> None:
+    """Not through `transformers`, which does so only once in a process."""
+    torch.set_float32_matmul_precision("high" if is_on else "highest")
 
 
 @contextmanager

@@ -211,6 +211,45 @@ def test_a_run_on_a_faulty_kernel_is_the_plain_run(command, small_run, monkeypat
     assert logged("run", "loss") == logged("plain", "loss")
 
 
+def test_flash_attention_is_checked_at_the_runs_length(tokenizer, monkeypatch, caplog):
+    def wrong_when_long(*arguments, **settings):
+        return (leaking if arguments[5] > 128 else varlen_by_hand)(*arguments, **settings)
+
+    monkeypatch.setattr(flash, "varlen_attn", wrong_when_long)
+    take_fast_paths(model := model_and_batch(tokenizer, "bert")[0], UNCOMPILED, "bf16", 256)
+    assert model.paths_in_use == UNCOMPILED - {"flash"} and "'flash' does not match" in caplog.text
+
+
+@pytest.mark.parametrize("model_type", ["bert", "modernbert", "gpt2"])
+def test_flash_attention_always_states_a_window_which_rules_cudnn_out(tokenizer, by_hand, model_type):
+    results(*model_and_batch(tokenizer, model_type), UNCOMPILED, torch.bfloat16)
+    assert by_hand and (-1, -1) not in [call["window_size"] for call in by_hand]
+
+
+@pytest.mark.parametrize("fault", ["raises", "nan", None])
+def test_the_graph_with_dropout_is_compiled_inside_the_net(tokenizer, caplog, fault):
+    def backend(graph, _):
+        is_training = any(node.target is torch.nn.functional.dropout for node in graph.graph.nodes)
+        seen.append(is_training)
+        if is_training and fault == "raises":
+            raise RuntimeError("no kernel")
+        return (lambda *x: [each * torch.nan for each in graph(*x)]) if is_training and fault else graph
+
+    torch.compiler.reset()
+    (model, _), seen = model_and_batch(tokenizer, "bert", hidden_dropout_prob=0.1), []
+    model.compile_backbone(backend=backend)
+    take_fast_paths(model, {"attention", "compile"}, "fp32", 64)
+    assert any(seen) and ("compile" in model.paths_in_use) == ("'compile'" not in caplog.text) == (not fault)
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_no_mode_uses_cuda_graphs(tokenizer, caplog, mode):
+    model = model_and_batch(tokenizer, "bert")[0]
+    model.compile_backbone(backend="inductor", mode=mode)
+    asked, taken = map(torch._inductor.list_mode_options, (mode, model.compiling["mode"]))
+    assert asked == taken | {"triton.cudagraphs": True} != taken and "CUDA graphs" in caplog.text
+
+
 def test_a_compiler_that_refuses_to_start_is_left_too(command, small_run):
     outcome = command("train", "--json", **small_run, torch_compile_mode="turbo")
     assert "'compile' fails" in outcome.err and outcome.json["fast_paths"] == "attention last_layer loss"

@@ -10,7 +10,7 @@ TOKEN = "hf_onlyForTests"
 
 
 class Hub(ThreadingHTTPServer):
-    """`faults` maps the end of a path to its first answers: a status, "drop", or "page" for an HTML 503."""
+    """`faults` maps a part of a path to its first answers: a status, "drop", or "page" for an HTML 503."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -23,7 +23,7 @@ class Hub(ThreadingHTTPServer):
             [],
             "write",
         )
-        self.grants = {}
+        self.grants, self.xorbs = {}, []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
 
@@ -35,7 +35,7 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, self.path.partition("?")[0]
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         hub.requests.append(path)
-        fault = next((left.pop(0) for end, left in hub.faults.items() if path.endswith(end) and left), None)
+        fault = next((left.pop(0) for end, left in hub.faults.items() if end in path and left), None)
         if fault == "drop":
             return self.connection.close()
         if fault == "page":
@@ -84,6 +84,13 @@ class Handler(BaseHTTPRequestHandler):
                     o | {"actions": {"upload": {"href": f"{hub.url}/blobs/{o['oid']}"}}} for o in objects
                 ]
             }
+        if "/xet-write-token/" in path:
+            return 200, {"casUrl": hub.url, "exp": 2**32, "accessToken": TOKEN}
+        if "/xorbs/" in path:
+            hub.xorbs.append(body)
+            return 200, {"was_inserted": True}
+        if path.endswith("/shards"):
+            return (404, {}) if path.startswith("/v2") else (200, {"result": 1})
         if path.startswith("/blobs/"):
             hub.blobs[hashlib.sha256(body).hexdigest()] = body
             return 200, {}
@@ -91,7 +98,8 @@ class Handler(BaseHTTPRequestHandler):
             for file in (
                 line["value"] for line in map(json.loads, body.splitlines()) if line["key"] != "header"
             ):
-                content = hub.blobs[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
+                blobs = hub.blobs | ({file.get("oid"): b"".join(hub.xorbs)} if hub.xorbs else {})
+                content = blobs[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
                 hub.files.setdefault(repo, {})[file["path"]] = content
             return 200, {"commitUrl": f"{hub.url}/{repo}/commit/{'0' * 40}", "commitOid": "0" * 40}
         return (200, {"id": repo, "private": hub.private[repo]}) if repo in hub.private else (404, {})

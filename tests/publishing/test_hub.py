@@ -4,8 +4,10 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard, constants, hf_api
 
+from mlm_recipe import cli
 from mlm_recipe.publishing import hub as hub_module
 from tests.helpers import ROOT, snapshot
+from tests.processes import Forked
 from tests.publishing.hub_server import TOKEN, Hub
 
 pytestmark = pytest.mark.slow
@@ -121,6 +123,26 @@ def test_nothing_is_sent_or_made_public_unless_asked(command, small_run, hub):
     assert hub.private == {"me/open": False} and "optimizer.pt" not in hub.files["me/open"]
     command("push", "run", "open").refuses("anyone can see it", "--public")
     command("push", "cache", "tiny").refuses("no finished model")
+
+
+@pytest.mark.parametrize(
+    ("faults", "retries", "refusal"),
+    [(["drop", 503], 2, ""), ([429] * 99, 3, "limiting"), ([403] * 99, 0, "login")],
+)
+def test_weights_that_go_through_xet_are_tried_again(hub, monkeypatch, tmp_path, faults, retries, refusal):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    settings = {
+        "CACHE": str(tmp_path / "xet"),
+        "DATA_DEFAULT_CAS_ENDPOINT": hub.url,
+        "TELEMETRY_ENABLED": "0",
+    }
+    settings |= {"CLIENT_RETRY_MAX_ATTEMPTS": "0"}  # so that each fault reaches us
+    environment = os.environ | {f"HF_XET_{name}": value for name, value in settings.items()}
+    hub.faults["/xorbs/"] = list(faults)
+    stored = ROOT / "tests/fixtures/v1/run"
+    _, said = Forked(cli.main, "push", stored, "tiny", environment=environment).finish(2 if refusal else 0)
+    assert said.count("Trying again") == retries and refusal in said and "Traceback" not in said, said
+    assert ("safe in" in said and not hub.files) if refusal else hub.files["me/tiny"]["model.safetensors"]
 
 
 def test_an_error_page_is_tried_again(command, small_run, hub):

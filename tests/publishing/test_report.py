@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import mlm_recipe
 from mlm_recipe import cli
 from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.publishing.card import render_card
@@ -219,6 +220,31 @@ def test_wandb_goes_offline_without_a_login_and_a_resume_continues_its_run(small
     assert any("eval/mlm_loss" in row for row in history(first))
     table = json.loads(next(Path("run/wandb").rglob("predictions*.table.json")).read_text())
     assert table["columns"] == ["text", "answer", "guesses"] and "[MASK]" in table["data"][0][0]
+
+
+def test_a_callers_wandb_run_gets_the_metrics_and_stays_open(small_run, tmp_path):
+    def script():
+        import wandb
+
+        with wandb.init(mode="offline", config={"seed": "mine"}) as run:
+            mlm_recipe.train(**small_run, report_to="wandb")
+            assert (
+                wandb.run is run
+                and run.config["seed"] == "mine"
+                and run.config["mlm_recipe"]["max_steps"] == 6
+            )
+            run.log({"later": 1})
+
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("WANDB")}
+    environment |= {
+        "HOME": str(tmp_path),
+        "WANDB_BASE_URL": "http://127.0.0.1:9",
+        "WANDB_ERROR_REPORTING": "false",
+    }
+    assert "Weights & Biases" not in Forked(script, environment=environment).finish()[1]
+    [file] = Path().glob("**/offline-*/*.wandb")
+    keys = [x.key or ".".join(x.nested_key) for record in wandb_records(file) for x in record.history.item]
+    assert keys.count("train/loss") == 6 and "later" in keys
 
 
 def test_tensorboard_has_each_step_once_after_a_resume(command, small_run):

@@ -55,6 +55,8 @@ for name, flags in json.loads(Path(sys.argv[1]).read_text()).items():
         ended = shutil.ignore_patterns("checkpoint-6", "all_results.json")
         shutil.copytree("noisy", name, ignore=ended)
         Path(name, "model.safetensors").unlink()
+    if name == "headless":  # as under accelerate's own default config
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "true"
     Path(f"{name}-{RANK}.yaml").write_text(json.dumps({"output_dir": name} | flags))
     try:
         cli.main(["train", f"{name}-{RANK}.yaml", "--json"])

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForPreTraining
+from transformers import AutoModel, AutoModelForPreTraining
 
 from tests.helpers import ROOT, TINY, logged, tiny_config, weights
+from tests.models.test_adapting import save_stock
 from tests.processes import free_port, launcher
 from tests.training.test_resume import interrupt
 
@@ -111,10 +112,12 @@ def test_two_nodes_wait_for_a_slow_corpus_and_resume_exactly(command, small_run)
     torch.testing.assert_close(weights("resumed"), weights("noisy"), atol=0, rtol=0)
 
 
-def test_fsdp_shards_and_trains_as_one_process_does(command, small_run):
+def test_fsdp_shards_and_trains_as_one_process_does(command, small_run, tokenizer):
     adam = {"optim": "adamw_torch_fused", "learning_rate": 1e-3, "adam_epsilon": 1e-3}
     runs = {name: small_run | BASE | keys | adam for name, keys in OBJECTIVES.items()}
     runs["muon"] = runs["mlm"] | MUON
+    save_stock("bert", tokenizer, AutoModel)
+    runs["headless"] = runs["nsp"] | {"model_name_or_path": "origin", "objective": "mlm", "pair_task": "none"}
     for name, flags in runs.items():
         assert command("train", **flags | {"output_dir": f"{name}-alone"}).code == 0
     shutil.copytree("rtd-alone", "grown")

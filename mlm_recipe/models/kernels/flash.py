@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 LARGEST_HEAD = 256
+# From torch 2.14, an H100 gets cuDNN's kernel unless there is a window. The flash kernel takes this for none.
+ENDLESS_WINDOW = (2**30, 2**30)
 DROPOUT_FIELDS = ("attention_probs_dropout_prob", "attention_dropout", "attn_pdrop")
 
 
@@ -47,7 +49,7 @@ def flash_attention(
     sequences, heads, length, size = query.shape
     # Autocast does not know this kernel, and a rotation may have left queries and keys in fp32.
     query, key, value = (part.transpose(1, 2).flatten(0, 1).to(value.dtype) for part in (query, key, value))
-    edges = edges.flatten()
+    edges, window = edges.flatten(), ENDLESS_WINDOW if window == (-1, -1) else window
     mixed: Any = varlen_attn(
         query, key, value, edges, edges, length, length, scale=scaling, window_size=window
     )
