@@ -16,6 +16,7 @@ NA_MARK = re.compile(r"NA|(?i:#?n/a|n\.a\.|nan|null|<na>)|\\N|[-?\u2013\u2014]+|
 CODE = re.compile(r"[-+]?0\d.*|\d+[eE]\d+|\d{16,}")
 GROUPED = re.compile(r"\D*[1-9]\d{0,2}([.,]\d{3})+\D*")
 PLURAL_NAME = "labels|tags|classes|categories|topics|intents|emotions|genres|codes|targets"
+NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}  # as Chinese and Japanese keyboards type
 SEPARATORS, WEAK_SEPARATORS = "|;,", "/+& "
 FEW_CLASSES, MOST_UNLABELLED_SHARE = 20, 0.2
 
@@ -28,7 +29,7 @@ NO_LABEL = LeftOut("with no label")
 
 
 def class_names(seen: Counter[str], options: FinetuneOptions, column: str) -> dict[str, str]:
-    """For each spelling, its class's name. Only case and a whole number's .0 may differ within a class."""
+    """For each spelling, its class's name. Only case, width, a full stop and a whole number's .0 may differ."""
     if names := options.label_names:
         places = {name: number_in(name) for name in seen}
         for name in (name for name, place in places.items() if place not in range(len(names))):
@@ -42,7 +43,7 @@ def class_names(seen: Counter[str], options: FinetuneOptions, column: str) -> di
     whole = {name: short if short in seen or not has_fractions else name for name, short in whole.items()}
     spellings: dict[str, list[str]] = {}  # the commonest first
     for name, _ in seen.most_common():
-        key = re.sub(r"^\+(?=\d)", "", whole[name])
+        key = re.sub(r"^\+(?=\d)|(?<=[^\W\d]{3})\.$", "", whole[name].translate(NARROW))
         spellings.setdefault(key if options.label_case == "keep" else key.casefold(), []).append(name)
     clashes = [each for each in spellings.values() if len({whole[name].lstrip("+") for name in each}) > 1]
     # Case can be all that tells two short codes apart. Mixed case in a word shows that typing was loose.

@@ -87,6 +87,7 @@ def test_labels_are_kept_as_written(names):
         (["1", "1.0", "2.0"], {}, ["1", "1", "2"]),
         (["café", DECOMPOSED, " tea "], {}, ["café", "café", "tea"]),
         (["Good", "Good", "good", "bad"], {}, ["Good", "Good", "Good", "bad"]),
+        (["good", "good", "good.", "ｇｏｏｄ", "bad"], {}, ["good"] * 4 + ["bad"]),
         ([*"012012012", "-1"], {}, [*"012012012", ...]),
         (["1", "-1", "0"], {"label_names": ["no", "yes"]}, ["yes", ..., "no"]),
         ([*"ababab", ""], {}, [*"ababab", ...]),

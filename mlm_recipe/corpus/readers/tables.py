@@ -168,6 +168,8 @@ def table_records(
             continue  # joined exports repeat their header
         if _filled(row) > len(names):
             yield line, BadRecord(f"has {len(row)} cells under {len(names)} columns; a cell may need quotes")
+        elif row == ["```"]:  # the end of a table that was copied from a page
+            continue
         elif _filled(row):
             yield line, (blank if is_whole else {}) | dict(zip(names, row, strict=False))
         elif len(row) > is_whole or (is_whole and len(names) == 1):
