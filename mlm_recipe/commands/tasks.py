@@ -9,8 +9,7 @@ from typing import Any
 from mlm_recipe.api import tasks
 from mlm_recipe.commands.terminal import aligned, printable
 from mlm_recipe.config.task_options import FinetuneOptions, PredictOptions
-from mlm_recipe.evaluation.summaries import with_deviation
-from mlm_recipe.finetune.verdict import task_notes, task_verdict
+from mlm_recipe.finetune.verdict import score_table, task_notes, task_verdict, threshold_table
 from mlm_recipe.training.distributed import is_main_process
 
 SHOWN_CLASSES = 20
@@ -23,20 +22,11 @@ def finetune(model: str, options: FinetuneOptions, as_json: bool) -> Iterator[st
     if as_json:
         yield json.dumps(results)
         return
-    sides = [side for side in ("model", "baseline", "untrained") if side in results]
-    rows = [
-        [
-            name,
-            *(with_deviation(results[side][name]) for side in sides),
-            *(f"{results[side][name]:.3f}" for side in ("tfidf", "majority")),
-        ]
-        for name in results["majority"]
-    ]
-    yield from aligned(
-        [["", *sides, "TF-IDF", "majority" if results["task"] != "regression" else "mean"], *rows]
-    )
+    yield from aligned(score_table(results))
     if "by_class" in results:
         yield from _errors(results)
+    if thresholds := threshold_table(results):
+        yield from ["", *aligned(thresholds)]
     yield from ["", *task_notes(results), *task_verdict(results)]
     if saved := results.get("saved"):
         metric, folder = results["metric"], printable(results["output_dir"])

@@ -41,20 +41,23 @@ class FinetuneOptions:
         None, "Tokens read at once; a longer text is read in windows. The model's limit if unset.", least=8
     )
 
-    mode: Literal["full", "probe"] = option(
-        "full", "Train all weights, or only a linear layer on the frozen encoder.", section="Training"
+    mode: Literal["auto", "full", "probe"] = option(
+        "auto",
+        "full trains all weights, and probe one layer. auto cross-validates few labels.",
+        section="Training",
     )
-    seeds: int = option(3, "Repeats, for the mean and the standard deviation.", least=1)
+    unlabelled_files: list[str] | None = option(None, "Text with no labels, to use if it helps.")
+    seeds: int | None = option(
+        None, "Repeats, for a standard deviation. If unset, 3 where they are quick.", least=1
+    )
     seed: int = option(0, "The first of them.", least=0, below=2**31)
     baseline: str | None = option(None, "Another model, to fit to the same examples and compare with.")
-    controls: bool = option(True, "Also score the same model untrained, which doubles the time.")
-    num_train_epochs: float | None = option(
-        None, "Of full fine-tuning. If unset, 3, or up to 20 where that makes 400 steps.", above=0
+    controls: bool = option(True, "Also score it frozen and untrained, which doubles the time.")
+    num_train_epochs: float | None = option(None, "If unset, 3, or more for a small task.", above=0)
+    learning_rate: float | None = option(None, "Follows the model's width if unset.", above=0)
+    per_device_train_batch_size: int | None = option(
+        None, "Examples in a step; fewer if they are long. 16 or 32 if unset.", least=1
     )
-    learning_rate: float | None = option(
-        None, "Of full fine-tuning. Follows the model's width if unset.", above=0
-    )
-    per_device_train_batch_size: int = option(32, "Examples in a step; fewer if they are long.", least=1)
     precision: Literal["auto", "fp32", "bf16"] = option("auto", "auto takes bf16 where it is fast.")
     use_cpu: bool = option(False, "Even if there is a GPU.")
 
@@ -75,6 +78,8 @@ class PredictOptions:
         None, "The text, or the list of words. As in training, where it is there."
     )
     text_pair_column: str | None = option(None, "The second text of a pair.")
+    top_k: int | None = option(None, "Also list this many of the likeliest labels.", least=1)
+    min_score: float | None = option(None, "Give no label or entity whose score is lower.", least=0, most=1)
     document_separator: Literal["line", "blank_line", "file"] = option(
         "line", "What ends a text in a text file."
     )

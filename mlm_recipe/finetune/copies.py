@@ -93,19 +93,27 @@ def _groups(texts: Texts, labels: Sequence[Hashable], strata: Sequence[Hashable]
     return groups
 
 
-def held_out_places(texts: Texts, labels: Sequence[Hashable], strata: Sequence[Hashable]) -> set[int]:
-    """A tenth of each stratum, or of a small task up to a quarter. A stratum's last group is trained on."""
+def _by_stratum(
+    texts: Texts, labels: Sequence[Hashable], strata: Sequence[Hashable]
+) -> list[list[list[int]]]:
+    """Each stratum's groups, the smallest stratum first, in an order that the rows' order does not change."""
     members = defaultdict[int, list[int]](list)
     for at, group in enumerate(_groups(texts, labels, strata).tolist()):
         members[group].append(at)
-    by_stratum = defaultdict[Hashable, list[list[int]]](list)
+    found = defaultdict[Hashable, list[list[int]]](list)
     for own in sorted(
         members.values(), key=lambda own: min(zlib.crc32(ascii(texts[at]).encode()) for at in own)
     ):
-        by_stratum[Counter(strata[at] for at in own).most_common(1)[0][0]].append(own)
-    share, wanted = max(0.1, min(0.25, FEWEST_HELD_OUT / len(members))), 0.0
+        found[Counter(strata[at] for at in own).most_common(1)[0][0]].append(own)
+    return [found[key] for key in sorted(found, key=lambda key: (sum(map(len, found[key])), ascii(key)))]
+
+
+def held_out_places(texts: Texts, labels: Sequence[Hashable], strata: Sequence[Hashable]) -> set[int]:
+    """A tenth of each stratum, or of a small task up to a quarter. A stratum's last group is trained on."""
+    by_stratum = _by_stratum(texts, labels, strata)
+    share, wanted = max(0.1, min(0.25, FEWEST_HELD_OUT / sum(map(len, by_stratum)))), 0.0
     held_out: set[int] = set()
-    for _, groups in sorted(by_stratum.items(), key=lambda item: (sum(map(len, item[1])), ascii(item[0]))):
+    for groups in by_stratum:
         quota = share * sum(map(len, groups))
         wanted, before = wanted + quota, len(held_out)  # what rounding leaves over goes to the next stratum
         target = max(round(min(wanted - before, quota + 1)), int(quota), len(groups) > 3)
@@ -115,3 +123,18 @@ def held_out_places(texts: Texts, labels: Sequence[Hashable], strata: Sequence[H
             if len(held_out) - before + len(own) <= target:
                 held_out.update(own)
     return held_out
+
+
+def fold_numbers(
+    texts: Texts, labels: Sequence[Hashable], strata: Sequence[Hashable], folds: int
+) -> tuple[int, ...]:
+    """For each example. A group goes to the fold that has the least of its stratum."""
+    numbers, sizes = [0] * len(texts), [0] * folds
+    for groups in _by_stratum(texts, labels, strata):
+        own_sizes = [0] * folds
+        for own in sorted(groups, key=len, reverse=True):
+            fold = min(zip(own_sizes, sizes, range(folds), strict=True))[2]
+            own_sizes[fold], sizes[fold] = own_sizes[fold] + len(own), sizes[fold] + len(own)
+            for at in own:
+                numbers[at] = fold
+    return tuple(numbers)

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import time
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,32 +18,38 @@ from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
 from mlm_recipe.corpus.tokenization.vocabulary import id_count
 from mlm_recipe.finetune import probing
+from mlm_recipe.finetune.calibration import Calibration, calibrated
 from mlm_recipe.finetune.characters import add_characters, add_embeddings
+from mlm_recipe.finetune.linear_heads import losses
+from mlm_recipe.finetune.rows import bounded
 from mlm_recipe.finetune.steps import TOKENS_FOR_AN_EXAMPLE, Encoded, run_steps, steps_of
 from mlm_recipe.finetune.tags import cut_as_plain_text, is_bio
 from mlm_recipe.finetune.task import Example, Task
 from mlm_recipe.finetune.task_models import (
     Answer,
     answer_from,
-    answers,
     last_layer,
     task_class,
     task_config,
     task_logits,
 )
-from mlm_recipe.finetune.windows import Window, WindowCutter, bounded, pooled
+from mlm_recipe.finetune.windows import Window, WindowCutter, by_text, pooled
+from mlm_recipe.machine import world_size
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.backbones import backbone_of, longest_sequence, shape_of
 from mlm_recipe.models.kernels.pointwise import use_quick_dropout
 from mlm_recipe.models.pretrained import load_stock, missing_heads, stored_config
 from mlm_recipe.training import devices
 
+BATCH_SIZE, LONG_TEXT, OPTIMIZER_SHARE = 32, 128, 1.2
+ATTENTION_DROPOUTS = ("attention_probs_dropout_prob", "attention_dropout")
 BASE_LEARNING_RATE, BASE_WIDTH, HEAD_FACTOR, SHOWN_TOKENS = 4e-5, 768, 3, 30
 
 
 class Fit(NamedTuple):
     answers: list[Answer]  # for each held-out example
     model: Any  # a probe has none
+    facts: dict[str, Any]  # about how it was fitted
 
 
 class TaskFitter:
@@ -61,7 +68,7 @@ class TaskFitter:
         self.device = devices.device_type(Recipe(trainer_options={"use_cpu": options.use_cpu}))
         self.is_mixed = devices.choose_precision(options.precision, self.device) == "bf16"
         missing_heads(name, *load_stock(AutoModel, name, self.config))
-        self.task_class = task_class(task.kind, self.config) if options.mode == "full" else AutoModel
+        self.task_class = task_class(task.kind, self.config) if options.mode != "probe" else AutoModel
         self.known_ids = id_count(self.tokenizer)
         self.characters = add_characters(self.tokenizer, [x for each in task.train for x in each.texts], name)
         self.cutter = WindowCutter(self.tokenizer, self.config, self.length, task.kind == "tagging")
@@ -88,16 +95,71 @@ class TaskFitter:
             )
         return {"max_seq_length": self.length, "long_texts": long} | self.characters
 
+    def _steps(self, examples: Sequence[Encoded], seed: int) -> list[list[Encoded]]:
+        size = self.options.per_device_train_batch_size or BATCH_SIZE
+        return steps_of(examples, size, self.options.num_train_epochs, seed)
+
+    def tokens_in_a_fit(self) -> int:
+        """Those that are trained on. One that is only read counts as a third."""
+        trained = sum(each.size() for step in self._steps(self._encoded, 0) for each in step)
+        return trained // world_size() + sum(map(Encoded.size, self._encoded)) * len(self.task.held_out) // (
+            3 * len(self._encoded)
+        )
+
+    def seconds_for_a_token(self) -> float:
+        """From the last of a few steps, whose gradients are thrown away."""
+        model = self._new_model(is_trained=False).train()
+        use_quick_dropout(model)
+        step = self._steps(self._encoded, 0)[0]
+        for _ in range(2):
+            started = time.perf_counter()
+            self._logits(model, step).sum().backward()
+            next(model.parameters()).sum().item()  # which waits for an accelerator
+        return OPTIMIZER_SHARE * (time.perf_counter() - started) / sum(map(Encoded.size, step))
+
     def fit(self, seed: int, is_trained: bool = True) -> Fit:
-        """Fits a copy of the encoder, and labels each held-out example."""
+        """Fits a copy of the encoder, calibrates it, and labels each held-out example."""
         set_seed(seed)
         if self.options.mode == "probe":
-            return Fit(self._probe(seed, is_trained), None)
-        model = self._tuned(seed, is_trained).eval()
-        texts = tqdm(
-            [each.texts for each in self.task.held_out], "Scoring", leave=False, disable=None, delay=1
+            return self.probe(seed, is_trained)
+        # Thresholds change the answers, so they are tuned on a part of the training examples.
+        is_apart = [self.task.kind == "multi_label" and fold == 0 for fold in self.task.folds] or [False]
+        model = self._tuned(
+            [x for x, flag in zip(self._encoded, itertools.cycle(is_apart)) if not flag], seed, is_trained
         )
-        return Fit(list(answers(model, self.task.kind, self.cutter, texts)), model)
+        logits, layer = self._held_out_logits(model), last_layer(model)[1]
+        if apart := list(itertools.compress(self.task.train, is_apart)):
+            calibration = self._calibration(
+                apart, self._held_out_logits(model, apart), layer.bias is not None
+            )
+        else:
+            calibration = self._calibration(
+                self.task.fresh(self.task.held_out), self.task.fresh(logits), False
+            )
+        calibration.fold_into(layer)
+        return self._fit_of(list(map(calibration, logits)), model, {"method": "full"})
+
+    def _held_out_logits(self, model: Any, examples: Sequence[Example] = ()) -> list[Tensor]:
+        """For each example, a line for each window or word. In full precision, as a pipeline runs it."""
+        shown = tqdm(examples or self.task.held_out, "Scoring", leave=False, disable=None, delay=1)
+        windows, model = (self.cutter(each.texts) for each in shown), model.eval()
+        return [
+            torch.cat(list(own))
+            for own in by_text(lambda x: task_logits(model, x, self.cutter.pad_id), windows)
+        ]
+
+    def _calibration(
+        self, examples: Sequence[Example], logits: Sequence[Tensor], can_shift: bool
+    ) -> Calibration:
+        kind, labels = self.task.kind, [label for each in examples for label in each.labels]
+        lines = torch.cat([own if kind == "tagging" else pooled(own, kind)[None] for own in logits])
+        known = [at for at, label in enumerate(labels) if kind == "multi_label" or label in self.numbers]
+        if not lines.isfinite().all():
+            return Calibration()
+        return calibrated(lines[known], self._targets(labels[at] for at in known), kind, can_shift)
+
+    def _fit_of(self, logits: Sequence[Tensor], model: Any, facts: dict[str, Any]) -> Fit:
+        return Fit([answer_from([own], self.task.kind, self.classes) for own in logits], model, facts)
 
     def _targets(self, labels: Iterable[Any]) -> Tensor:
         if self.task.kind == "multi_label":
@@ -129,11 +191,7 @@ class TaskFitter:
         return torch.autocast(self.device, torch.bfloat16, enabled=self.is_mixed)
 
     def _loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        if self.task.kind == "multi_label":
-            return nn.functional.binary_cross_entropy_with_logits(outputs, targets.to(self.device))
-        if self.classes:
-            return nn.functional.cross_entropy(outputs, targets.to(self.device))
-        return nn.functional.mse_loss(outputs[:, 0], targets.to(self.device))
+        return losses(outputs, targets.to(self.device), self.task.kind).mean()
 
     @torch.no_grad()
     def _in_label_units(self, layer: nn.Linear) -> None:
@@ -143,14 +201,18 @@ class TaskFitter:
             if layer.bias is not None:
                 layer.bias.mul_(self.scale).add_(self.mean)
 
-    def _new_model(self, is_trained: bool) -> Any:
+    def _new_model(self, is_trained: bool, is_bare: bool = False) -> Any:
         config = task_config(self.config, self.task.kind, self.classes, self.cutter.pad_id)
+        kind = AutoModel if is_bare else self.task_class
+        if sum(map(Encoded.size, self._encoded)) > LONG_TEXT * len(self._encoded):
+            # Dropout in attention makes it hold every score, which is most of a long window's cost.
+            config.update({key: 0.0 for key in ATTENTION_DROPOUTS if hasattr(config, key)})
         if is_trained:
-            model, missing = load_stock(self.task_class, self.name, config, ignore_mismatched_sizes=True)
-            if self.options.mode == "full" and f"{(last := last_layer(model))[0]}.weight" not in missing:
+            model, missing = load_stock(kind, self.name, config, ignore_mismatched_sizes=True)
+            if kind is not AutoModel and f"{(last := last_layer(model))[0]}.weight" not in missing:
                 last[1].reset_parameters()  # it was fitted to other labels
         else:
-            model = self.task_class.from_config(config, dtype=torch.float32)
+            model = kind.from_config(config, dtype=torch.float32)
         add_embeddings(model, self.tokenizer, self.known_ids)
         return model.to(self.device)
 
@@ -162,7 +224,7 @@ class TaskFitter:
                 return task_logits(model, windows, self.cutter.pad_id)
 
         windows = [window for each in batch for window in each.windows]
-        tokens = self.options.per_device_train_batch_size * TOKENS_FOR_AN_EXAMPLE
+        tokens = (self.options.per_device_train_batch_size or BATCH_SIZE) * TOKENS_FOR_AN_EXAMPLE
         parts = list(bounded(windows, lambda window: len(window.ids), len(windows), tokens))
         # One text can be longer than a whole step. Its parts are then computed again, and not all held.
         logits = (
@@ -176,23 +238,27 @@ class TaskFitter:
             [pooled(own, self.task.kind) for own in logits.split([len(x.windows) for x in batch])]
         )
 
-    def _tuned(self, seed: int, is_trained: bool) -> Any:
-        model, options = self._new_model(is_trained), self.options
-        steps = steps_of(self._encoded, options.per_device_train_batch_size, options.num_train_epochs, seed)
-        layer, body = last_layer(model)[1], set(model.base_model.parameters())
-        if (
-            self.task.kind == "multi_label" and layer.bias is not None
-        ):  # or the first epochs learn that most are off
-            layer.bias.data.copy_(torch.cat([each.targets for each in self._encoded]).mean(0).logit(1e-3))
-        use_quick_dropout(model)
-        width_scale = (BASE_WIDTH / max(96, shape_of(self.config).width)) ** 1.5
-        learning_rate = options.learning_rate or BASE_LEARNING_RATE * width_scale
-        groups = [
-            {"params": [each for each in model.parameters() if (each in body) == is_body], "lr": own}
-            for is_body, own in ((True, learning_rate), (False, HEAD_FACTOR * learning_rate))
-        ]
+    def _tuned(self, examples: Sequence[Encoded], seed: int, is_trained: bool) -> Any:
+        model = self._new_model(is_trained)
+        layer = last_layer(model)[1]
+        if self.task.kind == "multi_label" and layer.bias is not None:
+            # Or the first epochs would only learn that most labels are off.
+            layer.bias.data.copy_(torch.cat([each.targets for each in examples]).mean(0).logit(1e-3))
         # A decoder's head has no bias to take the labels' mean, so its weights must learn that.
         offset = self.mean / self.scale if not self.classes and layer.bias is None else 0.0
+        self._train(model, self._steps(examples, seed), offset)
+        self._in_label_units(layer)
+        return model
+
+    def _train(self, model: Any, steps: Sequence[Sequence[Encoded]], offset: float = 0.0) -> None:
+        use_quick_dropout(model)
+        width_scale = (BASE_WIDTH / max(96, shape_of(self.config).width)) ** 1.5
+        learning_rate = self.options.learning_rate or BASE_LEARNING_RATE * width_scale
+        body, weights = set(model.base_model.parameters()), [x for x in model.parameters() if x.requires_grad]
+        groups = [
+            {"params": [each for each in weights if (each in body) == is_body], "lr": own}
+            for is_body, own in ((True, learning_rate), (False, HEAD_FACTOR * learning_rate))
+        ]
 
         def loss(step: int) -> Tensor:
             return self._loss(
@@ -202,8 +268,6 @@ class TaskFitter:
         run_steps(
             model, loss, len(steps), torch.optim.AdamW(groups, weight_decay=0.01, fused=True), self.device
         )
-        self._in_label_units(layer)
-        return model
 
     def _features(self, encoder: Any, examples: Sequence[Example]) -> Tensor:
         def of(part: slice) -> Tensor:
@@ -214,19 +278,20 @@ class TaskFitter:
             return of(slice(None))
         return probing.pair_features(of(slice(1)), of(slice(1, 2)), is_ordered=bool(self.classes))
 
-    def _probe(self, seed: int, is_trained: bool) -> list[Answer]:
+    def probe(self, seed: int, is_trained: bool = True) -> Fit:
+        """A linear layer on the frozen encoder's mean vectors."""
+        task = self.task
         if not (features := self._frozen if is_trained else []):
-            encoder = self._new_model(is_trained).eval()
-            features += probing.standardised(
-                *(self._features(encoder, x) for x in (self.task.train, self.task.held_out))
-            )
-        targets = self._targets(itertools.chain.from_iterable(example.labels for example in self.task.train))
-        layer = probing.fitted_layer(
-            features[0].to(self.device),
-            len(self.classes) or 1,
-            lambda outputs, rows: self._loss(outputs, targets[rows]),
-            seed,
-        )
-        self._in_label_units(layer)
-        logits = layer.cpu()(features[1]).split([len(example.labels) for example in self.task.held_out])
-        return [answer_from([own], self.task.kind, self.classes) for own in logits]
+            encoder = self._new_model(is_trained, is_bare=True).eval()
+            features += [self._features(encoder, task.train)]
+            features += [features[0] if task.is_cross_validated else self._features(encoder, task.held_out)]
+        targets = self._targets(label for example in task.train for label in example.labels)
+        logits = torch.zeros(len(features[1]), len(self.classes) or 1)
+        for trained, scored in task.splits():
+            sides = features[0][trained], features[1][scored]
+            if self.options.mode != "probe" and task.kind == "classification" and len(task.columns) == 1:
+                logits[scored] = probing.logistic_regression(*sides, targets[trained], len(self.classes))
+            else:
+                logits[scored] = probing.probed(*sides, targets[trained], task.kind, logits.shape[1], seed)
+        logits = logits if self.classes else logits * self.scale + self.mean
+        return self._fit_of(logits.split([len(example.labels) for example in task.held_out]), None, {})

@@ -16,8 +16,7 @@ from mlm_recipe.corpus.readers.text_files import plain_documents
 from mlm_recipe.files import user_path
 from mlm_recipe.finetune.cells import is_empty
 from mlm_recipe.finetune.columns import ANSWER_NAME, TEXT_NAME, Column, Table, ambiguous, flag, is_named
-from mlm_recipe.finetune.rows import Row, file_rows, header_names
-from mlm_recipe.finetune.windows import bounded
+from mlm_recipe.finetune.rows import Row, bounded, file_rows, header_names
 from mlm_recipe.messages import RecipeError, log
 
 OUR_OPENING = re.compile(r'\{"file": ".*", "index": 0, |"?file"?[,\t]"?index"?[,\t].*prediction')

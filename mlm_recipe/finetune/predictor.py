@@ -1,5 +1,6 @@
 """Labels rows with a saved task model: one row out for each row in, however long a text is."""
 
+import heapq
 import itertools
 import statistics
 from collections import Counter, deque
@@ -45,22 +46,36 @@ class Text(NamedTuple):
 
 
 def answer_fields(
-    text: Text, answer: Answer, kind: str, classes: Sequence[str], has_entities: bool
+    text: Text,
+    answer: Answer,
+    kind: str,
+    classes: Sequence[str],
+    has_entities: bool,
+    options: PredictOptions = PredictOptions(),  # noqa: B008
 ) -> dict[str, Any]:
     """What is written for one text. A tagger's lists are iterators, so that a book's need not be held."""
     fields: dict[str, Any] = dict(zip(("text", "text_pair"), text.texts, strict=False))
     if not answer.labels or all(map(is_empty, text.texts)):
         return fields | {"prediction": None}
+    if kind == "regression":
+        return fields | {"prediction": answer.labels[0]}
+    least = options.min_score or 0
     if kind == "tagging":
-        fields |= {"tokens": text.words(), "prediction": iter(answer.labels)}
-        return fields | ({"entities": _entities(text, answer)} if has_entities else {})
-    scores = [round(score, 6) for score in answer.scores]
+        tags = (tag if score >= least else None for tag, score in zip(*answer, strict=True))
+        fields |= {"tokens": text.words(), "prediction": tags}
+        sure = (entity for entity in _entities(text, answer) if entity["score"] >= least)
+        return fields | ({"entities": sure} if has_entities else {})
+    scores = {name: round(score, 6) for name, score in zip(classes, answer.scores, strict=True)}
     if kind == "multi_label":
-        return fields | {
-            "prediction": list(answer.labels[0]),
-            "scores": dict(zip(classes, scores, strict=True)),
-        }
-    return fields | {"prediction": answer.labels[0]} | ({"score": scores[0]} if scores else {})
+        chosen = answer.labels[0] if options.min_score is None else (x for x in classes if scores[x] >= least)
+        fields |= {"prediction": list(chosen), "scores": scores}
+    else:
+        score = scores[answer.labels[0]]
+        fields |= {"prediction": answer.labels[0] if score >= least else None, "score": score}
+    likeliest = heapq.nlargest(options.top_k or 0, scores, scores.__getitem__)
+    return fields | (
+        {"top_k": [{"label": name, "score": scores[name]} for name in likeliest]} if likeliest else {}
+    )
 
 
 def _entities(text: Text, answer: Answer) -> Iterator[dict[str, Any]]:
@@ -85,6 +100,12 @@ class Predictor:
                 "--output_dir', and name that folder."
             )
         self.kind, self.classes = kind, [config.id2label[number] for number in range(config.num_labels)]
+        if (options.top_k and kind in ("regression", "tagging")) or (
+            options.min_score and kind == "regression"
+        ):
+            raise RecipeError(
+                f"A model for {kind} gives no score for each label. Leave out {'--top_k' if options.top_k else '--min_score'}."
+            )
         self.has_entities = stored.get("metric") == "entity_f1" or stray_tags(Counter(self.classes)) == []
         tokenizer = load_tokenizer(name, "clm")
         length = stored.get("max_seq_length") or longest_sequence(config, tokenizer)
@@ -104,6 +125,7 @@ class Predictor:
             else ["prediction"]
         )
         own += {"classification": ["score"], "multi_label": ["scores"]}.get(self.kind, [])
+        own += ["top_k"] * bool(self.options.top_k)
         names = ["text", *["text_pair"] * any(len(columns) == 2 for columns in chosen), *own]
         others: dict[str, Any] = {}
         for source, columns in zip(sources, chosen, strict=True):
@@ -165,11 +187,12 @@ class Predictor:
             self.model, self.kind, self.cutter, read(), self.options.per_device_eval_batch_size
         ):
             rows, text = waiting.popleft()
-            fields = answer_fields(text, answer, self.kind, self.classes, self.has_entities)
+            fields = answer_fields(text, answer, self.kind, self.classes, self.has_entities, self.options)
             for at, row in enumerate(rows):
                 if text.is_word_a_row:
                     word = text_in(row.record.get(columns[0].name))
-                    fields = {"text": word, "prediction": None if is_empty(word) else answer.labels[at]}
+                    is_sure = not is_empty(word) and answer.scores[at] >= (self.options.min_score or 0)
+                    fields = {"text": word, "prediction": answer.labels[at] if is_sure else None}
                 yield self._carried(source, next(numbers), row, columns, names) | fields
 
     def _units(self, source: Source, columns: list[Column]) -> Iterator[tuple[list[Row], Text]]:

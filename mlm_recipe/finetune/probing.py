@@ -1,12 +1,14 @@
 """Fits one linear layer to a frozen encoder's vectors."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from mlm_recipe.finetune.linear_heads import Head, losses
 from mlm_recipe.finetune.windows import Window, WindowCutter, at_labels, by_text, padded_inputs
 
 STEPS, BATCH, LEARNING_RATE, DECAY = 1000, 256, 3e-3, 0.1
@@ -30,29 +32,36 @@ def vectors(encoder: Any, cutter: WindowCutter, texts: Sequence[tuple[str, ...]]
     return sums[:, :-1] / sums[:, -1:]
 
 
-def standardised(train: Tensor, held_out: Tensor) -> list[Tensor]:
-    deviation, mean = torch.std_mean(train, dim=0, correction=0)
-    return [(side - mean) / (deviation + 1e-6) for side in (train, held_out)]
-
-
 def pair_features(first: Tensor, second: Tensor, is_ordered: bool) -> Tensor:
     """A frozen encoder has not learned to compare two texts in a sequence, so the features do that."""
     return torch.cat([(first - second).abs(), first * second, *([first, second] if is_ordered else [])], 1)
 
 
-def fitted_layer(
-    features: Tensor, outputs: int, loss: Callable[[Tensor, Tensor], Tensor], seed: int
-) -> nn.Linear:
-    """With no Trainer and no global generator, so that a run can call it between its own steps."""
-    layer = nn.utils.skip_init(nn.Linear, features.shape[1], outputs, device=features.device)
-    for weight in layer.parameters():
-        nn.init.zeros_(weight)
-    learning_rate = LEARNING_RATE * min(1.0, (128 / features.shape[1]) ** 0.5)
-    optimizer = torch.optim.AdamW(layer.parameters(), learning_rate, weight_decay=DECAY, fused=True)
+def logistic_regression(train: Tensor, held_out: Tensor, targets: Tensor, size: int) -> Tensor:
+    """The logits of what most people would try first: scikit-learn on unit vectors."""
+    from sklearn.linear_model import LogisticRegression  # which a run that only probes may lack
+
+    logits = torch.full((len(held_out), size), -1e4)
+    if len(seen := targets.unique()) > 1:
+        with warnings.catch_warnings(action="ignore"):
+            model = LogisticRegression(C=100, max_iter=300).fit(nn.functional.normalize(train), targets)
+        logits[:, seen] = (
+            torch.from_numpy(model.predict_proba(nn.functional.normalize(held_out))).float().add(1e-30).log()
+        )
+    return logits
+
+
+def probed(train: Tensor, held_out: Tensor, targets: Tensor, kind: str, size: int, seed: int) -> Tensor:
+    """The logits. With no Trainer and no global generator, so that a run can call it between its steps."""
+    deviation, mean = torch.std_mean(train, dim=0, correction=0)
+    train, held_out = ((side - mean) / (deviation + 1e-6) for side in (train, held_out))
+    head = Head(torch.zeros(size, len(mean), requires_grad=True), torch.zeros(size, requires_grad=True))
+    learning_rate = LEARNING_RATE * min(1.0, (128 / len(mean)) ** 0.5)
+    optimizer = torch.optim.AdamW(head, learning_rate, weight_decay=DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, STEPS)
-    for rows in torch.randint(len(features), (STEPS, BATCH), generator=torch.Generator().manual_seed(seed)):
-        loss(layer(features[rows]), rows).backward()
+    for rows in torch.randint(len(train), (STEPS, BATCH), generator=torch.Generator().manual_seed(seed)):
+        losses(head(train[rows]), targets[rows], kind).mean().backward()
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-    return layer.requires_grad_(False)
+    return head(held_out).detach()

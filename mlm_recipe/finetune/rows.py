@@ -1,8 +1,8 @@
 """Rows of cells by column name, from files, from a Hub data set or from Python."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.corpus.readers.hub_splits import load_splits
@@ -17,6 +17,7 @@ SCORED_SPLITS = (*HELD_OUT_SPLITS, "validation_matched", "test")
 # A row that holds one of these is a header. Few, since a table with no header may hold any word.
 HEADER_NAMES = (*USUAL_COLUMNS, "label", "labels", "ner_tags", "tags", "target", "score", "class", "category")
 HEADER_NAMES += ("sentiment", *WORD_COLUMNS, "tag")  # type: ignore[assignment]
+Item = TypeVar("Item")
 
 
 class Row(NamedTuple):
@@ -50,6 +51,22 @@ def _flattened(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def bounded(
+    items: Iterable[Item], size: Callable[[Item], int], most: int, tokens: int
+) -> Iterator[list[Item]]:
+    """In runs of at most that many items and, unless one alone is larger, that many tokens."""
+    run: list[Item] = []
+    filled = 0
+    for item in items:
+        if run and (len(run) == most or filled + size(item) > tokens):
+            yield run
+            run, filled = [], 0
+        run.append(item)
+        filled += size(item)
+    if run:
+        yield run
 
 
 def header_names(*asked: str | None) -> list[str]:

@@ -27,7 +27,7 @@ def watched_tasks(paths: Sequence[str]) -> dict[str, Task]:
         if name in tasks:
             raise RecipeError(f"Two of the tasks are named like {path.name}. Rename one.")
         keys: Any = (task_files(path) if path.is_dir() else {"train_files": [str(path)]}) | SAMPLES
-        tasks[name] = load_task(FinetuneOptions(**keys))
+        tasks[name] = load_task(FinetuneOptions(**keys, mode="probe"))
     return tasks
 
 
@@ -53,7 +53,7 @@ def task_metrics(tasks: dict[str, Task], run: Run, group: ProcessGroup) -> dict[
 def compared_tasks(paths: Sequence[str]) -> dict[str, Task]:
     """Whole, by the names of their folders."""
     keys: dict[str, Any] = {path.resolve().name: task_files(path) for path in map(user_path, paths)}
-    return {name: load_task(FinetuneOptions(**files)) for name, files in keys.items()}
+    return {name: load_task(FinetuneOptions(**files, mode="full")) for name, files in keys.items()}
 
 
 def finished_run_score(recipe: Recipe, task: Task, mode: Literal["full", "probe"]) -> tuple[str, float]:

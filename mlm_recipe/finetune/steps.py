@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
-from mlm_recipe.finetune.windows import Window, bounded
+from mlm_recipe.finetune.rows import bounded
+from mlm_recipe.finetune.windows import Window
 from mlm_recipe.machine import world_size
 from mlm_recipe.training.arguments import quiet_arguments
 from mlm_recipe.training.compatibility import use_one_gpu
 from mlm_recipe.training.distributed import is_main_process
 
-WARM_UP_SHARE, SORTED_STEPS, TOKENS_FOR_AN_EXAMPLE = 0.1, 20, 256
-EPOCHS, FEWEST_STEPS, MOST_EPOCHS = 3, 400, 20  # a small task needs more epochs than a large one
+WARM_UP_SHARE, SORTED_STEPS, TOKENS_FOR_AN_EXAMPLE = 0.1, 20, 192
+# A small task needs more epochs than a large one.
+EPOCHS, MOST_EPOCHS, FEWEST_STEPS, ENOUGH_TOKENS = 3, 20, 400, 1_200_000
 
 
 class Encoded(NamedTuple):
@@ -43,7 +45,8 @@ def steps_of(examples: Sequence[Encoded], size: int, epochs: float | None, seed:
         return shuffled([batch for own in pools for batch in bounded(own, Encoded.size, size, tokens)])
 
     steps = epoch()
-    epochs = epochs or min(MOST_EPOCHS, max(EPOCHS, FEWEST_STEPS * world_size() / len(steps)))
+    for_steps, for_tokens = FEWEST_STEPS / len(steps), ENOUGH_TOKENS / sum(map(Encoded.size, examples))
+    epochs = epochs or min(MOST_EPOCHS, max(EPOCHS, min(for_steps, for_tokens) * world_size()))
     wanted = math.ceil(epochs * len(steps))
     while len(steps) < wanted:
         steps += epoch()

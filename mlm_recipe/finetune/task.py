@@ -2,19 +2,25 @@
 
 import bisect
 import dataclasses
+import heapq
 import itertools
 import random
 import statistics
+import zlib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from mlm_recipe.config.task_options import FinetuneOptions
+import numpy as np
+
+from mlm_recipe.config.task_options import FinetuneOptions, PredictOptions
 from mlm_recipe.corpus.readers.decoding import tidy
+from mlm_recipe.corpus.readers.locating import find_files
 from mlm_recipe.finetune.cells import list_in, text_in, written
 from mlm_recipe.finetune.columns import Column, Table
-from mlm_recipe.finetune.copies import copies_of_trained, held_out_places
+from mlm_recipe.finetune.copies import copies_of_trained, fold_numbers, held_out_places
+from mlm_recipe.finetune.inputs import file_source, rows_of, text_columns
 from mlm_recipe.finetune.labels import Labels, LeftOut
 from mlm_recipe.finetune.rows import Row, task_rows
 from mlm_recipe.finetune.sentences import checked_tags, sentences_of, tagged_column
@@ -23,6 +29,8 @@ from mlm_recipe.messages import RecipeError, count, log
 
 SHOWN_CLASSES, SCALE_STRATA, FEWEST_JUDGED = 8, 4, 10
 SKEWED = 0.3  # the deviation of the classes' sizes over their mean; two classes reach it at 65 to 35
+FEW_LABELS, FEW_IN_A_CLASS, FEW_CHARACTERS, FOLDS, FEWEST_FOLDS = 1000, 20, 150_000, 5, 3
+MOST_UNLABELLED, LONGEST_UNLABELLED = 3000, 2000  # texts, and characters of each
 NO_TEXT = LeftOut("with no text")
 Item = TypeVar("Item")
 
@@ -40,6 +48,21 @@ class Task:
     columns: tuple[str, ...] = ()  # of the texts
     copies: tuple[int, ...] = ()  # the places of held-out examples that copy a training one
     left_out: tuple[tuple[str, int], ...] = ()  # each reason, and for how many examples
+    has_few_labels: bool = False  # then cross-validation chooses how to fit it
+    folds: tuple[int, ...] = ()  # of the training examples, where something is chosen or tuned on them
+    unlabelled: tuple[str, ...] = ()
+
+    @property
+    def is_cross_validated(self) -> bool:
+        """Then each example is scored by a model that was not trained on its fold."""
+        return self.held_out is self.train
+
+    def splits(self) -> list[tuple[Any, Any]]:
+        """The places of training and of held-out labels, for each model that the scores need."""
+        if not self.is_cross_validated:
+            return [(slice(None), slice(None))]
+        folds = np.array(self.folds)
+        return [(np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)) for fold in np.unique(folds)]
 
     def classes_of(self, example: Example) -> tuple[str, ...]:
         return (
@@ -108,7 +131,9 @@ def load_task(options: FinetuneOptions, data: Any = None, eval_data: Any = None)
     _describe(
         task, name, [each for each in table.columns.values() if each not in (*labels, *reading.columns)]
     )
-    return dataclasses.replace(task, left_out=tuple(left_out.items()))
+    return dataclasses.replace(
+        task, left_out=tuple(left_out.items()), unlabelled=_unlabelled_texts(task, options)
+    )
 
 
 def _tagged(
@@ -185,23 +210,74 @@ def _with_fresh_examples(task: Task, options: FinetuneOptions, left_out: Counter
         has_classes = task.kind in ("classification", "multi_label")
         return [each.texts for each in examples], [each.labels if has_classes else None for each in examples]
 
-    if task.held_out:
-        train, held_out = sample(task.train, "max_train_samples"), sample(task.held_out, "max_eval_samples")
+    def with_folds(train: list[Example], held_out: list[Example], copies: Iterable[int] = ()) -> Task:
+        own = dataclasses.replace(task, train=train, held_out=held_out, copies=tuple(sorted(copies)))
+        folds = (
+            (FOLDS if len(train) <= 400 else FEWEST_FOLDS) if has_few else 10 * (task.kind == "multi_label")
+        )
+        numbers = fold_numbers(*compared(train), _strata(own), folds) if folds else ()
+        if len(set(numbers)) < 2:
+            return own
+        return dataclasses.replace(own, folds=numbers, has_few_labels=has_few)
+
+    train = sample(task.train, "max_train_samples")
+    has_few = _has_few_labels(task, train, options)
+    if held_out := sample(task.held_out, "max_eval_samples"):
         if len(copies := copies_of_trained(*compared(train + held_out), len(train))) < len(held_out):
-            return dataclasses.replace(task, train=train, held_out=held_out, copies=tuple(sorted(copies)))
-        log.warning("Every held-out example copies a training one, so some of those are held out instead.")
+            return with_folds(train, held_out, copies)
+        log.warning(
+            "Every held-out example copies a training one, so it is scored on a part of those instead."
+        )
         left_out["held-out examples that copy training ones"] = len(held_out)
     if not (places := held_out_places(*compared(task.train), _strata(task))):
         raise RecipeError(
             f"The {count(len(task.train), 'example')} have too few different texts in each class to hold any "
             "out. Add more, or name others to score on with --eval_files."
         )
+    if has_few and (whole := with_folds(train, train)).has_few_labels:
+        return whole
+    left_out.pop("examples beyond max_train_samples", None)
     train, held_out = (
         [x for at, x in enumerate(task.train) if (at in places) == side] for side in (False, True)
     )
-    return dataclasses.replace(
-        task, train=sample(train, "max_train_samples"), held_out=sample(held_out, "max_eval_samples")
+    return with_folds(sample(train, "max_train_samples"), sample(held_out, "max_eval_samples"))
+
+
+def _has_few_labels(task: Task, train: list[Example], options: FinetuneOptions) -> bool:
+    """A linear head reads one text, and several fits of many or long ones would take too long."""
+    is_single = task.kind != "tagging" and len(task.columns) == 1
+    if options.unlabelled_files and not (
+        is_single and task.kind == "classification" and options.mode == "auto"
+    ):
+        raise RecipeError(
+            "--unlabelled_files helps to give single texts one class each, with --mode auto. For this task, "
+            "adapt the encoder to that text with 'mlm-recipe train adapt'."
+        )
+    is_small = len(train) <= min(max(FEW_LABELS, FEW_IN_A_CLASS * len(task.classes)), 2 * FEW_LABELS)
+    is_short = sum(len(example.texts[0]) for example in train) <= FEW_CHARACTERS
+    return (
+        options.mode == "auto" and is_single and (bool(options.unlabelled_files) or (is_small and is_short))
     )
+
+
+def _unlabelled_texts(task: Task, options: FinetuneOptions) -> tuple[str, ...]:
+    """A fixed sample of them, without any that is scored."""
+    reading = PredictOptions(files=options.unlabelled_files, encoding=options.encoding)
+    texts: set[str] = set()
+    for path in find_files(options.unlabelled_files, "unlabelled_files") if options.unlabelled_files else ():
+        source = file_source(path, reading, task.columns)
+        for column in text_columns(rows_of(source, reading, task.columns), reading, task.columns):
+            rows = (row for row in rows_of(source, reading, task.columns) if any(row.record.values()))
+            found = itertools.chain(
+                texts, (tidy(text_in(row.cell(column.name))[:LONGEST_UNLABELLED]) for row in rows)
+            )
+            texts = set(
+                heapq.nsmallest(2 * MOST_UNLABELLED, found, key=lambda text: zlib.crc32(text.encode()))
+            )
+    texts -= {"", *(example.texts[0] for example in task.train + task.held_out)}
+    if options.unlabelled_files and not texts:
+        raise RecipeError("--unlabelled_files holds no text that the labelled files lack. Name other text.")
+    return tuple(sorted(texts, key=lambda text: (zlib.crc32(text.encode()), text))[:MOST_UNLABELLED])
 
 
 def _strata(task: Task) -> list[Hashable]:
@@ -227,7 +303,8 @@ def _describe(task: Task, label: str, unused: list[Column]) -> None:
     if names := [column.name for column in unused if column.filled and not column.holds_lists]:
         log.info(f"Not used: {', '.join(names[:20])}.")
     scored = len(task.held_out) - len(task.copies)
-    log.info(f"{count(len(task.train), 'example')} to train on, and {scored:,} to score by {task.metric}.")
+    how = f"{len(set(task.folds))}-fold cross-validation" if task.is_cross_validated else f"{scored:,} others"
+    log.info(f"{count(len(task.train), 'example')} to train on, and {how} to score by {task.metric}.")
     if task.copies:
         log.info(f"{len(task.copies):,} more copy a training example, and do not count.")
     if unseen := {name for example in task.held_out for name in task.classes_of(example)} - set(task.sizes):

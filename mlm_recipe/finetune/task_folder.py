@@ -1,13 +1,14 @@
 """A task model's folder: its stock files, held-out predictions, scores and card."""
 
 import copy
+import json
 from pathlib import Path
 from typing import Any
 
 from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.corpus.tokenization.tokenizer import as_text
 from mlm_recipe.files import filling, read_json, write_json, write_text
-from mlm_recipe.finetune.card import render_task_card
+from mlm_recipe.finetune.card import render_task_card, render_task_report
 from mlm_recipe.finetune.fitter import Fit, TaskFitter
 from mlm_recipe.finetune.outputs import json_lines
 from mlm_recipe.finetune.predictor import Text, answer_fields
@@ -15,6 +16,7 @@ from mlm_recipe.messages import log
 from mlm_recipe.migrate import TASK_VERSION
 from mlm_recipe.models.portability import version_4_trouble
 from mlm_recipe.models.saving import finish_stock_folder
+from mlm_recipe.publishing.report import REPORT_FILE
 from mlm_recipe.run_outputs import TASK_FILE, task_record
 
 PREDICTIONS_FILE, CARD_FILE = "predictions.jsonl", "README.md"
@@ -39,6 +41,7 @@ def save_task_model(folder: Path, fitter: TaskFitter, fit: Fit) -> None:
             task.metric == "entity_f1",
         )
         | {"label": labels if is_tagging else labels[0]}
+        | ({"tag_scores": [round(score, 4) for score in answer.scores]} if is_tagging else {})
         | ({"is_copy": True} if at in copies else {})
         for at, ((texts, labels), answer) in enumerate(zip(task.held_out, fit.answers, strict=True))
     )
@@ -64,6 +67,8 @@ def describe_task_model(
     """Once the controls have been scored too."""
     record = task_record(folder) | {key: value for key, value in results.items() if key != "output_dir"}
     write_text(folder / CARD_FILE, render_task_card(folder, encoder, record, options))
+    rows = list(map(json.loads, (folder / PREDICTIONS_FILE).read_bytes().splitlines()))
+    write_text(folder / REPORT_FILE, render_task_report(folder.resolve().name, record, rows))
     write_json(folder / TASK_FILE, record)
     if trouble := version_4_trouble(read_json(folder / "config.json")):
         log.warning(trouble)

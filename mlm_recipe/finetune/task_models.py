@@ -75,7 +75,7 @@ def task_logits(model: Any, windows: Sequence[Window], pad_id: int) -> Tensor:
 
 class Answer(NamedTuple):
     labels: list[Any]  # one, or one for each word
-    scores: Sequence[float]  # the probability of each; with several labels a text, of each class
+    scores: Sequence[float]  # the probability of each word's tag, or for a text of each class
 
 
 def answer_from(lines: Iterable[Tensor], kind: str, classes: Sequence[str]) -> Answer:
@@ -94,6 +94,8 @@ def answer_from(lines: Iterable[Tensor], kind: str, classes: Sequence[str]) -> A
             return Answer(
                 [tuple(itertools.compress(classes, (own[0] > 0).tolist()))], own[0].sigmoid().tolist()
             )
+        if kind == "classification":
+            return Answer([classes[int(own.argmax())]], own[0].softmax(0).tolist())
         best, numbers = own.softmax(1).max(1)
         labels += map(classes.__getitem__, numbers.tolist())
         scores.extend(best.tolist())
@@ -103,7 +105,7 @@ def answer_from(lines: Iterable[Tensor], kind: str, classes: Sequence[str]) -> A
 def answers(
     model: Any, kind: str, cutter: WindowCutter, texts: Iterable[Iterable[str]], batch_size: int = 64
 ) -> Iterator[Answer]:
-    """In full precision, as a pipeline would run it. `finetune` and `predict` both read texts here."""
+    """In full precision, as a pipeline would run it."""
     classes = [name for _, name in sorted(model.config.id2label.items())]
     lines = by_text(
         lambda windows: task_logits(model, windows, cutter.pad_id), map(cutter, texts), batch_size

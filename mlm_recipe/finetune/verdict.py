@@ -3,9 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
+from mlm_recipe.evaluation.summaries import with_deviation
 from mlm_recipe.messages import count
 
 RIVALS = {"baseline": "the baseline", "tfidf": "TF-IDF", "untrained": "untrained weights"}
+RIVALS["frozen"] = "a linear model on frozen vectors"
+COLUMNS = {"model": "Model", "baseline": "Baseline", "untrained": "Untrained", "frozen": "Frozen vectors"}
+COLUMNS |= {"tfidf": "TF-IDF", "majority": "Majority"}
+METHODS = {
+    "frozen": "a linear head on the frozen encoder",
+    "tuned": "training the encoder under a linear head",
+}
 RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not clearly different from"}
 
 
@@ -30,8 +38,44 @@ def task_verdict(results: dict[str, Any]) -> Iterator[str]:
         yield "\nThese are from one seed, so they leave out the chance in training."
 
 
+def score_table(results: dict[str, Any]) -> list[list[str]]:
+    """With its header: each metric, for the model and its controls."""
+
+    def shown(score: Any) -> str:
+        return with_deviation(score) if isinstance(score, dict) else f"{score:.3f}"
+
+    names = COLUMNS | ({"majority": "Mean"} if results["task"] == "regression" else {})
+    sides = [side for side in names if side in results]
+    rows = ([metric, *(shown(results[side][metric]) for side in sides)] for metric in results["model"])
+    return [["", *map(names.__getitem__, sides)], *rows]
+
+
+def threshold_table(results: dict[str, Any]) -> list[list[str]]:
+    """With its header. It is empty for a task that has no one score for a text."""
+    rows = [
+        [
+            f"{each['precision']:.0%}",
+            str(each["min_score"] or "none is sure enough"),
+            f"{each['answered']:.0%}",
+        ]
+        for each in results.get("calibration", {}).get("thresholds", ())
+    ]
+    return rows and [["To be right", "take --min_score", "which answers"], *rows]
+
+
 def task_notes(results: dict[str, Any]) -> Iterator[str]:
     """What the scores leave out, and what was done to the text."""
+    if method := METHODS.get(results.get("method", "").removesuffix("_with_unlabelled")):
+        yield f"Cross-validation chose {method}."
+    if texts := results["unlabelled_texts"]:
+        were = (
+            "helped in cross-validation, and were"
+            if "unlabelled" in results["method"]
+            else "did not help, so were not"
+        )
+        yield f"The {count(texts, 'unlabelled text')} {were} used."
+    if folds := results["cross_validation_folds"]:
+        yield f"The scores are cross-validated in {folds} folds. The model itself was then fitted to every label."
     for reason, number in results["left_out"].items():
         yield f"Left out: {number:,} {reason}."
     if copies := results["eval_copies"]:
@@ -47,3 +91,6 @@ def task_notes(results: dict[str, Any]) -> Iterator[str]:
         yield f"The tokenizer was given {count(added, 'character')} that it lacked."
     if (share := results["stripped_share"]) >= 0.001:
         yield f"The tokenizer strips the marks from {share:.1%} of the letters."
+    if "calibration" in results:
+        error = results["calibration"]["error"]
+        yield f"The calibration error, the mean gap between a score and how often it is right, is {error:.3f}."

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +16,12 @@ from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.readers.decoding import tidy
 from mlm_recipe.corpus.tokenization.encoder import segments
 from mlm_recipe.corpus.tokenization.tokenizer import as_text
+from mlm_recipe.finetune.rows import bounded
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import has_segment_embeddings, is_causal
 
 TOKENIZED_CHARACTERS, SORTED_BATCHES, TOKENS_FOR_A_TEXT = 20_000, 8, 64
 SENTENCE_ENDS = frozenset(".!?。！？")
-Item = TypeVar("Item")
 
 
 class Window(NamedTuple):
@@ -115,22 +115,6 @@ class WindowCutter:
             held.append(pieces)
             size, whole = size + len(pieces), len(held) if word in SENTENCE_ENDS else whole
         yield window(held)
-
-
-def bounded(
-    items: Iterable[Item], size: Callable[[Item], int], most: int, tokens: int
-) -> Iterator[list[Item]]:
-    """In runs of at most that many items and, unless one alone is larger, that many tokens."""
-    run: list[Item] = []
-    filled = 0
-    for item in items:
-        if run and (len(run) == most or filled + size(item) > tokens):
-            yield run
-            run, filled = [], 0
-        run.append(item)
-        filled += size(item)
-    if run:
-        yield run
 
 
 def padded_inputs(windows: Sequence[Window], model: Any, pad_id: int) -> dict[str, Tensor]:
