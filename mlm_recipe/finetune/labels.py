@@ -29,7 +29,7 @@ NO_LABEL = LeftOut("with no label")
 
 
 def class_names(seen: Counter[str], options: FinetuneOptions, column: str) -> dict[str, str]:
-    """For each spelling, its class's name. Only case, width, a full stop and a whole number's .0 may differ."""
+    """Each spelling's class. Only case, width, a full stop and a whole number's .0 may differ in one."""
     if names := options.label_names:
         places = {name: number_in(name) for name in seen}
         for name in (name for name, place in places.items() if place not in range(len(names))):

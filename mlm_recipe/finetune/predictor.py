@@ -100,12 +100,9 @@ class Predictor:
                 "--output_dir', and name that folder."
             )
         self.kind, self.classes = kind, [config.id2label[number] for number in range(config.num_labels)]
-        if (options.top_k and kind in ("regression", "tagging")) or (
-            options.min_score and kind == "regression"
-        ):
-            raise RecipeError(
-                f"A model for {kind} gives no score for each label. Leave out {'--top_k' if options.top_k else '--min_score'}."
-            )
+        for key, kinds in (("top_k", ("regression", "tagging")), ("min_score", ("regression",))):
+            if getattr(options, key) and kind in kinds:
+                raise RecipeError(f"A model for {kind} gives no score for each label. Leave --{key} out.")
         self.has_entities = stored.get("metric") == "entity_f1" or stray_tags(Counter(self.classes)) == []
         tokenizer = load_tokenizer(name, "clm")
         length = stored.get("max_seq_length") or longest_sequence(config, tokenizer)

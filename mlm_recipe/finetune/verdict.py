@@ -75,7 +75,7 @@ def task_notes(results: dict[str, Any]) -> Iterator[str]:
         )
         yield f"The {count(texts, 'unlabelled text')} {were} used."
     if folds := results["cross_validation_folds"]:
-        yield f"The scores are cross-validated in {folds} folds. The model itself was then fitted to every label."
+        yield f"The scores are cross-validated in {folds} folds. The model was then fitted to every label."
     for reason, number in results["left_out"].items():
         yield f"Left out: {number:,} {reason}."
     if copies := results["eval_copies"]:
@@ -93,4 +93,4 @@ def task_notes(results: dict[str, Any]) -> Iterator[str]:
         yield f"The tokenizer strips the marks from {share:.1%} of the letters."
     if "calibration" in results:
         error = results["calibration"]["error"]
-        yield f"The calibration error, the mean gap between a score and how often it is right, is {error:.3f}."
+        yield f"The calibration error, the mean gap between a score and its share right, is {error:.3f}."
