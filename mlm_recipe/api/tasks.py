@@ -112,7 +112,8 @@ def predict(model: Any, data: Any = None, **keys: Any) -> list[dict[str, Any]] |
         if options.files:
             sources = [file_source(each, options, trained) for each in input_files(options, path)]
         else:
-            columns = trained if len(trained) == 2 else ["text"] if trained else ["text", "text_pair"]
+            is_pair = len(trained) == 2 or (isinstance(data, list) and all(type(x) is tuple for x in data))
+            columns = trained if len(trained) == 2 else ["text", "text_pair"][: 1 + (is_pair and not trained)]
 
             sources = [
                 Source(

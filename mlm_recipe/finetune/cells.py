@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,13 +13,14 @@ from mlm_recipe.corpus.readers.decoding import tidy
 
 QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 BRACKETED = re.compile(
-    r"""\[(.*)\]|\{(.*)\}|c\((.*)\)|\((['"].*|.*, .*|.*,|)\)|(?:set|character)\(0?()\)""", re.S
+    r"""\[(.*)\]|\{(.*)\}|(?:c|list)\((.*)\)|\((['"].*|.*, .*|.*,|)\)|(?:set|character)\(0?()\)""", re.S
 )
+WRAPPED = re.compile(r"(?:tensor|array|frozenset|list)\(([\[{].*[\]}])(?:, \w+=.*)?\)", re.S)
 NUMPY_SCALAR = re.compile(rf"np\.\w+\(({QUOTED.pattern}|[^()]*)\)")
-UNITS = re.compile(r"\s*[%$€£¥₹]\s*")
+UNITS = re.compile(r"\s*(?:[%€£¥₹]|[A-Z]{0,2}\$)\s*")
 NUMBERS = {
     mark: re.compile(
-        rf"[-+]?(?=[{mark}]?\d)([1-9]\d{{0,2}}([{other}'\u2019\s]\d{{3}})+|\d*)([{mark}]\d*)?([eE][-+]?\d+)?",
+        rf"[-+]?(?=[{mark}]?\d)([1-9]\d{{0,2}}(,\d\d(?=,))*([{other}'\u2019\s]\d{{3}})+|\d*)([{mark}]\d*)?([eE][-+]?\d+)?",
         re.A,
     )
     for mark, other in (".,", ",.")
@@ -39,13 +41,16 @@ def is_empty(cell: Any) -> bool:
 
 def written(cell: Any) -> str:
     """With composed accents and single spaces."""
-    return "" if is_empty(cell) else " ".join(tidy(str(cell)).split())
+    text = cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
+    return "" if is_empty(cell) else " ".join(tidy(text).replace("\u200b", "").split())
 
 
 def text_in(cell: Any) -> str:
     """Unchanged, since spans count its characters. The items of a list are joined."""
     if isinstance(cell, list):
         return " ".join(map(text_in, cell))
+    if isinstance(cell, Mapping) and "text" in cell:  # a token, as annotation tools write one
+        return text_in(cell["text"])
     return cell if isinstance(cell, str) else written(cell)
 
 
@@ -53,18 +58,37 @@ def list_in(cell: Any) -> list[Any] | None:
     """A list itself, or one as Python, NumPy, JSON, R or SQL prints it."""
     if isinstance(cell, list):
         return cell
-    if not isinstance(cell, str) or not (found := BRACKETED.fullmatch(cell.strip())):
+    if not isinstance(cell, str) or not (found := BRACKETED.fullmatch(WRAPPED.sub(r"\1", cell.strip()))):
         return None
     inner = NUMPY_SCALAR.sub(r"\1", found[found.lastindex or 0])
     if not re.search(r"""['"\[\]{}()]""", inner):
         items = inner.split() if re.fullmatch(r"[-\d.\s]*", inner) else inner.split(",")
-        return [item.strip() for item in items if item.strip()]
+        return [item.strip(" “”‘’") for item in items if item.strip()]
     if not QUOTED.sub("", inner).strip():  # NumPy writes no commas, and Python would join the strings
         inner = ", ".join(QUOTED.findall(inner))
+    return literal_in(f"[{inner}]")
+
+
+def literal_in(text: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return list(parse(f"[{inner}]"))
+        with (
+            suppress(ValueError, SyntaxError, TypeError, RecursionError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return parse(text)
     return None
+
+
+def words_in(cell: Any) -> list[str] | None:
+    """A list of strings. Text in brackets, such as [Music], is none."""
+    is_list = isinstance(cell, list) or (isinstance(cell, str) and re.match(r"""\s*\[\s*['"{]""", cell))
+    return list(map(text_in, items)) if is_list and (items := list_in(cell)) is not None else None
+
+
+def parts_of(name: str, separators: str) -> list[str]:
+    """A separator inside quotes or round brackets belongs to the label."""
+    parts = re.findall(rf'(?:"[^"]*"|\([^()]*\)|[^{re.escape(separators)}])+', name)
+    return [re.sub(r'^"(.*)"$', r"\1", part.strip()) for part in parts if part.strip()]
 
 
 def number_in(name: str, decimal_mark: str = ".") -> float | None:

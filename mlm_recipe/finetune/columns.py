@@ -4,6 +4,7 @@ import itertools
 import re
 import shlex
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -16,31 +17,17 @@ from mlm_recipe.corpus.readers.records import (
     named_column,
     plain_name,
 )
+from mlm_recipe.finetune import column_names as names
 from mlm_recipe.finetune.cells import is_empty, is_number, list_in, span_in, text_in, written
+from mlm_recipe.finetune.column_names import is_named
 from mlm_recipe.finetune.rows import Row
+from mlm_recipe.finetune.tags import stray_tags
 from mlm_recipe.messages import RecipeError
 
 SAMPLED_ROWS, SAMPLED_CHARACTERS, SHOWN_READINGS = 1000, 2000, 6
-PAIRS = [("text", "text_pair"), ("premise", "hypothesis"), ("question", "sentence")]
-PAIRS += [(f"{name}1", f"{name}2") for name in ("sentence", "sentence_", "question", "text", "text_")]
-PAIRS += [(f"{name}_a", f"{name}_b") for name in ("sentence", "text")]
-TAG_COLUMNS = ("ner_tags", "ner_tag", "ner", "tags", "tag", "upos", "pos_tags", "pos")
-# Each is matched against the last word of a column's name.
-TEXT_NAME = (
-    "|".join(USUAL_COLUMNS) + "|review|comment|message|tweet|abstract|description|title|headline|utterance"
-)
-TEXT_NAME += "|query|question|answer|passage|paragraph|context|claim|aspect|keyword|term|target|subject"
-ANSWER_NAME = "labels?|targets?|class(es)?"
-CLASS_NAME = (
-    "class(es)?|categor(y|ies)|intents?|topics?|sentiment|emotions?|polarity|stance|tags?|genres?|codes?"
-)
-SCALE_NAME = "scores?|ratings?|stars|similarity|relatedness"
-BOOKKEEPING_NAME = (
-    "u?u?id|idx|index|#|no|nr|number|unnamed|split|fold|source|file|url|date|time|timestamp|at|lang"
-)
-BOOKKEEPING_NAME += "|author|user|username|customer|name|e?mail|annotator|tokens|words|chars|count|length|len"
-FLAGS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "x", "✓"), True)
-FLAGS |= dict.fromkeys(("0", "0.0", "false", "no", "n", ""), False)
+FLAGS = dict.fromkeys("1 1.0 true t yes y x ✓ ja wahr oui vrai sí si sim да 是".split(), True)  # noqa: SIM905
+FLAGS |= dict.fromkeys(["", *"0 0.0 false f no n nein falsch non faux não нет 否".split()], False)  # noqa: SIM905
+VERDICTS = {"accept", "reject", "ignore"}  # an annotator's, on the row
 
 
 def ambiguous(problem: str, readings: Mapping[str, str]) -> RecipeError:
@@ -51,11 +38,6 @@ def ambiguous(problem: str, readings: Mapping[str, str]) -> RecipeError:
 
 def flag(name: str, value: str) -> str:
     return f"--{name} {shlex.quote(value)}"
-
-
-def is_named(column: str, pattern: str) -> bool:
-    words = re.findall(r"[^\W\d_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])|\(.*\)", " ", column).casefold())
-    return bool(words and re.fullmatch(pattern, words[-1]))
 
 
 class Column:
@@ -87,7 +69,13 @@ class Column:
 
     @cached_property
     def holds_flags(self) -> bool:
-        return bool(self.values) and all(value.casefold() in FLAGS for value in self.values)
+        """Or nearly, since a stray cell must not hide a label."""
+        return sum(value.casefold() in FLAGS for value in self.values) > 0.8 * len(self.values)
+
+    @cached_property
+    def holds_entity_tags(self) -> bool:
+        items = Counter(x for value in self.values for x in re.findall(r"""[^\s,'"\[\]]+""", value))
+        return "O" in items and stray_tags(items) is not None
 
     @cached_property
     def has_letters(self) -> bool:
@@ -105,13 +93,15 @@ class Column:
 
     @property
     def is_bookkeeping(self) -> bool:
-        return is_named(self.name, BOOKKEEPING_NAME) and self.mean_words < 5
+        return (is_named(self.name, names.BOOKKEEPING_NAME) and self.mean_words < 5) or set(
+            self.values
+        ) <= VERDICTS
 
     @property
     def is_text(self) -> bool:
         if not self.has_letters or self.is_bookkeeping or self.holds_lists or self.holds_flags:
             return False
-        return is_named(self.name, TEXT_NAME) or self.mean_words >= 2
+        return is_named(self.name, f"{names.TEXT_NAME}|{names.SECOND_TEXT_NAME}") or self.mean_words >= 2
 
     def restates(self, other: "Column") -> bool:
         """As a class's name does its number."""
@@ -123,17 +113,17 @@ class Table:
     def __init__(self, rows: Sequence[Row]) -> None:
         self.name = rows[0].source
         sample = [row.cells() for row in rows[:: 1 + len(rows) // SAMPLED_ROWS]]
-        names: list[str] = []
+        found: list[str] = []
         for cells in sample:  # a later file may spell a name otherwise
-            earlier = {plain_name(name) for name in names if name not in cells}
-            names += [name for name in cells if name not in names and plain_name(name) not in earlier]
+            earlier = {plain_name(name) for name in found if name not in cells}
+            found += [name for name in cells if name not in found and plain_name(name) not in earlier]
         self.columns = {
             name: Column(name, [cells.get(named_column(cells, [name]) or name) for cells in sample])
-            for name in names
+            for name in found
         }
 
-    def find(self, *names: str) -> Column | None:
-        return self.columns.get(named_column(self.columns, names) or "\0")
+    def find(self, *wanted: str) -> Column | None:
+        return self.columns.get(named_column(self.columns, wanted) or "\0")
 
     def asked(self, key: str, name: str | None) -> Column | None:
         if name and not self.find(name):
@@ -159,12 +149,9 @@ class Table:
         if len(choices := self._label_choices(pool)) == 1:
             return choices[0]
         if choices:
-            names = [",".join(column.name for column in choice) for choice in choices]
-            readings = {flag("label_column", name): f"'{name}'" for name in names}
-            raise ambiguous(
-                f"Which column of {self.name} is the label? It may be {' or '.join(names[:SHOWN_READINGS])}",
-                readings,
-            )
+            each = [",".join(column.name for column in choice) for choice in choices]
+            readings = {flag("label_column", name): f"'{name}'" for name in each}
+            raise ambiguous(f"Several columns of {self.name} could be the label", readings)
         possible = [column.name for column in pool if column.recurs or not column.has_letters]
         varied = [
             f"'{each.name}'" for each in pool if each.name not in possible and each.name not in USUAL_COLUMNS
@@ -176,33 +163,37 @@ class Table:
         )
 
     def _label_choices(self, pool: list[Column]) -> list[list[Column]]:
-        stated = [each for each in pool if re.fullmatch(r"labels?[\W_]?\d*", plain_name(each.name))]
-        if stated := list(dict.fromkeys(stated + [column for column in pool if column.holds_spans])):
-            return [[column] for column in stated] + [stated] * (len(stated) > 1)
-        if self.words and (tags := self.find(*TAG_COLUMNS)):
-            return [[tags]]
-        pool = [column for column in pool if not (column.is_text and not column.recurs)]
-        answers = [
-            each for each in pool if is_named(each.name, ANSWER_NAME) or "label" in each.name.casefold()
-        ]
-        named = [
-            column
-            for column in pool
-            if column in answers
-            or is_named(column.name, f"{CLASS_NAME}|{SCALE_NAME}")
-            or column.name[:3] == "is_"
-        ]
-        flags = [column for column in pool if column.holds_flags and not column.is_bookkeeping]
-        if len(flags) > 2 and all(column in flags for column in named):
-            return [flags]
-        # A name such as score or category may be the label's, or only describe the row.
+        """A name such as score or category may be the label's, or only describe the row, so it has rivals."""
+        spans = [column for column in pool if column.holds_spans]
+        for pattern in (names.STATED_LABEL, names.LABEL_WITH_SUFFIX):
+            if stated := [column for column in pool if pattern.fullmatch(column.name.strip())]:
+                if len(stated) > 1 and all(column.holds_flags for column in stated):
+                    return [stated]
+                return [[column] for column in dict.fromkeys(stated + spans)] + [stated] * (len(stated) > 1)
+        tags = [column for column in pool if column.holds_entity_tags]
+        if (self.words or tags) and (usual := self.find(*names.TAG_COLUMNS)):
+            return [[column] for column in ([usual] if usual in tags else [usual, *tags])]
+        if (
+            self.words
+            and (grammar := self.find("upos", "pos_tags", "pos"))
+            and (grammar.has_letters or not tags)
+        ):
+            return [[column] for column in dict.fromkeys([*tags, grammar])]
+        pool = [column for column in pool if column.recurs or not column.is_text]
+        named = spans + tags
+        named += [x for x in pool if is_named(x.name, names.LABEL_NAME) and not names.GUESSED.search(x.name)]
+        flags = [x for x in pool if x.holds_flags and not is_named(x.name, names.NUMBERING_NAME)]
         rivals = [
             column
             for column in pool
-            if named and not answers and column.recurs and column.distinct > 1
-            if not (column.is_bookkeeping or column.is_text or any(map(column.restates, named)))
+            if column.recurs and column.distinct > 1 and not column.is_bookkeeping
+            if not (any(map(column.restates, named)) or is_named(column.name, names.TEXT_NAME))
         ]
-        singles = dict.fromkeys(named + rivals + (flags if len(flags) > 1 else []))
+        if spans or tags:
+            return [[column] for column in dict.fromkeys(named)]
+        if len(flags) > 2 and set(named + rivals) <= set(flags):
+            return [flags]
+        singles = dict.fromkeys(named + rivals if named or len(flags) > 1 else ())
         return [flags] * (len(flags) > 1) + [[column] for column in singles]
 
     def asked_texts(self, options: FinetuneOptions | PredictOptions) -> list[Column]:
@@ -210,34 +201,40 @@ class Table:
         first, second = (
             self.asked(key, getattr(options, key)) for key in ("text_column", "text_pair_column")
         )
-        for names in PAIRS:
-            one, other = map(self.find, names)
+        for pair in names.PAIRS:
+            one, other = map(self.find, pair)
             if one and other and first in (None, one) and second in (None, other):
                 return [one, other]
         return [first, *filter(None, [second])] if first else []
 
     def texts(self, options: FinetuneOptions, labels: list[Column]) -> list[Column]:
         """One, or the two of a pair."""
-        if found := self.asked_texts(options):
-            if set(found) & set(labels):
-                raise RecipeError(
-                    f"'{labels[0].name}' cannot be both a text and the label. Set --label_column."
-                )
-            return found
-        second = self.asked("text_pair_column", options.text_pair_column)
-        pool = [each for each in self.columns.values() if each not in (*labels, second) and each.has_letters]
+        found, second = self.asked_texts(options), self.asked("text_pair_column", options.text_pair_column)
+        if set(found) & set(labels):
+            raise RecipeError(f"'{labels[0].name}' cannot be both a text and the label. Set --label_column.")
+        pool = [
+            column for column in self.columns.values() if column not in (*labels, second) and column.filled
+        ]
         texts = [column for column in pool if column.is_text and not column.restates(labels[0])]
-        texts = texts or [each for each in pool if each is self.words or not each.is_bookkeeping]
+        has_third = any(column not in found and is_named(column.name, names.TEXT_NAME) for column in texts)
+        if found and (options.text_column or not has_third):
+            return found
+        if all(column.recurs for column in texts):  # such as a brand, beside names of one word
+            varied = [
+                x for x in pool if (x.has_letters and not x.recurs) or plain_name(x.name) in USUAL_COLUMNS
+            ]
+            varied = [x for x in varied if x is self.words or not x.is_bookkeeping] or varied * (not texts)
+            texts = list(dict.fromkeys(varied + texts)) or [column for column in pool if column.has_letters]
         if len(texts) == 1:
             return [texts[0], *filter(None, [second])]
         if not texts:
             raise RecipeError(
                 f"No column of {self.name} holds text: {', '.join(self.columns)}. Set --text_column."
             )
-        names = [column.name for column in texts]
-        readings = {flag("text_column", name): f"'{name}' alone" for name in names}
-        for one, other in itertools.combinations(names, 2):
+        each = [column.name for column in texts]
+        readings = {flag("text_column", name): f"'{name}' alone" for name in each}
+        for one, other in itertools.combinations(each, 2):
             readings[f"{flag('text_column', one)} {flag('text_pair_column', other)}"] = (
                 f"'{one}' with '{other}'"
             )
-        raise ambiguous(f"{self.name} has several columns of text: {', '.join(names)}", readings)
+        raise ambiguous(f"{self.name} has several columns of text: {', '.join(each)}", readings)

@@ -14,16 +14,23 @@ from scipy.sparse.csgraph import connected_components
 from mlm_recipe.finetune.tags import UNSPACED
 
 # Shares of two texts' words, each weighted by its rarity. 1 is for copies.
-NEAR, VERY_NEAR, LIKENESSES = 0.7, 0.9, (0.7, 0.8, 0.9, 1.0)
+NEAR, VERY_NEAR, SAME_WORDS, LIKENESSES = 0.7, 0.9, 0.999, (0.7, 0.8, 0.9, 1.0)
 FEWEST_HELD_OUT = 30  # groups, as long as they are at most a quarter
 KEY_TERMS, COMPARED, SHORT_TEXT, LONGEST_WORD, GRAM = 4, 16, 12, 30, 8
 TERM = regex.compile(rf"[{UNSPACED}\p{{S}}]|[^\s\p{{P}}\p{{S}}\p{{Cf}}{UNSPACED}]+")
+PASSED_ON = regex.compile(r"^rt @\w+|</?(p|br|div|span|b|i)\b[^<>]*>|https?://t\.co/\S+")
 Texts = Sequence[tuple[str, ...]]
 
 
+def _words(text: str) -> list[str]:
+    """Without case, spacing and punctuation, and without what is added to a text that is passed on."""
+    plain = unicodedata.normalize("NFKC", text).casefold()
+    return TERM.findall(PASSED_ON.sub(" ", plain)) or TERM.findall(plain) or [text]
+
+
 def _terms(text: str) -> Iterator[str]:
-    """Without case, spacing and punctuation. A long run, as of DNA, gives its overlapping parts."""
-    for word in TERM.findall(unicodedata.normalize("NFKC", text).casefold()) or [text]:
+    """A long run, as of DNA, gives its overlapping parts."""
+    for word in _words(text):
         yield from (
             [word]
             if len(word) <= LONGEST_WORD
@@ -45,7 +52,9 @@ def _alike(texts: Texts, labels: Sequence[Hashable]) -> Iterator[tuple[int, int,
     firsts: dict[Hashable, int] = {}
     holders = defaultdict[Hashable, list[int]](list)
     for at, own in enumerate(sets):
-        if (first := firsts.setdefault(tuple(terms[at]), at)) != at:
+        if (
+            first := firsts.setdefault("".join(word for text in texts[at] for word in _words(text)), at)
+        ) != at:
             yield at, first, 1.0
             continue
         # Only texts that share one of a few terms are compared: the rarest, and some drawn by their hashes.
@@ -62,7 +71,7 @@ def _alike(texts: Texts, labels: Sequence[Hashable]) -> Iterator[tuple[int, int,
                 ours, theirs = _triples(terms[at]), _triples(terms[other])
                 likeness *= len(ours & theirs) >= (len(ours) + len(theirs)) / 4
             if likeness >= NEAR:
-                yield at, other, min(likeness, 0.99)
+                yield at, other, min(likeness, SAME_WORDS)
         for place in places:
             place.append(at)
 
@@ -70,9 +79,8 @@ def _alike(texts: Texts, labels: Sequence[Hashable]) -> Iterator[tuple[int, int,
 def copies_of_trained(texts: Texts, labels: Sequence[Hashable], trained: int) -> set[int]:
     """Among the examples after the first `trained`, counted from there."""
     found: set[int] = set()
-    least = (
-        1.0 if labels[0] is None or len(texts[0]) == 2 else VERY_NEAR
-    )  # one word can be a pair's whole point
+    # One word can be the whole point of a pair, so there all must be the same.
+    least = 1.0 if labels[0] is None else SAME_WORDS if len(texts[0]) == 2 else VERY_NEAR
     for at, other, likeness in _alike(texts, labels):
         if at >= trained and likeness >= least and (other < trained or (likeness == 1 and other in found)):
             found.add(at)
@@ -118,7 +126,7 @@ def held_out_places(texts: Texts, labels: Sequence[Hashable], strata: Sequence[H
         wanted, before = wanted + quota, len(held_out)  # what rounding leaves over goes to the next stratum
         target = max(round(min(wanted - before, quota + 1)), int(quota), len(groups) > 3)
         if target and len(groups) > 1 and all(len(own) > target for own in groups[:-1]):
-            held_out.update(min(groups, key=len))
+            held_out |= set(sorted(groups, key=len)[0])
         for own in groups[:-1]:
             if len(held_out) - before + len(own) <= target:
                 held_out.update(own)

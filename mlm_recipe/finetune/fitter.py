@@ -137,7 +137,7 @@ class TaskFitter:
                 self.task.fresh(self.task.held_out), self.task.fresh(logits), False
             )
         calibration.fold_into(layer)
-        return self._fit_of(list(map(calibration, logits)), model, {"method": "full"})
+        return self._fit_of([calibration(own) for own in logits], model, {"method": "full"})
 
     def _held_out_logits(self, model: Any, examples: Sequence[Example] = ()) -> list[Tensor]:
         """For each example, a line for each window or word. In full precision, as a pipeline runs it."""

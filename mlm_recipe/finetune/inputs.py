@@ -14,9 +14,10 @@ from mlm_recipe.corpus.readers.labelled import record_format
 from mlm_recipe.corpus.readers.locating import find_files
 from mlm_recipe.corpus.readers.text_files import plain_documents
 from mlm_recipe.files import user_path
-from mlm_recipe.finetune.cells import is_empty
-from mlm_recipe.finetune.columns import ANSWER_NAME, TEXT_NAME, Column, Table, ambiguous, flag, is_named
-from mlm_recipe.finetune.rows import Row, bounded, file_rows, header_names
+from mlm_recipe.finetune.column_names import ANSWER_NAME, TEXT_NAME, header_names, is_named
+from mlm_recipe.finetune.columns import Column, Table, ambiguous, flag
+from mlm_recipe.finetune.outputs import DELIMITERS
+from mlm_recipe.finetune.rows import Row, bounded, file_rows
 from mlm_recipe.messages import RecipeError, log
 
 OUR_OPENING = re.compile(r'\{"file": ".*", "index": 0, |"?file"?[,\t]"?index"?[,\t].*prediction')
@@ -42,7 +43,9 @@ def input_files(options: PredictOptions, output: Path | None) -> list[Path]:
     for path in files:
         status, is_named_alone = path.stat(), path.resolve() in named
         is_ours = not is_named_alone and (
-            not status.st_size or OUR_OPENING.match(read_head(path, options.encoding))
+            OUR_OPENING.match(read_head(path, options.encoding))
+            if status.st_size
+            else path.suffix in DELIMITERS
         )
         is_stream = any(os.path.samestat(status, stream) for stream in streams)
         if (is_stream and is_named_alone) or (
@@ -57,7 +60,7 @@ def input_files(options: PredictOptions, output: Path | None) -> list[Path]:
 
 
 def file_source(path: Path, options: PredictOptions, trained: Sequence[str]) -> Source:
-    names = header_names(options.text_column, *trained)
+    names = header_names(path, options.encoding, options.text_column, *trained)
     return Source(path, record_format(path, options.encoding, names, is_labelled=False))
 
 
@@ -65,7 +68,12 @@ def rows_of(source: Source, options: PredictOptions, trained: Sequence[str]) -> 
     if (path := source.path) is None:
         return iter(source.given)
     if source.kind == "conll" or source.kind not in ("text", *DOCUMENT_READERS):
-        return file_rows(path, options.encoding, header_names(options.text_column, *trained), source.kind)
+        return file_rows(
+            path,
+            options.encoding,
+            header_names(path, options.encoding, options.text_column, *trained),
+            source.kind,
+        )
     if source.kind != "text":
         texts = DOCUMENT_READERS[source.kind](path, options.encoding)
     elif options.document_separator == "line":
@@ -78,7 +86,7 @@ def rows_of(source: Source, options: PredictOptions, trained: Sequence[str]) -> 
 
 def text_columns(rows: Iterator[Row], options: PredictOptions, trained: Sequence[str]) -> list[Column]:
     """Those that are asked for, or as in training, or the only one there is. None if every row is empty."""
-    filled = (row for row in rows if not all(map(is_empty, row.record.values())))
+    filled = (row for row in rows if not row.is_blank())
     runs = bounded(
         filled,
         lambda row: sum(len(x) for x in row.record.values() if isinstance(x, str)),
@@ -90,8 +98,10 @@ def text_columns(rows: Iterator[Row], options: PredictOptions, trained: Sequence
     table = Table(sample)
     if sample[0].unit == "text":
         found = list(table.columns.values())
-    elif options.text_column or not trained or not all(map(table.find, trained)):
-        found = table.asked_texts(options) or _only_text(table, options, trained)
+    elif options.text_column or not trained or not all(_may_be_text(table.find(name)) for name in trained):
+        found = table.asked_texts(options)
+        if not found or (len(found) > len(trained) > 0 and not options.text_column):
+            found = _only_text(table, options, trained)
     else:
         second = table.asked("text_pair_column", options.text_pair_column)
         found = [column for column in (table.find(trained[0]), second or table.find(*trained[1:])) if column]
@@ -105,13 +115,20 @@ def text_columns(rows: Iterator[Row], options: PredictOptions, trained: Sequence
     return found[: len(trained) or None]
 
 
+def _may_be_text(column: Column | None) -> bool:
+    """As opposed to a count of tokens."""
+    return column is not None and (
+        column.has_letters or not column.filled or is_named(column.name, TEXT_NAME)
+    )
+
+
 def _only_text(table: Table, options: PredictOptions, trained: Sequence[str]) -> list[Column]:
     """A name that is not a usual one may be a first row, or stand over addresses."""
     second = table.asked("text_pair_column", options.text_pair_column)
     pool = [each for each in table.columns.values() if each.has_letters and each is not second]
     if usual := table.find("text") or (table.words if table.words and table.words.holds_lists else None):
         return [usual, *filter(None, [second])]
-    texts = [each for each in pool if each.is_text or each is table.words]
+    texts = [x for x in pool if x is table.words or (x.is_text and not is_named(x.name, ANSWER_NAME))]
     texts = texts or [each for each in pool if not (each.is_bookkeeping or is_named(each.name, ANSWER_NAME))]
     if len(texts) == 1 and (re.fullmatch(rf"(?i)\d+|{TEXT_NAME}", texts[0].name) or texts[0] is table.words):
         return [texts[0], *filter(None, [second])]

@@ -7,17 +7,17 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from mlm_recipe.config.task_options import FinetuneOptions
-from mlm_recipe.finetune.cells import UNITS, is_number, list_in, number_in, written
-from mlm_recipe.finetune.columns import CLASS_NAME, FLAGS, SCALE_NAME, ambiguous, is_named
+from mlm_recipe.finetune.cells import UNITS, is_number, list_in, number_in, parts_of, text_in, written
+from mlm_recipe.finetune.column_names import CLASS_NAME, PLURAL_NAME, POLARITY_NAME, SCALE_NAME, is_named
+from mlm_recipe.finetune.columns import FLAGS, ambiguous
 from mlm_recipe.finetune.rows import Row
 from mlm_recipe.messages import RecipeError, log
 
-NA_MARK = re.compile(r"NA|(?i:#?n/a|n\.a\.|nan|null|<na>)|\\N|[-?\u2013\u2014]+|#[A-Z/0]+[!?]")
+NA_MARK = re.compile(r"NA|-100|(?i:#?n/a|n\.a\.|nan|null|<na>)|\\N|[-?.\u2013\u2014]+|#[A-Z/0]+[!?]")
 CODE = re.compile(r"[-+]?0\d.*|\d+[eE]\d+|\d{16,}")
 GROUPED = re.compile(r"\D*[1-9]\d{0,2}([.,]\d{3})+\D*")
-PLURAL_NAME = "labels|tags|classes|categories|topics|intents|emotions|genres|codes|targets"
 NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}  # as Chinese and Japanese keyboards type
-SEPARATORS, WEAK_SEPARATORS = "|;,", "/+& "
+SEPARATORS, WEAK_SEPARATORS = "|;；\n,，、،", "/+&#: "
 FEW_CLASSES, MOST_UNLABELLED_SHARE = 20, 0.2
 
 
@@ -44,7 +44,7 @@ def class_names(seen: Counter[str], options: FinetuneOptions, column: str) -> di
     spellings: dict[str, list[str]] = {}  # the commonest first
     for name, _ in seen.most_common():
         key = re.sub(r"^\+(?=\d)|(?<=[^\W\d]{3})\.$", "", whole[name].translate(NARROW))
-        spellings.setdefault(key if options.label_case == "keep" else key.casefold(), []).append(name)
+        spellings.setdefault(key if options.label_case == "keep" else key.lower(), []).append(name)
     clashes = [each for each in spellings.values() if len({whole[name].lstrip("+") for name in each}) > 1]
     # Case can be all that tells two short codes apart. Mixed case in a word shows that typing was loose.
     are_codes = all(len(each[0]) <= 3 and each[0].casefold() not in ("yes", "no") for each in clashes)
@@ -64,25 +64,30 @@ class Labels:
         self, rows: Sequence[Row], trained: int, columns: list[str], options: FinetuneOptions
     ) -> None:
         self.rows, self.trained, self.options, self.name = rows, trained, options, ",".join(columns)
-        self.cells = [row.cell(columns[0]) for row in rows] if len(columns) == 1 else _joined(rows, columns)
-        self.is_plural, self.is_scale = (is_named(self.name, names) for names in (PLURAL_NAME, SCALE_NAME))
+        self.cells: list[Any] = [row.cell(columns[0]) for row in rows]
+        if len(columns) > 1:
+            self.cells = _joined(rows, columns)
+        self.is_plural = len(columns) > 1 or is_named(self.name, PLURAL_NAME)
+        self.is_scale = is_named(self.name, SCALE_NAME)
 
     def read(self) -> tuple[str, list[Any]]:
         """The kind of task, and for each row a class, a tuple of classes, a number or a `LeftOut`."""
         asked = self.options.task
         if (lists := self._bracketed()) is not None:
-            if asked in ("auto", "multi_label"):
+            are_single = all(len(each or ()) < 2 for each in lists)
+            if asked == "multi_label" or (asked == "auto" and (self.is_plural or not are_single)):
                 return "multi_label", self._several(lists)
-            if all(len(each or ()) < 2 for each in lists):
+            if are_single:
                 self.cells = [each[0] if each else None for each in lists]
             elif any(isinstance(cell, list) for cell in self.cells):
                 raise RecipeError(f"'{self.name}' holds lists of labels. Set --task multi_label.")
-        names = list(map(written, self.cells))
+        names = ["\n".join(filter(None, map(written, text_in(cell).splitlines()))) for cell in self.cells]
         seen = Counter(name for name in names if name and not NA_MARK.fullmatch(name))
         separators = self._separators(seen) if asked in ("auto", "multi_label") else ""
         if separators or asked == "multi_label":
-            pattern = f"[{re.escape(separators or '|')}]"
-            lists = [[name] if NA_MARK.fullmatch(name) else re.split(pattern, name) for name in names]
+            lists = [
+                [name] if NA_MARK.fullmatch(name) else parts_of(name, separators or "|") for name in names
+            ]
             return "multi_label", self._several(lists)
         if asked == "regression" or (
             asked == "auto" and not self.options.label_names and self._is_scale(seen)
@@ -92,7 +97,12 @@ class Labels:
         is_often_empty = empty > max(4, MOST_UNLABELLED_SHARE * self.trained) and not all(
             map(is_number, seen)
         )
-        if asked == "auto" and seen and empty and (self.is_plural or is_often_empty or len(seen) == 1):
+        if (
+            asked == "auto"
+            and seen
+            and empty
+            and (self.is_plural or is_often_empty or len(seen) == 1 or lists)
+        ):
             readings = {
                 "--task multi_label": "texts to which no label applies",
                 "--task classification": "unlabelled texts to leave out",
@@ -105,7 +115,7 @@ class Labels:
 
     def _refusal(self, cell: Any, problem: str) -> RecipeError:
         row = next(
-            row for row, own in zip(self.rows, self.cells, strict=True) if written(own) == written(cell)
+            row for row, own in zip(self.rows, self.cells, strict=True) if written(cell) in written(own)
         )
         return RecipeError(f"{row.place()}, has '{written(cell):.80}' in '{self.name}', {problem}.")
 
@@ -119,11 +129,14 @@ class Labels:
         for cell, each in pairs:
             if each is None and written(cell)[0] in "[({":
                 raise self._refusal(cell, "which is not a whole list. Mend it")
-            if any(isinstance(item, list | tuple | dict) for item in each or ()):
+            if any(
+                isinstance(x, list | tuple | dict) or re.fullmatch(r"0\.\d*[1-9]\d*", str(x))
+                for x in each or ()
+            ):
                 raise self._refusal(
                     cell, "which is no list of labels or of spans. Name another --label_column"
                 )
-        has_empty_list = [] in lists
+        has_empty_list = [] in lists or "," in self.name
         lists = [[cell] if each is None else each for cell, each in zip(self.cells, lists, strict=True)]
         names = [list(map(written, each or ())) for each in lists]
         return [None if each == [""] and has_empty_list else each for each in names]
@@ -131,7 +144,7 @@ class Labels:
     def _separators(self, seen: Collection[str]) -> str:
         """The marks between a cell's labels, if cells hold several."""
         for separator in SEPARATORS + WEAK_SEPARATORS:
-            parts = {name: [part.strip() for part in name.split(separator)] for name in seen}
+            parts = {name: parts_of(name, separator) for name in seen}
             if self._are_lists(parts, separator):
                 known = {part for each in parts.values() for part in each}
                 # A person who types lists may change the separator.
@@ -147,20 +160,20 @@ class Labels:
         stand_alone = _most(all(part in parts for part in each if part) for each in joined.values())
         recombine = _most(any(times[part] > 1 for part in each) for each in joined.values())
         other = {"--task classification": "one class"}
-        if separator in WEAK_SEPARATORS and not (stand_alone and all(map(all, joined.values()))):
+        if separator in WEAK_SEPARATORS and not stand_alone:
             return False
         if self.options.task == "multi_label":
             return True
-        if all(map(is_number, joined)):
-            if self.is_plural:
+        if separator == "," and all(map(is_number, joined)):
+            are_decimals = any(re.search(r",0\d|[^\d,]", name) for name in joined) and not stand_alone
+            if self.is_plural and not are_decimals:
                 return True
-            are_thousands = all(map(GROUPED.fullmatch, joined)) and not stand_alone
-            if self.is_scale or are_thousands or any(re.search(r",0|[^\d,]", name) for name in joined):
+            if self.is_scale or are_decimals or (all(map(GROUPED.fullmatch, joined)) and not stand_alone):
                 return False
             other = {"--task regression": "one number"}
         elif separator in SEPARATORS:
             differ_in_length = len(set(map(len, parts.values()))) > 1
-            if stand_alone or (recombine and (self.is_plural or (differ_in_length and separator != ","))):
+            if stand_alone or (recombine and (self.is_plural or (differ_in_length and separator in "|;；"))):
                 return True
             if not (recombine or self.is_plural):
                 return False
@@ -174,20 +187,22 @@ class Labels:
             return False
         values = sorted(set(numbers.values()))
         are_whole, are_few = all(map(float.is_integer, values)), len(values) <= FEW_CLASSES
-        is_even = len({round(b - a, 6) for a, b in itertools.pairwise(values)}) <= 1
+        gaps = {round(b - a, 6) for a, b in itertools.pairwise(values)}
         recur = seen.total() >= 5 * len(values)
-        names_classes = is_named(self.name, CLASS_NAME) and not is_named(self.name, "sentiment|polarity")
+        names_classes = is_named(self.name, CLASS_NAME)
         fractions = [value for value in numbers.values() if not value.is_integer()]
         has_twins = recur and len(set(fractions)) < len(fractions)  # 4.10 beside 4.1
-        if _most(UNITS.search(name) or GROUPED.fullmatch(name) for name in numbers) and not names_classes:
+        are_grouped = _most(map(GROUPED.fullmatch, numbers)) and (not recur or "," in "".join(numbers))
+        if (are_grouped or _most(map(UNITS.search, numbers))) and not names_classes:
             return True
         if self.is_scale:
-            return not (are_whole and are_few)
+            return not (are_whole and values[-1] - values[0] <= 10)
         if any(map(CODE.fullmatch, numbers)) or (has_twins and (are_few or names_classes)):
             return False
-        if are_whole and (are_few or names_classes or (is_even and abs(values[0]) <= 1)):
+        if are_whole and (are_few or names_classes or (gaps == {1} and abs(values[0]) <= 1)):
             return False
-        if not (are_whole or names_classes or has_twins) and (is_even or not are_few or not recur):
+        are_steps = gaps in ({0.5}, {0.25}) or max(map(abs, values)) <= 1  # where 1.1 and 1.2 may be sections
+        if not (are_whole or names_classes or has_twins) and (are_steps or not are_few or not recur):
             return True
         readings = {"--task classification": "names of classes", "--task regression": "amounts on a scale"}
         shown = ", ".join(itertools.islice(numbers, 3))
@@ -203,7 +218,7 @@ class Labels:
         # Each has three digits after its mark. Thousands stand beside hundreds, and decimals beside units.
         has_hundreds = any(re.fullmatch(r"\D*\d{3}\D*", name) for name in seen)
         are_large = _most(re.search(r"\d\d[.,]|[$£]", name) for name in marked)
-        if (has_hundreds or are_large) if "," in marked[0] else not has_hundreds:
+        if (has_hundreds or are_large) if "," in marked[0] else not (has_hundreds or "€" in marked[0]):
             return "."
         readings = {
             f"--decimal_mark {word}": f"{number_in(marked[0], mark):g}"
@@ -218,7 +233,8 @@ class Labels:
         usual = Counter(units.values()).most_common(1)
         for name, value in values.items():
             if value is None:
-                raise self._refusal(name, "which is not a number. Mend it, or set --task classification")
+                advice = ", or set --task classification" * (self.options.task == "auto")
+                raise self._refusal(name, f"which is not a number. Mend it{advice}")
             if name in units and units[name] != usual[0][0]:
                 raise self._refusal(name, "which is not in the unit of the others. Mend it")
         values |= self._marked_minus_one(Counter(names[: self.trained]), seen, is_scale=True)
@@ -226,7 +242,7 @@ class Labels:
 
     def _several(self, lists: Sequence[list[str] | None]) -> list[Any]:
         """Each row's classes, sorted."""
-        lists = [each and [part.strip() for part in each if part.strip()] for each in lists]
+        lists = [each and list(filter(None, map(written, each))) for each in lists]
         filled = [each for each in lists if each]
         are_flags = all(part.casefold() in FLAGS for each in filled for part in each)
         if are_flags and len(set(map(len, filled))) == 1 and len(filled[0]) > 1:  # one place for each class
@@ -236,6 +252,8 @@ class Labels:
         seen, trained = (
             Counter(x for each in part for x in each or ()) for part in (lists, lists[: self.trained])
         )
+        for name in (name for name in seen if re.match(r"""[\[{(]\s*['"\[{]|<\w+><""", name)):
+            raise self._refusal(name, "which is neither a label nor a list of them. Mend it")
         marks = self._marked_na(seen) | self._marked_minus_one(trained, seen, is_scale=False)
         classes = class_names(
             Counter({x: n for x, n in seen.items() if x not in marks}), self.options, self.name
@@ -251,6 +269,7 @@ class Labels:
     def _marked_na(self, seen: Counter[str]) -> dict[str, LeftOut]:
         # A dash is also the opposite of a plus.
         marks = [name for name in seen if NA_MARK.fullmatch(name) and not (name[0] == "-" and "+" in seen)]
+        marks += ["None"] * ({name for name in seen if not is_number(name)} == {"None"})
         if marks and self.options.na_marks == "auto":
             readings = {"--na_marks unlabelled": "examples to leave out", "--na_marks label": "a class"}
             problem = f"'{self.name}' is '{marks[0]}' in {seen[marks[0]]:,} rows, which may mean no label"
@@ -266,7 +285,8 @@ class Labels:
         others = {value_of[name] for name in trained if name in seen and name not in marks}
         times, meaning = sum(trained[name] for name in marks), self.options.minus_one
         if marks and meaning == "auto":
-            is_counted = not is_scale and len(others) > 2 and others == set(range(len(others)))
+            is_counted = not (is_scale or self.is_scale or is_named(self.name, POLARITY_NAME))
+            is_counted &= len(others) > 2 and others == set(range(len(others)))
             if others == {1} or any(value is not None and value < 0 for value in others):
                 meaning = "label"
             elif not times or self.options.label_names or (is_counted and times <= trained.total() / 8):
@@ -282,11 +302,25 @@ def _most(flags: Iterable[Any]) -> bool:
     return sum(truths) > len(truths) / 2
 
 
-def _joined(rows: Sequence[Row], columns: list[str]) -> list[list[str]]:
+def _joined(rows: Sequence[Row], columns: list[str]) -> list[list[str] | None]:
     """Several columns as one of lists: the names of those that are flagged, or else what they hold."""
     cells = [[written(row.cell(column)) for column in columns] for row in rows]
-    if not all(cell.casefold() in FLAGS for own in cells for cell in own):
+    seen = Counter(cell.casefold() for own in cells for cell in own if cell)
+    repeat = any(len(filled := list(filter(None, own))) > len(set(filled)) for own in cells)
+    if not (repeat and len(seen) <= 2) and not _most(cell in FLAGS for cell in seen.elements()):
         return [list(filter(None, own)) for own in cells]
+    for row, own in zip(rows, cells, strict=True):
+        for column, cell in zip(columns, own, strict=True):
+            if cell.casefold() not in FLAGS:
+                raise RecipeError(
+                    f"{row.place()}, has '{cell:.40}' in '{column}', where flags are 1 or 0. Mend it."
+                )
     has_one_parent = len({column.rpartition(".")[0] for column in columns}) == 1
     names = [column.rpartition(".")[2] if has_one_parent else column for column in columns]
-    return [[name for name, cell in zip(names, own, strict=True) if FLAGS[cell.casefold()]] for own in cells]
+    writes_no = not all(map(FLAGS.get, seen))  # then a row with no flag at all has not been labelled
+    return [
+        [name for name, cell in zip(names, own, strict=True) if FLAGS[cell.casefold()]]
+        if any(own) or not writes_no
+        else None
+        for own in cells
+    ]

@@ -10,7 +10,7 @@ from typing import Any
 from mlm_recipe.messages import RecipeError
 
 PIECE = 2**16
-DELIMITERS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None, ".json": None}
+DELIMITERS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None}
 # A spreadsheet would run such a cell, unless it is only a number.
 FORMULA = re.compile(r"(?![-+]\d*\.?\d+\Z)(\s*[-+=@\uff0b\uff0d\uff1d\uff20]|[\t\r])")
 

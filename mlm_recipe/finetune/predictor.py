@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.config.task_options import PredictOptions
-from mlm_recipe.corpus.readers.records import named_column
+from mlm_recipe.corpus.readers.records import WORD_COLUMNS, is_prose, named_column
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
-from mlm_recipe.finetune.cells import is_empty, list_in, text_in
+from mlm_recipe.finetune.cells import is_empty, text_in, words_in
 from mlm_recipe.finetune.columns import Column
 from mlm_recipe.finetune.inputs import Source, rows_of, text_columns
-from mlm_recipe.finetune.rows import Row
+from mlm_recipe.finetune.rows import Row, check_columns
 from mlm_recipe.finetune.sentences import by_sentence
 from mlm_recipe.finetune.tags import entities, placed_words, stray_tags, word_spans
 from mlm_recipe.finetune.task_models import Answer, answers, kind_of, load_task_model
@@ -136,17 +136,18 @@ class Predictor:
         return rows_of(source, self.options, self.trained)
 
     def _text(self, row: Row, columns: list[Column]) -> Text:
-        is_blank = all(map(is_empty, row.record.values()))
-        cells = [None if is_blank else row.cell(column.name) for column in columns] or [None]
-        lists = [
-            list_in(cell) if column.holds_lists else None
-            for column, cell in zip(columns, cells, strict=False)
-        ]
-        if self.kind == "tagging" and lists and lists[0] is not None:
-            whole = row.record.get("text")
-            return Text.of_words(list(map(text_in, lists[0])), whole if isinstance(whole, str) else None)
+        cells = [row.cell(column.name) for column in columns] or [None]
+        if cells[0] is None and any(
+            is_prose(text_in(cell)) for cell in row.record.values()
+        ):  # under another name?
+            check_columns([row._replace(source=row.place())], [column.name for column in columns])
+        if self.kind == "tagging" and (words := words_in(cells[0])) is not None:
+            return Text.of_words(words, whole if isinstance(whole := row.record.get("text"), str) else None)
+        are_lists = [column.holds_lists for column in columns] or [False]
         return Text(
-            tuple(text_in(cell if own is None else own) for cell, own in itertools.zip_longest(cells, lists))
+            tuple(
+                text_in((is_list and words_in(x)) or x) for x, is_list in zip(cells, are_lists, strict=True)
+            )
         )
 
     def _carried(
@@ -195,7 +196,9 @@ class Predictor:
     def _units(self, source: Source, columns: list[Column]) -> Iterator[tuple[list[Row], Text]]:
         """The rows that are read together: one, or those of a sentence that has one word a row."""
         rows = self._rows(source)
-        may_be_words = self.kind == "tagging" and columns and source.kind != "text" and columns[0].holds_words
+        may_be_words = self.kind == "tagging" and any(
+            x.holds_words and x.name.lower() in (*WORD_COLUMNS, "form") for x in columns
+        )
         if may_be_words and (sentences := by_sentence(listed := list(rows), columns[0].name)):
             for own in sentences:
                 words = [text_in(row.record.get(columns[0].name)) for row in own]

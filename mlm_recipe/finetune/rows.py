@@ -1,5 +1,6 @@
 """Rows of cells by column name, from files, from a Hub data set or from Python."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -8,15 +9,13 @@ from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.corpus.readers.hub_splits import load_splits
 from mlm_recipe.corpus.readers.labelled import read_records, record_format
 from mlm_recipe.corpus.readers.locating import HELD_OUT_SPLITS, find_files
-from mlm_recipe.corpus.readers.records import USUAL_COLUMNS, WORD_COLUMNS, named_column
-from mlm_recipe.finetune.cells import is_empty
+from mlm_recipe.corpus.readers.records import named_column
+from mlm_recipe.finetune.cells import is_empty, literal_in
+from mlm_recipe.finetune.column_names import TEXT_NAME, header_names, is_named
 from mlm_recipe.messages import RecipeError
 
 GLUE = ("cola", "sst2", "mrpc", "qqp", "stsb", "mnli", "qnli", "rte", "wnli")
 SCORED_SPLITS = (*HELD_OUT_SPLITS, "validation_matched", "test")
-# A row that holds one of these is a header. Few, since a table with no header may hold any word.
-HEADER_NAMES = (*USUAL_COLUMNS, "label", "labels", "ner_tags", "tags", "target", "score", "class", "category")
-HEADER_NAMES += ("sentiment", *WORD_COLUMNS, "tag")  # type: ignore[assignment]
 Item = TypeVar("Item")
 
 
@@ -30,6 +29,9 @@ class Row(NamedTuple):
     def place(self, word: int = 0) -> str:
         return f"{self.source}, {self.unit} {self.number + word * self.has_a_word_a_line}"
 
+    def is_blank(self) -> bool:
+        return all(map(is_empty, self.record.values()))
+
     def cells(self) -> dict[str, Any]:
         return dict(_flattened(self.record))
 
@@ -37,16 +39,22 @@ class Row(NamedTuple):
         """Files that are read together may differ in the case of their headers."""
         if column in self.record:
             return self.record[column]
-        if (key := named_column(cells := self.cells(), [column])) is not None:
-            return cells[key]
-        if "." in column and self.record.get(column.partition(".")[0], ...) is None:
-            return None
-        raise RecipeError(f"{self.place()}, has no '{column}', only: {', '.join(cells)}. Mend it.")
+        return (cells := self.cells()).get(named_column(cells, [column]) or column)
+
+
+def check_columns(rows: Sequence[Row], columns: Iterable[str]) -> None:
+    """One record may lack a field, but not a whole file."""
+    for source, own in itertools.groupby(rows, lambda row: row.source):
+        names = dict.fromkeys(name for row in own for name in row.cells())
+        for column in (column for column in columns if named_column(names, [column]) is None):
+            raise RecipeError(f"{source} has no '{column}', only: {', '.join(names)}. Rename one of them.")
 
 
 def _flattened(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """A nested field is `outer.inner`."""
     for key, value in record.items():
+        if isinstance(value, str) and value[:2] in ("{'", '{"') and not is_named(key, TEXT_NAME):
+            value = literal_in(value) or value
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
         else:
@@ -69,11 +77,6 @@ def bounded(
         yield run
 
 
-def header_names(*asked: str | None) -> list[str]:
-    """The first is the name that a bare string's column gets."""
-    return [*filter(None, asked[:1]), *HEADER_NAMES[:1], *filter(None, asked[1:]), *HEADER_NAMES[1:]]
-
-
 def file_rows(path: Path, encoding: str | None, names: Sequence[str], kind: str) -> Iterator[Row]:
     unit = "row" if kind in ("parquet", "arrow") else "line"
     for number, record in read_records(path, encoding, names, kind):
@@ -91,6 +94,8 @@ def python_rows(data: Any, name: str, item_columns: Sequence[str]) -> list[Row]:
     if getattr(data, "features", None) and isinstance(items.features, Mapping):
         items = _with_class_names(data)
     elif hasattr(data, "isna"):  # pandas has several marks for a missing value
+        if items.ndim == 2 and items.columns.has_duplicates:
+            raise RecipeError(f"{name} has two columns of the same name. Rename one.")
         items = items.astype(object).where(items.notna(), None)
         items = items.to_dict("records") if items.ndim == 2 else items.tolist()
     elif convert := getattr(data, "to_dicts", None) or getattr(data, "to_pylist", None):  # polars, pyarrow
@@ -102,9 +107,10 @@ def python_rows(data: Any, name: str, item_columns: Sequence[str]) -> list[Row]:
         items = (dict(zip(data, cells, strict=True)) for cells in zip(*columns, strict=True))
 
     def record(item: Any) -> Mapping[str, Any]:
-        if isinstance(item, tuple) and len(item) == len(item_columns):
-            item = getattr(item, "_asdict", lambda: dict(zip(item_columns, item, strict=True)))()
-        return _plain(item if isinstance(item, Mapping) else {item_columns[0]: item})
+        if isinstance(item := _plain(getattr(item, "_asdict", lambda: item)()), dict):
+            return item
+        is_row = isinstance(item, list) and len(item) == len(item_columns) > 1
+        return dict(zip(item_columns, item if is_row else [item], strict=False))
 
     return [Row(name, number, record(item), "item") for number, item in enumerate(items)]
 
@@ -113,7 +119,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, set):
+    if isinstance(value, set | frozenset):
         value = sorted(value, key=str)
     return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
@@ -159,12 +165,13 @@ def task_rows(options: FinetuneOptions, data: Any, eval_data: Any) -> tuple[list
     elif isinstance(data, Mapping) and "train" in data:
         data, own_held_out = data["train"], next((data[name] for name in SCORED_SPLITS if name in data), None)
     eval_data = own_held_out if eval_data is None else eval_data
-    columns = header_names(options.text_column, options.label_column)
 
     def side(key: str, given: Any, name: str) -> list[Row]:
+        rows: list[Row] = []
         if patterns := getattr(options, key):
-            name, rows = ", ".join(patterns), []
+            name = ", ".join(patterns)
             for path in find_files(patterns, key):
+                columns = header_names(path, options.encoding, options.text_column, options.label_column)
                 rows += file_rows(
                     path, options.encoding, columns, record_format(path, options.encoding, columns)
                 )
@@ -172,7 +179,7 @@ def task_rows(options: FinetuneOptions, data: Any, eval_data: Any) -> tuple[list
             return []
         else:
             rows = python_rows(given, name, ("text", "label"))
-        if not (rows := [row for row in rows if not all(map(is_empty, row.record.values()))]):
+        if not (rows := [row for row in rows if not row.is_blank()]):
             raise RecipeError(f"No examples were found in {name}. Check that it is the right one.")
         return rows
 

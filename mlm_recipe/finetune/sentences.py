@@ -8,68 +8,75 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlm_recipe.config.task_options import FinetuneOptions
-from mlm_recipe.finetune.cells import is_empty, list_in, span_in, text_in, written
+from mlm_recipe.finetune.cells import is_empty, list_in, span_in, text_in, words_in, written
+from mlm_recipe.finetune.column_names import GRAMMAR_NAME, NUMBERING_NAME, PLURAL_NAME, TEXT_NAME, is_named
 from mlm_recipe.finetune.columns import Column, Table
 from mlm_recipe.finetune.labels import NO_LABEL, class_names
 from mlm_recipe.finetune.rows import Row
-from mlm_recipe.finetune.tags import OUTSIDE, stray_tags, word_spans
+from mlm_recipe.finetune.tags import OUTSIDE, WORD, stray_tags, word_spans
 from mlm_recipe.messages import RecipeError
 
-SENTENCE_NAME = re.compile(r"(?i)sent|doc|utt|para|line|seq|(^|[\W_])id$")
-UNTAGGED, BETWEEN_TAGS = {"", "_", "-1"}, r"[\s,]+"
+# The first of these that a column is named like parts the sentences. Documents may number theirs anew.
+SENTENCE_NAMES = (r"sent(?!im)|utt|doc|para", r"^(id|line|(seq|line|text|tweet|example|sample).*)$")
+UNTAGGED, IGNORED = {"", "_", "-1"}, "-100"
 Sentence = tuple[Row, list[str], list[str]]  # with its words and their tags
 
 
-def items_in(cell: Any, separator: str = r"\s+") -> list[str]:
+def tags_in(cell: Any) -> list[str]:
     items = list_in(cell)
-    return list(map(written, filter(None, re.split(separator, text_in(cell))) if items is None else items))
+    return list(map(written, re.findall(r"[^\s,]+", text_in(cell)) if items is None else items))
+
+
+def words_for(cell: Any, tags: int) -> list[str]:
+    """A text is cut at spaces, at punctuation too or into characters, whichever gives a word for each tag."""
+    if (
+        words := words_in(cell) or (list_in(cell) if isinstance(cell, str) and "[" in cell[:1] else None)
+    ) is None:
+        text = text_in(cell)
+        cuts = text.split(), WORD.findall(text), list(text), list("".join(text.split()))
+        words = next((own for own in cuts if len(own) == tags), cuts[0])
+    return list(map(written, words))
 
 
 def tagged_column(table: Table, label: Column, options: FinetuneOptions) -> Column | None:
     """The column that the labels tag, if they tag any."""
     if options.task not in ("auto", "tagging"):
         return None
-    asked = table.asked("text_column", options.text_column)
-    others = [column for column in table.columns.values() if column is not label and column.has_letters]
-    pool = (
-        [asked] if asked else sorted(others, key=lambda each: (each is not table.words, not each.holds_lists))
-    )
     if label.holds_spans:
+        _check_not_token_spans(table, label)
         return table.texts(options, [label])[0]
-    tags = [items_in(cell, BETWEEN_TAGS) for cell in label.cells]
-    repeat = any(len(set(own)) < len(own) for own in tags)  # as a list of a text's labels would not
-    for column in pool:
-        sizes = [(len(items_in(cell)), len(own)) for cell, own in zip(column.cells, tags, strict=True) if own]
-        match = sum(words == size > 1 for words, size in sizes) > 0.8 * sum(words > 1 for words, _ in sizes)
-        if match and (repeat or column.holds_lists or options.task == "tagging"):
-            return column
-    first = pool[0] if pool else None
-    if (
-        first
-        and first.holds_lists
-        and label.holds_lists
-        and (asked or not any(each.is_text for each in others))
-    ):
-        return first
-    are_tags = stray_tags(Counter(label.values)) is not None and OUTSIDE in label.values
-    words = [column for column in pool if column.holds_words and not label.holds_lists]
-    words = [each for each in words if each in (asked, table.words) or not SENTENCE_NAME.search(each.name)]
-    if words and (are_tags or options.task == "tagging" or words[0] is table.words):
-        return words[0]
-    return None
+    words = table.asked("text_column", options.text_column) or table.words
+    pool = [x for x in table.columns.values() if x is not label and x.has_letters and not x.holds_entity_tags]
+    pool = [x for x in pool if not is_named(x.name, f"{GRAMMAR_NAME}|{PLURAL_NAME}|{NUMBERING_NAME}")]
+    if not (words := words or min(pool, key=lambda x: not is_named(x.name, TEXT_NAME), default=None)):
+        return None
+    tags = list(map(tags_in, label.cells))
+    sizes = [(len(words_for(cell, len(own))), len(own)) for cell, own in zip(words.cells, tags, strict=True)]
+    match = sum(ours == size > 1 for ours, size in sizes) > 0.8 * sum(
+        ours > 1 < size + 1 for ours, size in sizes
+    )
+    repeat = any(len(set(own)) < len(own) > 2 for own in tags)  # as a list of a text's labels would not
+    has_text = not options.text_column and any(column.is_text for column in pool)
+    are_lists = words.holds_lists and (match or (label.holds_lists and not has_text))
+    is_word_a_row = words is table.words and words.holds_words and not label.holds_lists
+    is_sure = label.holds_entity_tags or options.task == "tagging"
+    return words if is_sure or are_lists or is_word_a_row or (match and repeat) else None
 
 
 def by_sentence(rows: Sequence[Row], word_column: str) -> list[list[Row]] | None:
     """Rows of one word each. A column that names the sentence parts them, or else blank lines do."""
     starts: set[int] = set()
-    for name in rows[0].record:
-        if name != word_column and SENTENCE_NAME.search(name):
+    for pattern in SENTENCE_NAMES:
+        names = [name for name in rows[0].record if name != word_column and re.search(pattern, name, re.I)]
+        for name in () if starts else names:
             # A spreadsheet may name a sentence on its first row alone.
             named = [(at, key) for at, row in enumerate(rows) if (key := written(row.record.get(name)))]
             changes = [next(run)[0] for _, run in itertools.groupby(named, lambda pair: pair[1])]
             starts.update(changes if 1 < len(changes) <= 0.7 * len(rows) else ())
     pairs = list(enumerate(itertools.pairwise(rows), start=1))
-    starts = starts or {at for at, (before, row) in pairs if row.number > before.number + 1}
+    starts = starts or {
+        at for at, (before, row) in pairs if row.number > before.number + 1 or before.is_blank()
+    }
     if not 0 < len(starts) <= 0.7 * len(rows):
         return None
     starts |= {at for at, (before, row) in pairs if row.source != before.source}
@@ -82,11 +89,12 @@ def sentences_of(rows: Sequence[Row], text: Column, label: Column) -> list[Sente
         _check_span_ends(rows, text.name, label.name)
         has_empty_list = [] in map(list_in, label.filled)
         return [_from_spans(row, text.name, label.name, has_empty_list) for row in rows]
-    if label.holds_lists or not text.holds_words:
+    if not (text.holds_words and label.holds_words):
+        tags = [tags_in(row.cell(label.name)) for row in rows]
         return [
-            (row, items_in(row.cell(text.name)), items_in(row.cell(label.name), BETWEEN_TAGS)) for row in rows
+            (row, words_for(row.cell(text.name), len(own)), own) for row, own in zip(rows, tags, strict=True)
         ]
-    if (groups := by_sentence(rows, text.name) if rows else []) is None:
+    if (groups := by_sentence(rows, text.name)) is None:
         return None
     return [
         (
@@ -96,6 +104,21 @@ def sentences_of(rows: Sequence[Row], text: Column, label: Column) -> list[Sente
         )
         for group in groups
     ]
+
+
+def _check_not_token_spans(table: Table, label: Column) -> None:
+    if (words := table.words) and words.holds_lists:
+        pairs = zip(words.cells, label.cells, strict=True)
+        if all(
+            x[1] <= len(list_in(own) or ())
+            for own, cell in pairs
+            for x in map(span_in, list_in(cell) or ())
+            if x
+        ):
+            raise RecipeError(
+                f"The spans in '{label.name}' seem to count the words of '{words.name}'. Give a tag for each "
+                "word, or spans that count the characters of a text."
+            )
 
 
 def _check_span_ends(rows: Sequence[Row], text_column: str, column: str) -> None:
@@ -115,6 +138,10 @@ def _check_span_ends(rows: Sequence[Row], text_column: str, column: str) -> None
         )
 
 
+def _cuts_a_word(text: str, *places: int) -> bool:
+    return any(start < place < end for start, end in word_spans(text) for place in places)
+
+
 def _from_spans(row: Row, text_column: str, column: str, has_empty_list: bool) -> Sentence:
     """A word is cut where a span starts or ends inside it."""
     text, cell = text_in(row.cell(text_column)), row.cell(column)
@@ -131,14 +158,17 @@ def _from_spans(row: Row, text_column: str, column: str, has_empty_list: bool) -
             problem = f"is not within its text of {len(text):,} characters"
         elif start < done:
             problem = "overlaps another, and a word can have one tag"
+        elif max(text[:end], default="") > "\uffff" and name and _cuts_a_word(text, start, end):
+            problem = "cuts a word after an emoji, which JavaScript counts twice and Python once"
         elif quoted is not None and quoted.strip() != text[start:end].strip():
             problem = f"holds '{text[start:end]:.80}' and not '{quoted:.80}'"
         if problem:
             raise RecipeError(f"{row.place()}, has a span from {start} to {end} that {problem}. Mend it.")
         for part, is_inside in ((text[done:start], False), (text[start:end], True)):
-            own = [written(part[first:last]) for first, last in word_spans(part)]
+            own = list(map(written, WORD.findall(part)))
             words += own
-            tags += [f"{'I' if at else 'B'}-{name}" if is_inside else OUTSIDE for at in range(len(own))]
+            first = name if name.startswith(("B-", "I-")) else f"B-{name}"
+            tags += [(f"I{first[1:]}" if at else first) if is_inside else OUTSIDE for at in range(len(own))]
         done = end
     return row, words, tags
 
@@ -148,7 +178,8 @@ def checked_tags(sentences: Sequence[Sentence], column: str, options: FinetuneOp
     untagged = UNTAGGED - ({"-1"} if options.minus_one == "label" else set())
     tagged = [each for each in sentences if not untagged.issuperset(each[2])]
     seen = Counter(tag for _, _, tags in tagged for tag in tags)
-    strays = stray_tags(seen)
+    if (strays := stray_tags(seen)) is not None and seen[""] and not seen[OUTSIDE]:
+        untagged = untagged - {""}
     if strays is not None:  # o is O, and so is an empty cell where no O is written
         names = class_names(seen, dataclasses.replace(options, label_case="ignore"), column)
         names |= {tag: OUTSIDE for tag in seen if tag.upper() == OUTSIDE or not (tag or seen[OUTSIDE])}
@@ -161,7 +192,7 @@ def checked_tags(sentences: Sequence[Sentence], column: str, options: FinetuneOp
                 "it or, if they are labels of the whole text, set --task multi_label."
             )
         for at, tag in enumerate(tags):
-            if not names[tag] or (tag in (strays or ()) and names[tag] != OUTSIDE):
+            if not names[tag] or tag == IGNORED or (tag in (strays or ()) and names[tag] != OUTSIDE):
                 raise RecipeError(
                     f"{row.place(at)}, has {f'the tag {tag!r}' if tag else 'no tag'} for '{words[at]}', "
                     "which does not go with the other tags. Mend it."

@@ -10,7 +10,7 @@ import regex
 OUTSIDE, UNNAMED = "O", "ENTITY"
 # BIO, IOB, BIOES, BILOU, BMES and BMEOW. seqeval lacks some, and seqscore refuses a model's stray tags.
 OPENS, CLOSES = "BSUW", "ELSUW"
-TAG = regex.compile(r"(?i)(?P<edge>[BIMELSUW])(?:[-_](?P<name>.+))?|(?P<name>.+)-(?P<edge>[BIES])")
+TAG = regex.compile(r"(?i)(?P<edge>[BIMELSUW])(?:[-_:.](?P<name>.+))?|(?P<name>.+)[-_:.](?P<edge>[BIES])")
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 # A run of letters and digits, or any other character. Where words are not spaced, each character is one.
 WORD = regex.compile(rf"(?:(?![{UNSPACED}])[\p{{L}}\p{{N}}]\p{{M}}*){{1,200}}|(?![\s\p{{Cc}}\p{{Cf}}])\X")

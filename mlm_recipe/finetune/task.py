@@ -5,6 +5,7 @@ import dataclasses
 import heapq
 import itertools
 import random
+import re
 import statistics
 import zlib
 from collections import Counter
@@ -17,12 +18,12 @@ import numpy as np
 from mlm_recipe.config.task_options import FinetuneOptions, PredictOptions
 from mlm_recipe.corpus.readers.decoding import tidy
 from mlm_recipe.corpus.readers.locating import find_files
-from mlm_recipe.finetune.cells import list_in, text_in, written
-from mlm_recipe.finetune.columns import Column, Table
+from mlm_recipe.finetune.cells import text_in, words_in, written
+from mlm_recipe.finetune.columns import VERDICTS, Column, Table
 from mlm_recipe.finetune.copies import copies_of_trained, fold_numbers, held_out_places
 from mlm_recipe.finetune.inputs import file_source, rows_of, text_columns
 from mlm_recipe.finetune.labels import Labels, LeftOut
-from mlm_recipe.finetune.rows import Row, task_rows
+from mlm_recipe.finetune.rows import Row, check_columns, task_rows
 from mlm_recipe.finetune.sentences import checked_tags, sentences_of, tagged_column
 from mlm_recipe.finetune.tags import marks_entities
 from mlm_recipe.messages import RecipeError, count, log
@@ -31,6 +32,7 @@ SHOWN_CLASSES, SCALE_STRATA, FEWEST_JUDGED = 8, 4, 10
 SKEWED = 0.3  # the deviation of the classes' sizes over their mean; two classes reach it at 65 to 35
 FEW_LABELS, FEW_IN_A_CLASS, FEW_CHARACTERS, FOLDS, FEWEST_FOLDS = 1000, 20, 150_000, 5, 3
 MOST_UNLABELLED, LONGEST_UNLABELLED = 3000, 2000  # texts, and characters of each
+TOTAL = re.compile(r"(Grand [Tt]otal|Totale?|TOTAL|Summe|Gesamt|Итого|合计|合計):?")
 NO_TEXT = LeftOut("with no text")
 Item = TypeVar("Item")
 
@@ -112,15 +114,21 @@ class Reading(NamedTuple):
 def load_task(options: FinetuneOptions, data: Any = None, eval_data: Any = None) -> Task:
     rows = task_rows(options, data, eval_data)
     table = Table(rows[0])
-    labels = table.labels(options)
+    labels, left_out = table.labels(options), Counter[str]()
+    if (verdicts := table.find("answer")) and set(verdicts.values) <= VERDICTS and verdicts not in labels:
+        kept = [[row for row in side if row.cell(verdicts.name) in ("accept", None)] for side in rows]
+        left_out += Counter({"examples that were not accepted": sum(map(len, rows)) - sum(map(len, kept))})
+        rows = kept[0] or rows[0], kept[1]
+    check_columns([*rows[0], *rows[1]], [column.name for column in labels if len(labels) == 1])
     reading = _tagged(rows, table, labels, options) or _labelled(rows, table, labels, options)
-    name, left_out, sides = ",".join(column.name for column in labels), Counter[str](), []
+    check_columns([*rows[0], *rows[1]], [column.name for column in reading.columns])
+    name, sides = ",".join(column.name for column in labels), []
     for side, role in zip(reading.sides, ("training", "held-out"), strict=True):
         left_out.update(f"{role} examples {each.reason}" for each in side if isinstance(each, LeftOut))
         sides.append([each for each in side if isinstance(each, Example)])
     for reason, number in left_out.items():
         log.warning(f"Left out {number:,} {reason}.")
-    if rows[1] and not sides[1]:
+    if rows[1] and not any(label != () for example in sides[1] for label in example.labels):
         raise RecipeError(
             f"No held-out example has a label in '{name}', so none can be scored. Give --eval_files a "
             "labelled file, or leave it out to hold out some of the training examples."
@@ -164,16 +172,13 @@ def _labelled(
 ) -> Reading:
     columns, every = table.texts(options, labels), [*rows[0], *rows[1]]
     for last in (side[-1] for side in rows if side):
-        if written(first := next(iter(last.record.values()))).casefold().rstrip(":") in (
-            "total",
-            "grand total",
-        ):
-            raise RecipeError(f"{last.place()}, starts with '{first}', so it is no example. Delete it.")
+        for cell in (cell for cell in map(written, last.record.values()) if TOTAL.fullmatch(cell)):
+            raise RecipeError(f"{last.place()}, has '{cell}', so it seems to be no example. Delete it.")
     kind, values = Labels(every, len(rows[0]), [column.name for column in labels], options).read()
     examples: list[Example | LeftOut] = []
     for row, value in zip(every, values, strict=True):
-        cells = ((column, row.cell(column.name)) for column in columns)
-        texts = tuple(tidy(text_in((column.holds_lists and list_in(cell)) or cell)) for column, cell in cells)
+        cells = (row.cell(column.name) for column in columns)
+        texts = tuple(tidy(text_in(words_in(cell) or cell)) for cell in cells)
         examples.append(
             NO_TEXT if not any(texts) else value if isinstance(value, LeftOut) else Example(texts, (value,))
         )
@@ -189,7 +194,13 @@ def _check_labels(task: Task, name: str) -> None:
         raise RecipeError(
             f"Every training example has the same '{name}', so there is nothing to learn. Add others."
         )
-    sizes = task.sizes + Counter(name for example in task.held_out for name in task.classes_of(example))
+    scored = Counter(name for example in task.held_out for name in task.classes_of(example))
+    if sum(size for name, size in scored.items() if name not in task.sizes) > scored.total() / 2:
+        raise RecipeError(
+            f"Most held-out labels, such as '{min(scored.keys() - task.sizes.keys())}', are not among the "
+            f"training ones, such as '{task.classes[0]}'. Write them alike in both."
+        )
+    sizes = task.sizes + scored
     if sizes.total() >= FEWEST_JUDGED and len(sizes) > sizes.total() / 2:
         raise RecipeError(
             f"'{name}' has {len(sizes):,} different values among {sizes.total():,}, too many to be classes. "
@@ -267,7 +278,7 @@ def _unlabelled_texts(task: Task, options: FinetuneOptions) -> tuple[str, ...]:
     for path in find_files(options.unlabelled_files, "unlabelled_files") if options.unlabelled_files else ():
         source = file_source(path, reading, task.columns)
         for column in text_columns(rows_of(source, reading, task.columns), reading, task.columns):
-            rows = (row for row in rows_of(source, reading, task.columns) if any(row.record.values()))
+            rows = (row for row in rows_of(source, reading, task.columns) if not row.is_blank())
             found = itertools.chain(
                 texts, (tidy(text_in(row.cell(column.name))[:LONGEST_UNLABELLED]) for row in rows)
             )

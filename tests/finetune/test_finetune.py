@@ -88,7 +88,7 @@ def test_a_model_below_its_baseline_is_told_so(command, tokenizer):
 
 def test_the_same_seed_gives_the_same_scores_and_the_control_is_untrained(command, tokenizer):
     save_stock("bert", tokenizer)
-    keys = write_task("regression") | {"seeds": 1, "num_train_epochs": 0.5}
+    keys = write_task("regression") | {"seeds": 1, "num_train_epochs": 0.5, "mode": "full"}
     first, second = (command("finetune", "origin", "--json", **keys).json for _ in range(2))
     assert first == second and first["model"] != first["untrained"]
     assert "from one seed" in command("finetune", "origin", **keys).out
@@ -123,7 +123,7 @@ def test_numbered_tags_get_entity_f1_with_names_and_else_a_note(command, tokeniz
     assert "--label_names" in plain.err and "--label_names" not in named.err
 
 
-QUICK = {"seeds": 1, "controls": False, "learning_rate": 0.005}
+QUICK = {"mode": "full", "seeds": 1, "controls": False, "learning_rate": 0.005}
 
 
 def cued(size, length, cues):

@@ -1,6 +1,7 @@
 """What a labelled file is taken to mean, and where the user is asked."""
 
 import csv
+import functools
 import io
 import json
 import random
@@ -15,12 +16,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlm_recipe import RecipeError
-from mlm_recipe.config.task_options import FinetuneOptions
+from mlm_recipe.config import task_options
 from mlm_recipe.finetune.rows import hub_task, task_files
 from mlm_recipe.finetune.tags import entities
 from mlm_recipe.finetune.task import Example, load_task
 from tests.helpers import SHARED, needs_shared
 
+FinetuneOptions = functools.partial(task_options.FinetuneOptions, mode="full")  # which holds some out
 WORDS = ["amber", "brook", "cedar", "dune", "elm", "fern", "gorse", "heath", "ivy", "juniper", "kelp", "loam"]
 TEXTS = [" ".join(random.Random(n).choices(WORDS, k=5)) + f" w{n}" for n in range(1200)]
 
@@ -109,6 +111,7 @@ def test_classes(cells, keys, classes):
         (["$1,234.50", "$3"], "label", [1234.5, 3]),
         (["1.234,5", "3,25", "1\u00a0000"], "score", [1234.5, 3.25, 1000]),
         (["3,5", "2", "\u22120,25"], "Score", [3.5, 2, -0.25]),
+        (["-0,35", "0,05", "0,5", "0"], "targets", [-0.35, 0.05, 0.5, 0]),
         (["1e-05", "0.25", "NA"], "score", [1e-5, 0.25, ...]),
         ([str(n * n) for n in range(60)], "score", [n * n for n in range(60)]),
     ],
@@ -132,6 +135,10 @@ def test_amounts(cells, column, values):
         ["a|b", "a", ""],
         ["b; a;", "a", " "],
         ["a, b", "a", ""],
+        ["a、b", "a", ""],
+        ["a\nb", "a", ""],
+        ["array(['a', 'b'], dtype=object)", "frozenset({'a'})", "[]"],
+        ['{"choices": ["a", "b"]}', '{"choices": ["a"]}', '{"choices": []}'],
     ],
     ids=lambda cells: cells[0],
 )
@@ -145,6 +152,11 @@ def test_lists(cells):
         (["1,10", "7"], "labels", [("1", "10"), ("7",)]),
         (["[0, 1, 1]", "[1 0 0]", "[0, 0, 0]"], "label", [("1", "2"), ("0",), ()]),
         (["arts, crafts;sport", "sport"], "label", [("arts, crafts", "sport"), ("sport",)]),
+        (
+            ['"a, x", b (y, z)', "b (y, z)", '"a, x"'],
+            "labels",
+            [("a, x", "b (y, z)"), ("b (y, z)",), ("a, x",)],
+        ),
         (["a;b", "a,b", "a", "b"], "label", [("a", "b"), ("a", "b"), ("a",), ("b",)]),
         (["['a', 'b']", "[]", ""], "label", [("a", "b"), (), ...]),
     ],
@@ -196,7 +208,12 @@ CELLS = {
     "label": ["a", "b"],
     "label_text": ["the first", "the second"],
     "sentiment": ["a", "b"],
-    "score": [10, 20, 35],
+    "score": [1, 2, 5],
+    "labeler": ["ann@example.com", "bob@example.com"],
+    "predicted_label": ["a", "b", "b"],
+    "gold_label": ["a", "b"],
+    "label1": ["c", "d"],
+    "open source": [1, 0, 0, 0, 0],
     "toxic": [0, 1],
     "rude": ["TRUE", "FALSE", "FALSE"],
     "spam": ["x", "", "", ""],
@@ -217,6 +234,8 @@ def table(header, **keys):
         ("text,label,label_text", ("text",), ["a", "b"]),
         ("id,text,tokens,sentiment", ("text",), ["a", "b"]),
         ("id,text,toxic,rude,spam", ("text",), ["rude", "spam", "toxic"]),
+        ("text,toxic,rude,Open Source", ("text",), ["Open Source", "rude", "toxic"]),
+        ("text,label1,gold_label", ("text",), ["a", "b"]),
     ],
 )
 def test_columns_with_one_sensible_reading(header, texts, classes):
@@ -227,8 +246,8 @@ def test_columns_with_one_sensible_reading(header, texts, classes):
 @pytest.mark.parametrize(
     ("header", "readings"),
     [
-        ("text,sentiment,score", ["text: a b", "text: 10 20 35"]),
-        ("text,score,region", ["text: 10 20 35", "text: east north south"]),
+        ("text,sentiment,score", ["text: a b", "text: 1 2 5"]),
+        ("text,score,region", ["text: 1 2 5", "text: east north south"]),
         ("text,toxic,rude", ["text: rude toxic", "text: 0 1", "text: FALSE TRUE"]),
         ("query,text,label", ["query: a b", "text: a b", "query text: a b"]),
         ("title,review,label", ["title: a b", "review: a b", "title review: a b"]),
@@ -243,7 +262,13 @@ def test_columns_with_several_readings(header, readings):
 
 @pytest.mark.parametrize(
     ("header", "keys"),
-    [("id,text,customer", {}), ("text,region", {}), ("text,customer", {"label_column": "customer"})],
+    [
+        ("id,text,customer", {}),
+        ("text,region", {}),
+        ("text,labeler", {}),
+        ("text,predicted_label", {}),
+        ("text,customer", {"label_column": "customer"}),
+    ],
 )
 def test_a_leftover_column_is_no_label_and_the_message_quotes_none_of_it(header, keys):
     with pytest.raises(RecipeError, match="--label_column") as refusal:
@@ -295,6 +320,34 @@ def test_a_lower_case_o_is_outside_and_another_stray_tag_is_named():
     assert task_of("a.conll", text.replace("w1 O", "w1 o")).classes == ["B-X", "I-X", "O"]
     with pytest.raises(RecipeError, match="line 10, has the tag '0' for 'w1'"):
         task_of("a.conll", text.replace("w1 O", "w1 0"))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"text": "我住北京", "labels": ["O", "O", "B-L", "I-L"]},
+        {"text": "in, Upper Mill", "labels": "O O B-L I-L"},
+        {"POS": ["IN", "DT", "NN", "NN"], "Sentence": "in the Upper Mill", "Tag": ["O", "O", "B-L", "I-L"]},
+    ],
+)
+def test_tags_find_their_words_in_a_text(record):
+    [key] = record.keys() & {"text", "Sentence"}
+    others = [
+        record | {key: record[key].replace("in", f"w{n}").replace("我", chr(0x4E00 + n))} for n in range(16)
+    ]
+    task = task_of("a.jsonl", as_lines(others))
+    assert (task.kind, task.columns, task.train[0].labels) == ("tagging", (key,), ("O", "O", "B-L", "I-L"))
+
+
+def test_spans_in_a_table_count_its_spaces_and_line_ends():
+    rows = [(f"  w{n}\r\nOslo is", json.dumps([[6, 10, "L"]])) for n in range(8)]
+    task = task_of("a.csv", as_csv([("text", "label"), *rows]))
+    assert {(words[1], tags) for words, tags in examples_of(task)} == {("Oslo", ("O", "B-L", "O"))}
+
+
+def test_held_out_labels_must_be_written_as_the_training_ones():
+    with pytest.raises(RecipeError, match="such as '0', are not among"):
+        load_task(FinetuneOptions(), [("a", "no"), ("b", "yes")], [("c", 0), ("d", 1)])
 
 
 def spanned(text, spans):
@@ -362,7 +415,7 @@ def test_tagged_files_as_they_are_published(name, text):
         ("a.csv", "text,label\na,\"['x', 'y']\"\nb,\"['x', ...\"\n", ["line 3", "whole list"]),
         ("a.csv", "word,tag\n" + "a,O\nb,B-X\n" * 3, ["where a sentence ends"]),
         ("a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}\n' * 2, ["line 1", "one for each"]),
-        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', ["line 2", "'label'"]),
+        ("a.jsonl", '{"text": "a b", "label": [0.1, 0.9]}', ["line 1", "no list of labels"]),
         ("a.conll", "a\tO\nb\n", ["line 2"]),
         ("a.txt", "__label__a some text\n__label__b more of it\n", ["no columns"]),
         ("a.jsonl", "", ["No examples"]),

@@ -18,7 +18,14 @@ from tests.processes import launched
 pytestmark = pytest.mark.slow
 pytest.importorskip("evaluate")
 
-QUICK = {"seeds": 1, "controls": False, "num_train_epochs": 3, "learning_rate": 0.003, "output_dir": "task"}
+QUICK = {
+    "mode": "full",
+    "seeds": 1,
+    "controls": False,
+    "num_train_epochs": 3,
+    "learning_rate": 0.003,
+    "output_dir": "task",
+}
 
 
 def lines_of(path):

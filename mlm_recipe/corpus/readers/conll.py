@@ -47,7 +47,9 @@ def tagged_sentences(path: Path, encoding: str | None) -> Iterator[tuple[int, di
     head, width = read_head(path, encoding), 0
     is_universal, numbered = bool(CONLLU_LINE.search(head)), _numbered_rows(head)
     # Where a word can open a line, so can the word '#'.
-    comment = "#" if is_universal or numbered else r"# [^\t]*$" if "\t" in head else r"# \S+.* = "
+    comment = (
+        "#" if is_universal or numbered else r"# ([^\t]*$|id )" if "\t" in head else r"# (\S+.* = |id \S+ )"
+    )
     # In numbered files, what follows the entities is nested entities or an annotator's name.
     tags = min((at for row in numbered for at, cell in enumerate(row[2:], 2) if cell[:2] == "B-"), default=-1)
     for is_text, run in itertools.groupby(

@@ -55,12 +55,14 @@ def _open_span(path: Path, span: Span) -> Iterator[Any]:
 
 
 @contextmanager
-def _open_text(path: Path, encoding: str | None, span: Span | None = None) -> Iterator[io.TextIOWrapper]:
+def _open_text(
+    path: Path, encoding: str | None, span: Span | None = None, newline: str | None = None
+) -> Iterator[io.TextIOWrapper]:
     codec = encoding_of(path, encoding)
     try:
         with (
             _open_span(path, span) if span else open_bytes(path) as stream,
-            io.TextIOWrapper(stream, codec, errors="mlm_recipe.mark") as text,
+            io.TextIOWrapper(stream, codec, errors="mlm_recipe.mark", newline=newline) as text,
         ):
             yield text
     except UnicodeError as error:
@@ -74,10 +76,14 @@ def read_head(path: Path, encoding: str | None, size: int = 2**16) -> str:
 
 
 def read_lines(
-    path: Path, encoding: str | None, piece: int | None = None, span: Span | None = None
+    path: Path,
+    encoding: str | None,
+    piece: int | None = None,
+    span: Span | None = None,
+    newline: str | None = None,
 ) -> Iterator[str]:
     """With `piece`, a longer line comes in pieces of that size and is never refused."""
-    with _open_text(path, encoding, span) as text:
+    with _open_text(path, encoding, span, newline) as text:
         number, is_whole = 1, True
         while line := text.readline(piece or LONGEST_RECORD + 1):
             if len(line) > LONGEST_RECORD:
@@ -90,7 +96,7 @@ def read_lines(
                 )
             # Joining files leaves marks on later lines too; DOS ends a file with Ctrl-Z.
             yield (line.lstrip("\ufeff") if is_whole else line).rstrip("\x1a")
-            is_whole = line.endswith("\n")
+            is_whole = line.endswith(("\n", "\r"))
             number += is_whole
 
 

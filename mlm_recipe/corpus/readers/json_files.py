@@ -39,6 +39,8 @@ def json_records(
     for line, value in itertools.chain(first, values):
         if value is None or isinstance(value, str):
             yield line, {columns[0]: value}
+        elif isinstance(value, list) and len(value) == 2 and "label" in columns[1:]:
+            yield line, dict(zip((columns[0], "label"), value, strict=True))  # as spaCy's examples are
         elif isinstance(value, dict | BadRecord):
             yield line, value
         else:

@@ -141,12 +141,12 @@ def table_records(
     wanted = named_column(names, columns)
     if wanted is not None and (twins := [plain_name(name) for name in names].count(plain_name(wanted))) > 1:
         raise RecipeError(f"{path} has {twins} columns named '{wanted}'. Rename all but the one to read.")
+    # Spans count every character of a text, so a whole table keeps its line ends and unpadded spaces.
+    is_padded = re.search(rf'{re.escape(layout.delimiter)} +"?{re.escape(layout.names[-1])}', head)
     rows = _reader(
-        read_lines(path, encoding),
+        read_lines(path, encoding, newline="" if is_whole else None),
         layout.delimiter,
-        # Spans count a text's opening spaces, so they go only where a program padded the cells.
-        skipinitialspace=not is_whole
-        or bool(re.search(rf'(^|{re.escape(layout.delimiter)}) +"', head, re.M)),
+        skipinitialspace=not is_whole or bool(is_padded),
         quoting=_quoting(read_lines(path, encoding), layout.delimiter),
         strict=True,
     )
@@ -164,8 +164,10 @@ def table_records(
             if number >= layout.skipped_rows:
                 yield line, BadRecord("has a quote that is not closed, or not doubled inside a quoted cell")
             continue
-        if number < layout.skipped_rows or (layout.skipped_rows and [c.strip() for c in row] == layout.names):
-            continue  # joined exports repeat their header
+        # Joined exports repeat their header. In one column, that may be a text like any other.
+        is_header = layout.skipped_rows and [cell.strip() for cell in row] == layout.names
+        if number < layout.skipped_rows or (is_header and not (is_whole and len(names) == 1)):
+            continue
         if _filled(row) > len(names):
             yield line, BadRecord(f"has {len(row)} cells under {len(names)} columns; a cell may need quotes")
         elif row == ["```"]:  # the end of a table that was copied from a page
