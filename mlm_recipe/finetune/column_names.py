@@ -26,7 +26,8 @@ POLARITY_NAME, SCALE_NAME = "sentiment|polarity|stance", "scores?|ratings?|stars
 LABEL_NAME = "|".join((ANSWER_NAME, CLASS_NAME, POLARITY_NAME, SCALE_NAME))
 PLURAL_NAME = "labels|tags|classes|categories|topics|intents|emotions|genres|codes|targets"
 GRAMMAR_NAME = "[ux]?pos|lemmas?|deprel|feats"
-NUMBERING_NAME = "u?u?id|idx|index|#|no|nr|number|unnamed|split|fold|valid|train|test|hash|tokens|words|chars|count|length|len"
+NUMBERING_NAME = "u?u?id|idx|index|#|no|nr|number|unnamed|split|fold|valid|train|test|hash"
+NUMBERING_NAME += "|tokens|words|chars|count|length|len"
 BOOKKEEPING_NAME = f"{NUMBERING_NAME}|source|file|filename|url|date|time|timestamp|at|by|lang|author|user"
 BOOKKEEPING_NAME += "|username|customer|e?mail|annotator|labell?er"
 

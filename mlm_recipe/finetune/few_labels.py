@@ -70,12 +70,11 @@ class FewLabelFitter(TaskFitter):
         read_the_mean(start)
         self._name, self._layer = last_layer(start)
         frozen, targets = self._vectors(start), torch.cat([each.targets for each in self._encoded])
-        held_out: dict[Method, list[Tensor]] = {}
+        held_out: dict[Method, Tensor] = {}
         scores: dict[Method, float] = {}
         for is_tuned in (False, True):
             held_out |= self._out_of_fold(start, frozen, is_tuned, seed)
-            for method, logits in held_out.items():
-                lines = self._lines(logits)
+            for method, lines in held_out.items():
                 scores[method] = (
                     losses(calibrated(lines, targets, kind, False)(lines), targets, kind).mean().item()
                 )
@@ -86,32 +85,27 @@ class FewLabelFitter(TaskFitter):
         vectors = self._vectors(model) if method.is_tuned else frozen
         layer = self._as_layer(self._head(vectors, rows, method.uses_unlabelled), vectors, rows)
         model.set_submodule(self._name, layer)
-        lines, folds = self._lines(held_out[method]), torch.tensor(self.task.folds)
+        lines, folds = held_out[method], torch.tensor(self.task.folds)
 
         def calibration(is_used: Tensor) -> Calibration:
             return calibrated(lines[is_used], targets[is_used], kind, layer.bias is not None)
 
-        calibration(torch.ones(size, dtype=torch.bool)).fold_into(layer)
+        whole = calibration(torch.ones(size, dtype=torch.bool))
+        if self.task.is_cross_validated:  # no example is scored under thresholds that it helped to tune
+            others = {fold: calibration(folds != fold) for fold in set(self.task.folds)}
+            logits = [others[fold](own[None]) for fold, own in zip(self.task.folds, lines, strict=True)]
+        else:
+            logits = [whole(own) for own in self._held_out_logits(model)]
+        whole.fold_into(layer)
         self._in_label_units(layer)
         facts = {"method": str(method), "method_losses": {str(each): loss for each, loss in scores.items()}}
-        if not self.task.is_cross_validated:
-            return self._fit_of(self._held_out_logits(model), model, facts)
-        # No example is scored under thresholds that it helped to tune.
-        others = {fold: calibration(folds != fold) for fold in set(self.task.folds)}
-        logits = [others[fold](own) for fold, own in zip(self.task.folds, held_out[method], strict=True)]
-        if kind == "regression":
-            logits = [own * self.scale + self.mean for own in logits]
-        return self._fit_of(logits, model, facts)
+        logits = logits if self.classes else [own * self.scale + self.mean for own in logits]
+        return self._fit_of(logits, model, facts | {"temperature": 1 / whole.scale})
 
-    def _lines(self, logits: Sequence[Tensor]) -> Tensor:
-        return torch.stack([pooled(own, self.task.kind) for own in logits])
-
-    def _out_of_fold(
-        self, start: Any, frozen: Vectors, is_tuned: bool, seed: int
-    ) -> dict[Method, list[Tensor]]:
+    def _out_of_fold(self, start: Any, frozen: Vectors, is_tuned: bool, seed: int) -> dict[Method, Tensor]:
         """For each training example, its logits from a model that has not seen its fold."""
         methods = [Method(is_tuned, uses) for uses in (False, True)[: 1 + bool(self.task.unlabelled)]]
-        found: dict[Method, list[Any]] = {method: [None] * len(self.task.train) for method in methods}
+        found = {method: torch.zeros(len(self.task.train), self._layer.out_features) for method in methods}
         for fold in tqdm(
             sorted(set(self.task.folds)), "Cross-validating", leave=False, disable=None, delay=1
         ):
@@ -124,7 +118,7 @@ class FewLabelFitter(TaskFitter):
             for method in methods:
                 layer = self._as_layer(self._head(vectors, rows, method.uses_unlabelled), vectors, rows).cpu()
                 for row in (row for row, own in enumerate(self.task.folds) if own == fold):
-                    found[method][row] = layer(vectors.windows[row])
+                    found[method][row] = pooled(layer(vectors.windows[row]), self.task.kind)
         return found
 
     def _vectors(self, model: Any) -> Vectors:

@@ -137,22 +137,27 @@ class TaskFitter:
                 self.task.fresh(self.task.held_out), self.task.fresh(logits), False
             )
         calibration.fold_into(layer)
-        return self._fit_of([calibration(own) for own in logits], model, {"method": "full"})
+        return self._fit_of(
+            [calibration(own) for own in logits],
+            model,
+            {"method": "full", "temperature": 1 / calibration.scale},
+        )
 
     def _held_out_logits(self, model: Any, examples: Sequence[Example] = ()) -> list[Tensor]:
-        """For each example, a line for each window or word. In full precision, as a pipeline runs it."""
+        """For each example a line, or one for each word. In full precision, as a pipeline runs it."""
         shown = tqdm(examples or self.task.held_out, "Scoring", leave=False, disable=None, delay=1)
         windows, model = (self.cutter(each.texts) for each in shown), model.eval()
-        return [
+        lines = (
             torch.cat(list(own))
             for own in by_text(lambda x: task_logits(model, x, self.cutter.pad_id), windows)
-        ]
+        )
+        return [own if self.cutter.is_tagging else pooled(own, self.task.kind)[None] for own in lines]
 
     def _calibration(
         self, examples: Sequence[Example], logits: Sequence[Tensor], can_shift: bool
     ) -> Calibration:
         kind, labels = self.task.kind, [label for each in examples for label in each.labels]
-        lines = torch.cat([own if kind == "tagging" else pooled(own, kind)[None] for own in logits])
+        lines = torch.cat(list(logits))
         known = [at for at, label in enumerate(labels) if kind == "multi_label" or label in self.numbers]
         if not lines.isfinite().all():
             return Calibration()

@@ -12,7 +12,7 @@ LAYER_LISTS = dict.fromkeys(("bert", "roberta", "xlm-roberta", "camembert", "ele
 LAYER_LISTS["distilbert"] = "transformer.layer"
 BEFORE_ACTIVATION = re.compile(r"(\w+\.)?(pooler(\.dense)?|classifier\.dense|pre_classifier|head\.dense)")
 MEAN_GAIN = 64.0  # beside which a position's own state hardly counts
-NEARLY_LINEAR, RELU_SHIFT = 0.1, 0.5
+NEARLY_LINEAR, RELU_SHIFT = 0.05, 0.25
 
 
 @torch.no_grad()

@@ -103,6 +103,7 @@ class Predictor:
         for key, kinds in (("top_k", ("regression", "tagging")), ("min_score", ("regression",))):
             if getattr(options, key) and kind in kinds:
                 raise RecipeError(f"A model for {kind} gives no score for each label. Leave --{key} out.")
+        self.temperature = stored.get("temperature", 1.0)
         self.has_entities = stored.get("metric") == "entity_f1" or stray_tags(Counter(self.classes)) == []
         tokenizer = load_tokenizer(name, "clm")
         length = stored.get("max_seq_length") or longest_sequence(config, tokenizer)
@@ -182,7 +183,12 @@ class Predictor:
 
         numbers = itertools.count()
         for answer in answers(
-            self.model, self.kind, self.cutter, read(), self.options.per_device_eval_batch_size
+            self.model,
+            self.kind,
+            self.cutter,
+            read(),
+            self.options.per_device_eval_batch_size,
+            self.temperature,
         ):
             rows, text = waiting.popleft()
             fields = answer_fields(text, answer, self.kind, self.classes, self.has_entities, self.options)

@@ -58,7 +58,9 @@ def save_task_model(folder: Path, fitter: TaskFitter, fit: Fit) -> None:
             "max_seq_length": fitter.length,
         }
         # First, so that whatever a crash leaves is known for ours.
-        write_json(folder / TASK_FILE, record | {"files": sorted(path.name for path in draft.iterdir())})
+        write_json(
+            folder / TASK_FILE, record | fit.facts | {"files": sorted(path.name for path in draft.iterdir())}
+        )
 
 
 def describe_task_model(

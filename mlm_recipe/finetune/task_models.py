@@ -78,9 +78,11 @@ class Answer(NamedTuple):
     scores: Sequence[float]  # the probability of each word's tag, or for a text of each class
 
 
-def answer_from(lines: Iterable[Tensor], kind: str, classes: Sequence[str]) -> Answer:
+def answer_from(
+    lines: Iterable[Tensor], kind: str, classes: Sequence[str], temperature: float = 1.0
+) -> Answer:
     """From the logits of each window of one text."""
-    logits = lines if kind == "tagging" else [pooled(torch.cat(list(lines)), kind)[None]]
+    logits = lines if kind == "tagging" else [pooled(torch.cat(list(lines)), kind, temperature)[None]]
     labels: list[Any] = []
     scores = array.array("f")  # a book has too many words for a list of numbers
     for own in logits:
@@ -103,11 +105,16 @@ def answer_from(lines: Iterable[Tensor], kind: str, classes: Sequence[str]) -> A
 
 
 def answers(
-    model: Any, kind: str, cutter: WindowCutter, texts: Iterable[Iterable[str]], batch_size: int = 64
+    model: Any,
+    kind: str,
+    cutter: WindowCutter,
+    texts: Iterable[Iterable[str]],
+    batch_size: int = 64,
+    temperature: float = 1.0,
 ) -> Iterator[Answer]:
     """In full precision, as a pipeline would run it."""
     classes = [name for _, name in sorted(model.config.id2label.items())]
     lines = by_text(
         lambda windows: task_logits(model, windows, cutter.pad_id), map(cutter, texts), batch_size
     )
-    return (answer_from(own, kind, classes) for own in lines)
+    return (answer_from(own, kind, classes, temperature) for own in lines)

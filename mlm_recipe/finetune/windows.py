@@ -136,9 +136,14 @@ def at_labels(values: Tensor, windows: Sequence[Window]) -> Tensor:
     return values.flatten(0, 1)[places]
 
 
-def pooled(logits: Tensor, kind: str) -> Tensor:
-    """Of a text's windows. It is near their mean while they agree, yet one that is sure decides."""
-    return logits.mean(0) if kind == "regression" else logits.logsumexp(0) - math.log(len(logits))
+def pooled(logits: Tensor, kind: str, temperature: float = 1.0) -> Tensor:
+    """Of a text's windows. It is near their mean while they agree, yet one that is sure decides.
+
+    A calibrated model's logits are pooled as they were in training, before the `temperature` divided them.
+    """
+    if kind == "regression":
+        return logits.mean(0)
+    return ((temperature * logits).logsumexp(0) - math.log(len(logits))) / temperature
 
 
 def by_text(

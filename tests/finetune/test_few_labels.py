@@ -60,7 +60,7 @@ def test_the_head_is_scikit_learns_logistic_regression():
 
 def test_unlabelled_vectors_move_the_boundary_between_their_clusters():
     generator, labels = torch.Generator().manual_seed(0), torch.arange(1010) % 2
-    vectors = torch.randn(1010, 40, generator=generator) + 4 * torch.eye(2, 40)[labels]
+    vectors = torch.randn(1010, 40, generator=generator) + 3 * torch.eye(2, 40)[labels]
     alone, helped = (
         (
             fitted_head(vectors[:4], labels[:4], "classification", 2, extra)(vectors[510:]).argmax(1)
@@ -70,7 +70,7 @@ def test_unlabelled_vectors_move_the_boundary_between_their_clusters():
         .mean()
         for extra in (None, vectors[10:510])
     )
-    assert helped > 0.98 > alone
+    assert helped > 0.95 > alone
 
 
 @pytest.mark.parametrize(

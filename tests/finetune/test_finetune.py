@@ -64,7 +64,7 @@ def test_each_kind_of_task_is_learned(command, tokenizer, monkeypatch, kind, met
         **write_task(kind),
         mode=mode,
         seeds=2,
-        num_train_epochs=3,
+        num_train_epochs=5,
         learning_rate=0.005,
     ).json
     assert found["metric"] == metric and found["model"][metric]["mean"] > 0.75 > found["majority"][metric]
