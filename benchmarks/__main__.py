@@ -5,7 +5,19 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks import adaptation, crashes, growth, quality, scale, scores, serving, speed, step, usefulness
+from benchmarks import (
+    adaptation,
+    crashes,
+    few_labels,
+    growth,
+    quality,
+    scale,
+    scores,
+    serving,
+    speed,
+    step,
+    usefulness,
+)
 from benchmarks.data import Data
 from benchmarks.harness import Bench, describe_hardware, markdown_table
 from benchmarks.plot import plot_losses
@@ -29,6 +41,7 @@ PARTS = {
     "collating": speed.collating,
     "overhead": speed.overhead,
     "preparing": scale.preparing,
+    "few_labels": few_labels.few_labels,
     "long_text": growth.long_text,
     "many_classes": growth.many_classes,
     "int8": serving.int8,

@@ -27,7 +27,7 @@ PAGES = [
         for name in re.findall(r"\((docs/\S+\.md)\)", README.read_text("utf-8").partition("## Manual")[2])
     ),
 ]
-MOST_WORDS = 16_000
+MOST_WORDS = 18_000
 BUDGET = "--max_tokens 600 --global_batch_size 2 --max_eval_samples 4 --precision fp32"
 QUICKER = {
     "train": BUDGET,

@@ -19,7 +19,7 @@ DEPTH = 10
 
 
 @torch.no_grad()
-def _unit_vectors(name: str, texts: list[str]) -> np.ndarray:
+def unit_vectors(name: str, texts: list[str]) -> np.ndarray:
     if name == TF_IDF:
         return np.asarray(TfidfVectorizer(sublinear_tf=True, dtype=np.float32).fit_transform(texts).toarray())
     tokenizer, model = (
@@ -40,13 +40,13 @@ def _unit_vectors(name: str, texts: list[str]) -> np.ndarray:
 
 
 def _similarity(name: str, pairs: list[Example]) -> float:
-    first, second = np.split(_unit_vectors(name, [x[key] for key in ("text", "text_pair") for x in pairs]), 2)
+    first, second = np.split(unit_vectors(name, [x[key] for key in ("text", "text_pair") for x in pairs]), 2)
     return float(stats.spearmanr((first * second).sum(1), [pair["label"] for pair in pairs]).statistic)
 
 
 def _retrieval(name: str, documents: list[Example], queries: list[Example]) -> float:
     stored, asked = np.split(
-        _unit_vectors(name, [each["text"] for each in documents + queries]), [len(documents)]
+        unit_vectors(name, [each["text"] for each in documents + queries]), [len(documents)]
     )
     ids, discounts = np.array([document["id"] for document in documents]), 1 / np.log2(np.arange(DEPTH) + 2)
     gains = [
