@@ -1,4 +1,4 @@
-"""What `export --int8` gains and loses, for a MiniLM classifier."""
+"""What `export --int8` gains and loses, for MiniLM classifiers."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,28 +8,28 @@ import mlm_recipe
 from benchmarks.harness import Bench
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-FIT = {"max_train_samples": 3000, "num_train_epochs": 3, "learning_rate": 3e-4, "seeds": 1, "controls": False}
+FULL = {"mode": "full", "num_train_epochs": 3, "learning_rate": 3e-4, "per_device_train_batch_size": 32}
+FITS: dict[int, dict[str, Any]] = {3000: FULL, 770: {}}  # by the number of labelled texts
 
 
 def int8(bench: Bench) -> Iterator[dict[str, Any]]:
     """On Banking77. The export is checked and timed on training texts, and scored on the test set."""
     train, test = (next(bench.data.path("tasks/banking77").glob(f"{name}.*")) for name in ("train", "test"))
-    model = bench.work / "minilm-banking77"
-    bench.command("finetune", MINILM, train_files=train, eval_files=test, output_dir=model, **FIT)
-    yield from exported(model, train, test, bench.work)
+    for labels, keys in FITS.items():
+        model = bench.work / f"minilm-{labels}"
+        task = {"train_files": train, "eval_files": test, "max_train_samples": labels}
+        bench.command("finetune", MINILM, **task, **keys, seeds=1, controls=False, output_dir=model)
+        yield from ({"Labels": labels} | row for row in before_and_after(model, train, test))
 
 
-def exported(model: Path, train: Path, test: Path, work: Path) -> Iterator[dict[str, Any]]:
-    folders = {"original": model, "fp32": work / "minilm-fp32", "int8": work / "minilm-int8"}
-    mlm_recipe.export(model, files=train, output_dir=folders["fp32"])
-    for name, found in mlm_recipe.export(model, files=train, int8=True, output_dir=folders["int8"])[
-        "models"
-    ].items():
-        rows = mlm_recipe.predict(folders[name], files=test, use_cpu=True)
+def before_and_after(model: Path, train: Path, test: Path) -> Iterator[dict[str, Any]]:
+    small = model.with_name(f"{model.name}-int8")
+    found = mlm_recipe.export(model, files=train, int8=True, output_dir=small)["models"]
+    for name, folder in (("original", model), ("int8", small)):
+        rows = mlm_recipe.predict(folder, files=test, use_cpu=True)
         yield {
             "Model": name,
-            "MB": found["megabytes"],
-            "MB, its folder": sum(path.stat().st_size for path in folders[name].rglob("*.*")) / 1e6,
-            "Milliseconds for one text": found["milliseconds"],
+            "MB": found[name]["megabytes"],
+            "Milliseconds for one text": found[name]["milliseconds"],
             "Accuracy": 100 * sum(row["prediction"] == row["label"] for row in rows) / len(rows),
         }
