@@ -8,4 +8,4 @@
 # enough, tokens for the domain's commonest words. With no budget a run lasts ten minutes, or 15 epochs if
 # those take less.
 
-model_name_or_path: distilbert/distilbert-base-uncased
+model_name_or_path: google/bert_uncased_L-2_H-128_A-2

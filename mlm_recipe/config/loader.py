@@ -1,5 +1,6 @@
 """Reads a recipe file, lays overrides over it, and writes one back."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from mlm_recipe import migrate
 from mlm_recipe.config.branches import check_branch, inherited, parent_records
 from mlm_recipe.config.checks import TOKENIZER_TRAINING_KEYS, check_recipe
 from mlm_recipe.config.keys import check_key, checked_value
-from mlm_recipe.config.objectives import main_class
+from mlm_recipe.config.objectives import MAIN_OBJECTIVES, main_class
 from mlm_recipe.config.recipe import BUDGET_KEYS, DATASET_KEYS, RECIPE_FILE, RTD_KEYS, SHARE_KEYS, Recipe
 from mlm_recipe.config.trainer_keys import PASSED_ON, translated
 from mlm_recipe.config.values import parse_yaml
@@ -79,13 +80,14 @@ def load_recipe(recipe: str | Path | None = None, run_name: str | None = None, /
         values = migrate.recipe_keys(migrate.begun_with(user_path(folder)) | _merge(from_file, overrides))
         values["resume_from_checkpoint"] = None
     values["output_dir"] = folder
+    if "objective" not in values and values.get("model_name_or_path"):
+        values["objective"] = _objective_for(values["model_name_or_path"], user_path(folder))
     values = _special_defaults(values) | values
     trainer_options = {key: values.pop(key) for key in list(values) if key in PASSED_ON}
     result = Recipe(
         **values,
         trainer_options=trainer_options,
         has_open_length="max_seq_length" not in values,
-        has_open_objective="objective" not in values,
         parent_records=records,
     )
     check_recipe(result)
@@ -125,6 +127,16 @@ def _typed(values: dict[str, Any], where: str) -> dict[str, Any]:
     return {key: checked_value(key, value) for key, value in values.items()}
 
 
+def _objective_for(origin: str, folder: Path) -> str:
+    """Work that the folder holds goes on as it began. The model is then not asked, which takes seconds."""
+    names = [name for name in MAIN_OBJECTIVES if main_class(name).suits]
+    with suppress(OSError, RecipeError):  # whoever takes the folder up says what is wrong with it
+        has_work = any(folder.glob("**/config.json"))
+        if has_work and (record := migrate.run_record(folder)):
+            return begun if (begun := record["chosen"].get("objective")) in names else Recipe.objective
+    return next((name for name in names if main_class(name).suits(origin)), Recipe.objective)
+
+
 def _special_defaults(values: dict[str, Any]) -> dict[str, Any]:
     """Those that depend on other keys."""
     main = main_class(values.get("objective", Recipe.objective))
@@ -141,6 +153,7 @@ def _special_defaults(values: dict[str, Any]) -> dict[str, Any]:
         | ADAPTING
         | {"copy_share": None if gets_auxiliaries and not changes_tokenizer else 0.0, "contrast_share": 0.0}
         | {"mined_words": 0 if chooses_tokens else None, "lowercase": False if trains_tokenizer else None}
+        | main.defaults
     )
 
 

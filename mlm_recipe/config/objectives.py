@@ -11,6 +11,7 @@ MAIN_OBJECTIVES = {
     "mlm": "mlm.MaskedLM",
     "rtd": "electra.Electra",
     "clm": "clm.NextToken",
+    "vectors": "vectors.Vectors",
 }
 # Each joins a run whose recipe sets its key.
 AUXILIARY_OBJECTIVES = (

@@ -169,7 +169,9 @@ class Recipe:
     )
 
     objective: Literal[*MAIN_OBJECTIVES] = option(  # type: ignore[valid-type]
-        "mlm", "Masked tokens, replaced-token detection (ELECTRA) or the next token.", section="Objective"
+        "mlm",
+        "Masked tokens, replaced tokens (ELECTRA) or the next token. An embedding model gets vectors.",
+        section="Objective",
     )
     pair_task: Literal["none", "nsp", "sop"] = option(
         "none", "Next-sentence or sentence-order prediction beside it."
@@ -342,7 +344,6 @@ class Recipe:
     # The `TrainingArguments` fields in `trainer_keys.PASSED_ON` that the user set.
     trainer_options: dict[str, Any] = field(default_factory=dict)
     has_open_length: bool = field(default=False, compare=False)  # `max_seq_length` was not given
-    has_open_objective: bool = field(default=False, compare=False)  # nor was `objective`
     parent_records: Path | None = field(default=None, compare=False)  # holds a branch's parent recipe
 
     def replace(self, **changes: Any) -> "Recipe":

@@ -55,6 +55,11 @@ class Corpus:
         total = sum(len(text.train.ids) for text in self.trained)
         return np.sum([t.token_counts * (t.weight * total / len(t.train.ids)) for t in self.trained], axis=0)
 
+    def passages(self, side: str, most: int, length: int) -> list[list[int]]:
+        """Of "train" or "held_out", as the weights mix them."""
+        shares = ((getattr(text, side), round(most * text.weight)) for text in self.trained)
+        return [passage for store, share in shares for passage in store.passages(share, length)]
+
     def held_out_hashes(self) -> np.ndarray:
         return np.load(self.folder / HASHES_FILE)
 

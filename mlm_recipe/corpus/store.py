@@ -97,6 +97,20 @@ class TokenStore:
             yield TokenSpan(self.ids[start:end], self.opens_word[start:end], opens_sentence)
             start = end + skipped
 
+    def passages(self, most: int, length: int) -> list[list[int]]:
+        """Evenly spread: the starts of documents, and later parts too where there are too few of those."""
+        edges, starts = self.document_starts, self.document_starts[:-1]
+        if self.documents < most:
+            parts = np.maximum(1, np.diff(edges) // length)
+            if parts.sum() > 2 * self.documents:
+                step = length * max(1, parts.sum() // most)
+                starts = np.concatenate(
+                    [a + np.arange(0, n * length, step) for a, n in zip(starts, parts, strict=True)]
+                )
+        starts = starts[np.linspace(0, len(starts) - 1, min(most, len(starts))).astype(int)]
+        ends = np.minimum(starts + length, edges[np.searchsorted(edges, starts, side="right")])
+        return [self.ids[start:end].tolist() for start, end in zip(starts, ends, strict=True)]
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A loader worker maps the files again rather than receiving a copy of the corpus.
         if self.folder is None:

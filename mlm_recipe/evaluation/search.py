@@ -10,15 +10,16 @@ from torch.nn.functional import normalize
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.prepared import Corpus
-from mlm_recipe.corpus.store import TokenStore
 from mlm_recipe.evaluation.search_collection import Collection, sentence_collection
 from mlm_recipe.messages import count, log
 from mlm_recipe.models.embedder import Embedder
 from mlm_recipe.models.model import PretrainingModel
+from mlm_recipe.objectives.base import FEWEST_QUERIES
 from mlm_recipe.planning.hardware import Hardware
 from mlm_recipe.training import devices
 
 DISCOUNTS = 1 / np.log2(np.arange(10) + 2)
+SCORE = "eval_search_ndcg"
 K1, B = 1.2, 0.75
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 WORD = regex.compile(rf"[^\W{UNSPACED}]{{2,}}")
@@ -89,39 +90,42 @@ def model_search_scores(name: str, collection: Collection, recipe: Recipe) -> di
         return search_scores(embedder, collection)
 
 
-def _passages(store: TokenStore, tokenizer: Any, most: int) -> list[str]:
-    """Evenly spread. Each is a document's start, or a later part of one where there are too few."""
-    edges = store.document_starts
-    starts = edges[:-1]
-    if 5 * store.documents < most and len(store.ids) > 4 * PASSAGE_TOKENS * store.documents:
-        starts = np.union1d(starts, np.arange(0, len(store.ids), 2 * PASSAGE_TOKENS))
-    starts = starts[np.linspace(0, len(starts) - 1, min(most, len(starts))).astype(int)]
-    ends = np.minimum(starts + PASSAGE_TOKENS, edges[np.searchsorted(edges, starts, side="right")])
-    return [tokenizer.decode(store.ids[start:end].tolist()) for start, end in zip(starts, ends, strict=True)]
-
-
 def held_out_collection(corpus: Corpus) -> Collection:
     """Sentences of held-out documents look for those, among training documents too."""
-
-    def passages(side: str, most: int) -> list[str]:
-        shares = [(getattr(text, side), round(most * text.weight)) for text in corpus.trained]
-        return [each for store, share in shares for each in _passages(store, corpus.tokenizer, share)]
-
-    asking = passages("held_out", HELD_OUT_DOCUMENTS)
-    return sentence_collection(asking, passages("train", SEARCHED_DOCUMENTS - len(asking)))
+    asking = corpus.passages("held_out", HELD_OUT_DOCUMENTS, PASSAGE_TOKENS)
+    others = corpus.passages("train", SEARCHED_DOCUMENTS - len(asking), PASSAGE_TOKENS)
+    return sentence_collection(*([*map(corpus.tokenizer.decode, part)] for part in (asking, others)))
 
 
 def judge_search(
     model: PretrainingModel, tokenizer: Any, corpus: Corpus, hardware: Hardware
 ) -> dict[str, float]:
-    """The scores of a trained model, and of its objective's `search_reference`."""
+    """The scores of a trained model and of its `search_reference`. It may change the model's weights."""
     (word, name), collection = model.objective.search_reference, held_out_collection(corpus)
-    if not collection.queries:
-        return {}
+    device, is_guarded = devices.current_device(hardware.device), word == "initial"
     encoder = model.stock.base_model.eval()
-    reference = Embedder.load(name, model.recipe.prompts, encoder.device)
-    with devices.autocast(encoder.device, hardware.precision):
-        before = search_scores(reference, collection, with_bm25=False)["eval_search_ndcg"]
-        has_bm25 = all(map(find_spec, ("bm25s", "sklearn")))  # a prepared corpus trains without them
-        scores = search_scores(Embedder(encoder, tokenizer, model.pooling_files), collection, has_bm25)
-    return scores | {f"{word}_eval_search_ndcg": before}
+    reference = Embedder.load(name, model.recipe.prompts, device)
+    has_bm25 = all(map(find_spec, ("bm25s", "sklearn")))  # a prepared corpus trains without them
+
+    def scored(embedder: Embedder) -> dict[str, float]:
+        with devices.autocast(embedder.encoder.device, hardware.precision):
+            return search_scores(embedder, collection, has_bm25) if collection.queries else {}
+
+    trained, before = Embedder(encoder, tokenizer, model.pooling_files), scored(reference)
+    scores, found = scored(trained), {f"{word}_{SCORE}": before[SCORE]} if before else {}
+    if not is_guarded:
+        return scores | found
+    found |= {"trained_search_ndcg": scores[SCORE]} if scores else {}
+    if len(collection.queries) >= FEWEST_QUERIES:
+        if scores[SCORE] > before[SCORE]:
+            return scores | found | {"trained_weight_share": 1.0}
+        _move_towards(encoder, reference.encoder, 0.5)
+        if (scores := scored(trained))[SCORE] > before[SCORE]:
+            return scores | found | {"trained_weight_share": 0.5}
+    _move_towards(encoder, reference.encoder, 1.0)
+    return before | found | {"trained_weight_share": 0.0}
+
+
+def _move_towards(encoder: Any, original: Any, share: float) -> None:
+    for name, weight in encoder.named_parameters():
+        weight.data.lerp_(original.get_parameter(name).data.to(weight.device), share)

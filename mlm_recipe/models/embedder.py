@@ -13,7 +13,14 @@ from transformers import AutoModel
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
 from mlm_recipe.messages import RecipeError, summary
 from mlm_recipe.models.backbones import backbone_of
-from mlm_recipe.models.pooling import SETTINGS_FILES, listed_modules, routes_of, stored_pooling_files
+from mlm_recipe.models.pooling import (
+    PROMPT_NAMES,
+    SETTINGS_FILES,
+    listed_modules,
+    prompt_for,
+    routes_of,
+    stored_pooling_files,
+)
 from mlm_recipe.models.pretrained import load_stock, missing_heads, stored_config
 
 OLD_MODES = {
@@ -21,7 +28,6 @@ OLD_MODES = {
     "mean_sqrt_len_tokens": "mean_sqrt_len_tokens", "weightedmean_tokens": "weightedmean",
     "lasttoken": "lasttoken",
 }  # fmt: skip
-PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 BATCH_TOKENS = 2048  # of a CPU, whose cache they fit; an accelerator takes 16 times as many
 
 
@@ -89,9 +95,7 @@ class Pooler(nn.Module):
         return nn.Sequential(linear, getattr(nn, config["activation_function"].rpartition(".")[2])())
 
     def prompt(self, role: str | None) -> str:
-        prompts = self.settings.get("prompts") or {}
-        names = PROMPT_NAMES[role] if role else [self.settings.get("default_prompt_name")]
-        return next((prompts[name] for name in names if prompts.get(name)), "")
+        return prompt_for(self.files, role)
 
     def forward(self, hidden: Tensor, mask: Tensor, role: str | None = None) -> Tensor:
         """`mask` is 1 where a position is pooled."""

@@ -48,7 +48,7 @@ class PretrainingModel(Network):
         self.loss_weights = dict(item for each in objectives for item in each.loss_weights.items())
         self.untrained_heads: list[str] = []  # of a trained model, those that its files lacked
         self.new_ids: list[int] = []  # of a trained model, the tokens that it has not met
-        self.is_retokenized = False
+        self.is_retokenized = self.has_random_head = False
         self.pooling_files: dict[str, bytes] = {}  # of a trained model, to be saved with it again
         for objective in sorted(objectives, key=lambda each: each.head_order):
             objective.attach(self, list(other_stocks))

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,8 @@ from mlm_recipe.messages import RecipeError, summary
 MODULES_FILE, ROUTER_FILE = "modules.json", "router_config.json"
 SETTINGS_FILES = ("sentence_bert_config.json", "config_sentence_transformers.json")
 MODULE_FILES = ("config.json", ROUTER_FILE, "model.safetensors", "pytorch_model.bin")
+PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+LANGUAGE_CLASS = re.compile(rb'(ForMaskedLM|ForPreTraining|ForCausalLM|LMHeadModel)"')
 Modules = list[tuple[str, str]]  # the folder and the class of each
 
 
@@ -45,6 +48,22 @@ def _read(model: str, *names: str) -> dict[str, bytes]:
 
 def has_pooling(model: str) -> bool:
     return bool(_read(model, MODULES_FILE))
+
+
+def is_embedding_model(model: str) -> bool:
+    """Our language models have modules too, but a head as well. Some embedding models name a head that they
+    lack, and are known by that library's own settings."""
+    if not has_pooling(model):
+        return False
+    files = _read(model, "config.json", SETTINGS_FILES[1])
+    return SETTINGS_FILES[1] in files or not LANGUAGE_CLASS.search(files.get("config.json", b""))
+
+
+def prompt_for(files: Mapping[str, bytes], role: str | None) -> str:
+    settings = json.loads(files.get(SETTINGS_FILES[1], "{}"))
+    prompts = settings.get("prompts") or {}
+    names = PROMPT_NAMES[role] if role else [settings.get("default_prompt_name")]
+    return next((prompts[name] for name in names if prompts.get(name)), "")
 
 
 def listed_modules(files: Mapping[str, bytes]) -> Modules:

@@ -18,7 +18,6 @@ from mlm_recipe.models.configs import SIZE_FIELDS, language_class
 from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.models.pooling import has_pooling, stored_pooling_files
 from mlm_recipe.models.resize import extends, longer_config, reshaped, with_vocabulary
-from mlm_recipe.run_outputs import checkpoints_in
 
 PAIR_HEADS = ("seq_relationship", "sop_classifier")
 
@@ -93,7 +92,9 @@ def pretrained_configs(recipe: Recipe, name: str) -> list[Any]:
         with _loading(name):
             setattr(config, own, value)
     main, *auxiliaries = objectives = recipe.objectives
-    is_plain = main.fills_masks and not main.reads_all_positions and not auxiliaries
+    is_plain = (
+        main.runs_any_model or (main.fills_masks and not main.reads_all_positions)
+    ) and not auxiliaries
     if backbone.is_general and (not is_plain or recipe.softmax_candidates):
         raise RecipeError(
             f"A {config.model_type} trains only with objective mlm, no pair task and no softmax_candidates. "
@@ -104,17 +105,15 @@ def pretrained_configs(recipe: Recipe, name: str) -> list[Any]:
     return [config, *main.other_configs(config, name)]
 
 
-def check_embedding_model(recipe: Recipe, config: Any) -> None:
-    """Refuses to train a new masked-LM head over a model that was made for its vectors, unless told to."""
-    name = recipe.model_name_or_path
-    if not name or not recipe.has_open_objective or checkpoints_in(recipe.folder) or not has_pooling(name):
-        return
-    if missing_heads(name, *load_stock(language_class(config), name, config)):
-        raise RecipeError(
-            f"'{name}' is a sentence-transformers model with no masked-LM head. Masked LM would train a new "
-            "head and spoil its vectors, while the loss falls. Use it as it is, or adapt the model that it "
-            f"was made from. To train it all the same, add --objective {recipe.objective}."
-        )
+def lacks_head(missing: set[str]) -> bool:
+    """Of the weights that a model's files lack: whether its main loss starts from random ones."""
+    return any(not any(part in key for part in ("pooler", *PAIR_HEADS)) for key in missing)
+
+
+def had_no_head(recipe: Recipe) -> bool:
+    """Asked of the starting model, since a checkpoint no longer shows it."""
+    name = str(recipe.model_name_or_path)
+    return lacks_head(recipe.main_objective.trained_stocks(name, pretrained_configs(recipe, name))[1])
 
 
 def pretrained_model(recipe: Recipe, name: str, tokenizer: Any, own_tokenizer: Any) -> PretrainingModel:
@@ -127,6 +126,7 @@ def pretrained_model(recipe: Recipe, name: str, tokenizer: Any, own_tokenizer: A
         networks[number], new_ids = with_vocabulary(network, tokenizer, own_tokenizer)
     model = PretrainingModel(recipe, tokenizer, *networks)
     model.new_ids, model.is_retokenized = new_ids, not extends(tokenizer, own_tokenizer)
+    model.has_random_head = lacks_head(missing)
     model.pooling_files = stored_pooling_files(name, recipe.prompts if has_pooling(name) else None)
     model.untrained_heads = untrained_heads + _load_side_heads(model, name)
     return model

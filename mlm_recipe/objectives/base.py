@@ -1,6 +1,6 @@
 """What an objective offers. `config/objectives.py` lists them, and docs/contributing.md adds one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ Arrays = dict[str, np.ndarray]
 Sums = dict[str, Any]  # they add up across batches and processes
 Totals = Mapping[str, float]  # the sums, added up; a missing one is 0
 UNIGRAM_BASELINE = ("unigram baseline", "word_frequency_loss")
+FEWEST_QUERIES = 30  # that can show a gain in search
 COMMON = 1e-3  # a token of this frequency has half the weight of a rare one
 WEIGHTS_FADE_FROM = 2e7  # tokens
 
@@ -144,9 +145,18 @@ class MainObjective(Objective):
     names_tokens = True  # by a vocabulary head, whose loss compares with the unigram baseline
     masks = False  # then it needs a mask token
     fills_masks = False  # the saved model does, by its own head
+    runs_any_model = False  # its own `forward` does, also one with no row among the backbones
     gets_auxiliaries = False  # by default; otherwise only those that the user asks for
     offset = 0  # how many positions before its target a token is predicted
     sees_its_targets = False  # so that a low loss means nothing
+    adapting_budget = (600.0, 15.0)  # a trained model's default: those seconds, or those epochs if fewer
+    adapting_rate_factor = 1.0  # on its default learning rate
+    embedding_rate_factor = 1.0  # on the learning rate of the token embeddings, under a Trainer's optimizer
+    # Whether it takes a trained model of that name from masked LM, where the recipe names no objective.
+    suits: Callable[[str], bool] | None = None
+
+    def prepare(self, model: Any, corpus: Any, device: Any) -> None:
+        """Builds what its loss needs and no checkpoint holds, whenever a run starts or resumes."""
 
     @property
     def token_loss(self) -> str:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from transformers import Trainer
 from transformers.pytorch_utils import Conv1D
 
 from mlm_recipe.config.keys import checked_value
@@ -114,3 +115,16 @@ def recipe_optimizer(model: torch.nn.Module, recipe: Recipe, precision: str) -> 
     return create_optimizer(
         model, recipe.optim, precision=precision, **{key: getattr(recipe, key) for key in keys}
     )
+
+
+def with_quicker_embeddings(model: Any, arguments: Any, factor: float) -> torch.optim.Optimizer:
+    """The Trainer's optimizer for those arguments, with a higher rate for the token embeddings."""
+    kind, settings = Trainer.get_optimizer_cls_and_kwargs(arguments)
+    words, decay = model.stock.get_input_embeddings().weight, arguments.weight_decay
+    others = [weight for weight in model.parameters() if weight.requires_grad and weight is not words]
+    groups = [
+        {"params": [weight for weight in others if weight.ndim >= 2], "weight_decay": decay},
+        {"params": [weight for weight in others if weight.ndim < 2], "weight_decay": 0.0},
+        {"params": [words], "weight_decay": decay, "lr": factor * arguments.learning_rate},
+    ]
+    return kind(groups, **settings)

@@ -23,7 +23,6 @@ from mlm_recipe.planning.regularisation import with_regularisation
 from mlm_recipe.planning.shapes import SHAPES, with_shape
 
 DEFAULT_SECONDS, MOST_DEFAULT_EPOCHS = 600.0, 40.0
-MOST_ADAPTING_EPOCHS = 15.0
 ADAPTING_LEARNING_RATE, ADAPTING_WIDTH = 1.67e-4, 768  # the rate at that width
 RETOKENIZED_FACTOR = 2  # new embeddings have more to learn, and there is less to forget
 TOKENS_PER_WEIGHT = 24  # a shape is affordable if the budget trains it on this many
@@ -84,10 +83,10 @@ def with_sequence_length(recipe: Recipe, workload: Workload) -> Recipe:
 def _with_budget(recipe: Recipe, workload: Workload) -> Recipe:
     if any(getattr(recipe, key) is not None for key in BUDGET_KEYS):
         return recipe
-    timed = recipe.replace(max_seconds=DEFAULT_SECONDS)
-    epochs = recipe.epoch_limit or MOST_DEFAULT_EPOCHS
+    seconds, epochs = DEFAULT_SECONDS, recipe.epoch_limit or MOST_DEFAULT_EPOCHS
     if workload.trained_configs:
-        epochs = MOST_ADAPTING_EPOCHS
+        seconds, epochs = recipe.main_objective.adapting_budget
+    timed = recipe.replace(max_seconds=seconds)
     is_small = _largest_affordable(timed, workload).tokens >= epochs * workload.stream.tokens
     return recipe.replace(num_train_epochs=epochs) if is_small and not recipe.streaming else timed
 
@@ -108,6 +107,7 @@ def choose_open_keys(recipe: Recipe, workload: Workload) -> Recipe:
     if workload.trained_configs:
         scale = ADAPTING_LEARNING_RATE / BASE_ADAM_ONLY_LEARNING_RATE * ADAPTING_WIDTH / width
         scale *= for_length * RETOKENIZED_FACTOR**workload.is_retokenized
+        scale *= recipe.main_objective.adapting_rate_factor
     # Scoring a token costs about a third of training on it, and more if training samples the softmax.
     held_out_tokens = workload.held_out_sequences * recipe.max_seq_length
     evaluation_tokens = held_out_tokens / (2 if chosen.softmax_candidates else 3)

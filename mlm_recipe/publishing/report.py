@@ -26,6 +26,7 @@ SCORES = {
     "teacher_eval_search_ndcg": "The same for the teacher",
     "eval_search_bm25_ndcg": "The same for BM25",
     "eval_search_both_ndcg": "The same for the model with BM25",
+    "trained_weight_share": "Share of the trained weights in the saved ones",
     "word_frequency_loss": "Loss of the unigram baseline",
     "eval_word_order_gain": "Rise in loss with the words shuffled",
     "signal_density": "Signal density",

@@ -12,6 +12,7 @@ from mlm_recipe.files import filling, read_json, write_json, write_text
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.migrate import FINDINGS_VERSION
 from mlm_recipe.models.portability import version_4_trouble
+from mlm_recipe.models.pretrained import had_no_head
 from mlm_recipe.models.saving import export, ready_for_finetuning
 from mlm_recipe.publishing.card import render_card, replace_card
 from mlm_recipe.publishing.record import RunRecord
@@ -24,6 +25,10 @@ from mlm_recipe.training.run import Run
 from mlm_recipe.training.scores import forgetting, is_closing_summary
 
 RECORDED_EXAMPLES = 10
+RANDOM_HEAD = (
+    "Its head started at random, so no loss shows whether the encoder is now better or worse than the one "
+    "given. Compare them with 'finetune --baseline', or with 'evaluate --documents'."
+)
 
 
 def publish(run: Run, folder: RunFolder, tracking: Tracking) -> dict[str, Any]:
@@ -99,11 +104,13 @@ def _describe(run: Run, results: dict[str, Any]) -> list[FilledMask]:
     examples = filled_masks(run.checkpointing.whole_model, trainer.processing_class, store, RECORDED_EXAMPLES)
     is_given, last = bool(recipe.tokenizer_source), results.get("best_step", trainer.state.global_step)
     history = [entry for entry in trainer.state.log_history if entry["step"] <= last]
+    is_adapted = bool(recipe.model_name_or_path)
     findings = {
         "format_version": FINDINGS_VERSION,
         "warnings": [
             *run.health.diagnose(history, 1).values(),
             *forgetting(results),
+            *[RANDOM_HEAD] * (is_adapted and "initial_eval_loss" not in results and had_no_head(recipe)),
             *(trouble for each in corpus.trained for trouble in troubles(each.stats, is_given)),
         ],
         "corpora": {each.name: each.stats for each in corpus.texts},

@@ -19,7 +19,9 @@ SAME_NAME = ("seed", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon",
 UNSUPPORTED_OPTIMIZERS = ("galore", "apollo", "lomo", "schedule_free")
 
 
-def training_arguments(plan: Plan, held_out: Sequence[HeldOut], is_resumed: bool) -> TrainingArguments:
+def training_arguments(
+    plan: Plan, held_out: Sequence[HeldOut], may_evaluate_first: bool
+) -> TrainingArguments:
     recipe, options = plan.recipe, plan.recipe.trainer_options
     # What the stock `EarlyStoppingCallback` asks for. Evaluations still come only when `Pacing` says so.
     judging = {"metric_for_best_model": "eval_loss", "eval_strategy": "steps", "eval_steps": 2**62}
@@ -34,7 +36,7 @@ def training_arguments(plan: Plan, held_out: Sequence[HeldOut], is_resumed: bool
         per_device_eval_batch_size=plan.eval_batch_size,
         ddp_find_unused_parameters=plan.has_unused_weights
         or options.get("ddp_find_unused_parameters", False),
-        eval_on_start=bool(held_out) and not is_resumed and options.get("eval_on_start", False),
+        eval_on_start=bool(held_out) and may_evaluate_first and options.get("eval_on_start", False),
         **judging if any(text.weight for text in held_out) else {},
     )
 

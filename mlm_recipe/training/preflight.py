@@ -14,7 +14,6 @@ from mlm_recipe.corpus.tokenization.vocabulary import maskable_table
 from mlm_recipe.messages import RecipeError, suggestion
 from mlm_recipe.models.backbones import backbone_of, layer_weights, shape_of
 from mlm_recipe.models.kernels.flash import has_attention_dropout
-from mlm_recipe.models.pretrained import check_embedding_model
 from mlm_recipe.models.resize import own_tokenizer
 from mlm_recipe.optim.schedules import stock_shape
 from mlm_recipe.planning.hardware import Hardware
@@ -67,7 +66,6 @@ def check_run(asked: Recipe, request: CorpusRequest, processes: int) -> Setup:
     check_trainer_options(recipe, setup.device, setup.precision)
     _check_computation(recipe, setup.configs[0], setup.device)
     _check_memory(setup.configs)
-    check_embedding_model(recipe, setup.configs[0])
     if tokenizer is not None:
         Template.of(tokenizer, recipe.forms_pairs).room(recipe.phases[0][0])
         maskable_table(tokenizer, None if request.adds_words else recipe.never_mask)

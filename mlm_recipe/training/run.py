@@ -16,13 +16,13 @@ from mlm_recipe.models.backbones import longest_sequence
 from mlm_recipe.models.builder import starting_model
 from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.optim.muon import MuonWithAdamW
-from mlm_recipe.optim.optimizers import recipe_optimizer
+from mlm_recipe.optim.optimizers import recipe_optimizer, with_quicker_embeddings
 from mlm_recipe.optim.schedules import learning_rate_factor
 from mlm_recipe.planning.budget import Budget
 from mlm_recipe.planning.plan import Plan
 from mlm_recipe.planning.regularisation import advise_on_text
 from mlm_recipe.run_outputs import METRICS_FILE
-from mlm_recipe.training import fsdp
+from mlm_recipe.training import devices, fsdp
 from mlm_recipe.training.arguments import training_arguments
 from mlm_recipe.training.batches import PlannedBatches
 from mlm_recipe.training.callbacks.best import SaveTheBest
@@ -91,9 +91,11 @@ def _starting_parts(start: Start, recipe: Recipe) -> tuple[PretrainingModel, Pre
     return model, recipe_collator(tokenizer, recipe)
 
 
-def _optimizer(model: PretrainingModel, plan: Plan) -> Any:
+def _optimizer(model: PretrainingModel, plan: Plan, arguments: Any) -> Any:
     hardware = plan.hardware
     optimizer = recipe_optimizer(model, plan.recipe, hardware.precision)
+    if optimizer is None and (factor := model.objective.embedding_rate_factor) != 1:
+        return with_quicker_embeddings(model, arguments, factor)
     if isinstance(optimizer, MuonWithAdamW) and hardware.processes > 1 and not fsdp.is_requested():
         optimizer.replicas = init_device_mesh(hardware.device, (hardware.processes,))
     return optimizer
@@ -105,13 +107,17 @@ class Run:
     def __init__(self, start: Start, plan: Plan, score_tasks: TaskScorer | None = None) -> None:
         recipe, data, group, resumed = plan.recipe, start.data, start.group, start.checkpoint
         model, collator = _starting_parts(start, recipe)
+        device = devices.current_device(plan.hardware.device)
+        with devices.autocast(device, plan.hardware.precision):
+            group.each(model.objective.prepare, model, data.corpus, device)
         self.plan = plan = tuned_plan(plan, model, collator, group)
         self.corpus, self.group = data.corpus, group
         self.budget = budget = Budget(recipe, plan.batches, data.streams, start.time)
         candidates = candidate_sampler(recipe, data.corpus, model.config.vocab_size, group)
         task_scores = partial(score_tasks, self) if score_tasks else dict
         held_out = HeldOutTexts(data, recipe, self._is_at_end, task_scores)
-        arguments = training_arguments(plan, data.held_out, is_resumed=resumed is not None)
+        # The loss of a random head says nothing of the model, so it must not pass for its score before.
+        arguments = training_arguments(plan, data.held_out, resumed is None and not model.has_random_head)
         learning_rates = LearningRates(learning_rate_factor(recipe, plan.batches.steps, budget.progress))
         self.trainer = trainer = PretrainingTrainer(
             model,
@@ -119,7 +125,7 @@ class Run:
             collator,
             PlannedBatches(budget, resumed.progress.step if resumed else 0, candidates),
             held_out,
-            optimizers=(_optimizer(model, plan), learning_rates),
+            optimizers=(_optimizer(model, plan, arguments), learning_rates),
             checkpoint_writer=self._save,
         )
         self.skipping = SkipNonFinite(trainer.interval, group)

@@ -28,10 +28,10 @@ def describe_scores(metrics: dict[str, float], prefix: str = "", is_judged: bool
         if f"{prefix}{loss.name}_loss" not in metrics:
             continue
         text = ", ".join(f"{share} {metrics[f'{prefix}{loss.name}_{share}']:.1%}" for share in loss.shares)
-        if loss not in told:
+        if loss not in told or not text:
             baseline = metrics.get(prefix + loss.baseline[1]) if loss.baseline else None
             against = "" if baseline is None else f" ({loss.baseline[0]} {baseline:.3f})"
-            text = f"loss {metrics[f'{prefix}{loss.name}_loss']:.3f}{against}, {text}"
+            text = f"loss {metrics[f'{prefix}{loss.name}_loss']:.3f}{against}, {text}".removesuffix(", ")
         parts.append(f"{loss.label} {text}")
     labelled = (key for key in metrics if key.startswith(f"{prefix}task_"))
     parts += [f"{key.removeprefix(f'{prefix}task_')} {metrics[key]:.3f}" for key in labelled]

@@ -100,7 +100,7 @@ def cut_sequences(asked: Recipe, setup: Setup, corpus: Corpus, group: Processes)
 def _run_data(recipe: Recipe, setup: Setup, corpus: Corpus, group: Processes) -> RunData:
     """An adapted model with no general text is scored on English, as its own tokenizer reads that."""
     general, own = None, setup.trained_tokenizer
-    if own is not None and not recipe.general_files:
+    if own is not None and recipe.main_objective.names_tokens and not recipe.general_files:
         if extends(corpus.tokenizer, own) and (general := english_sample(own)):
             log.info("With no general_files, forgetting is measured on a few English speeches.")
         else:
