@@ -49,6 +49,7 @@ PARTS = {
     "scores": scores.scores,
     "finetuning": scores.finetuning,
     "adapting": adaptation.adapting,
+    "adapting_vectors": adaptation.adapting_vectors,
     "new_tokenizer": adaptation.new_tokenizer,
 }
 USUAL_PARTS = ["tasks", "tasks_long", "baselines", "other_text", "time_to_loss"]

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.data import BERT_TINY, SUITE
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, run_python
 from benchmarks.usefulness import OTHER_TEXT, task_scores
 
 Row = dict[str, Any]
 MEDICAL, SECONDS = ("ohsumed", "ncbi_disease"), 300
+EMBEDDER, COLLECTIONS = "sentence-transformers/all-MiniLM-L6-v2", ("cranfield", "med", "scifact")
 
 
 def adapting(bench: Bench) -> Iterator[Row]:
@@ -26,3 +27,24 @@ def new_tokenizer(bench: Bench) -> Iterator[Row]:
     models = {"BERT-tiny": BERT_TINY, "From nothing": bench.work / "from-nothing"}
     for label, model in (models | {"BERT-tiny with a new tokenizer": bench.work / "swapped"}).items():
         yield {"Model": label} | task_scores(bench, model, ["ud_russian"], 1, with_vectors=False)
+
+
+def adapting_vectors(bench: Bench) -> Iterator[Row]:
+    """With default keys. The queries are only scored."""
+
+    def similarity(model: Any) -> float:
+        return run_python(
+            "-m", "benchmarks.scorers.vectors", model, f"--data={bench.data.path('tasks').parent}"
+        )["stsb"]
+
+    first = similarity(EMBEDDER)
+    for name in COLLECTIONS:
+        folder, model = bench.data.path(f"tasks/{name}"), bench.work / f"vectors-{name}"
+        bench.product(
+            model.name, "adapt", model_name_or_path=EMBEDDER, train_files=folder / "documents.jsonl.gz"
+        )
+        before, after = (bench.command("evaluate", each, documents=folder) for each in (EMBEDDER, model))
+        scores = {"BM25": before["eval_search_bm25_ndcg"], "Before": before["eval_search_ndcg"]}
+        scores |= {"Adapted": after["eval_search_ndcg"], "Adapted, with BM25": after["eval_search_both_ndcg"]}
+        row = {"Collection": name} | {label: 100 * score for label, score in scores.items()}
+        yield row | {"STS-B before": first, "STS-B after": similarity(model)}

@@ -1,5 +1,7 @@
 """Tiny embedding models, saved by `sentence-transformers` itself."""
 
+from pathlib import Path
+
 import torch
 from transformers import BertConfig, BertModel
 
@@ -30,3 +32,9 @@ def saved_embedder(folder, mode="mean", tail="", prompts=None, include_prompt=Tr
         str(folder), create_model_card=False
     )
     return folder
+
+
+def adapting_flags(small_run, **settings):
+    """Those of a small run, for a new embedding model in `embedder`."""
+    own = {key: value for key, value in small_run.items() if key not in ("tokenizer_name", "model_config")}
+    return own | {"model_name_or_path": str(saved_embedder(Path("embedder").absolute(), **settings))}

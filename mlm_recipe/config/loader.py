@@ -131,7 +131,7 @@ def _objective_for(origin: str, folder: Path) -> str:
     """Work that the folder holds goes on as it began. The model is then not asked, which takes seconds."""
     names = [name for name in MAIN_OBJECTIVES if main_class(name).suits]
     with suppress(OSError, RecipeError):  # whoever takes the folder up says what is wrong with it
-        has_work = any(folder.glob("**/config.json"))
+        has_work = any(folder.glob("checkpoint-*")) or (folder / "config.json").exists()
         if has_work and (record := migrate.run_record(folder)):
             return begun if (begun := record["chosen"].get("objective")) in names else Recipe.objective
     return next((name for name in names if main_class(name).suits(origin)), Recipe.objective)

@@ -55,7 +55,7 @@ class Scorer:
         if model.untrained_heads:
             raise RecipeError(
                 f"'{name}' has no trained {' or '.join(model.untrained_heads)}, so its scores would be "
-                "noise. Score it with 'mlm-recipe finetune', or continue its pretraining first."
+                "noise. Score its search with --documents, or a task with 'mlm-recipe finetune'."
             )
         self.model = model.to(self.device).eval()
         self.batch_size = self.recipe.per_device_eval_batch_size or 16

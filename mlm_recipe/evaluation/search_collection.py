@@ -34,7 +34,7 @@ def sentence_collection(asking: Sequence[str], others: Sequence[str] = ()) -> Co
     """Sentences are taken out of the `asking` documents, and look for what is left of them."""
     draw, found = random.Random(0), Collection([], [], [])
     split = [_parts(text) for text in dict.fromkeys(asking)]
-    holders = Counter(part.casefold() for parts in (*split, *map(_parts, others)) for part in {*parts})
+    holders = Counter(x for parts in (*split, *map(_parts, others)) for x in {*map(str.casefold, parts)})
     for parts in draw.sample(split, len(split)):
         usable = [part for part in dict.fromkeys(parts) if SHORTEST_QUERY <= len(part) <= LONGEST_QUERY]
         usable = [part for part in usable if holders[part.casefold()] == 1]  # or it has no one answer

@@ -134,11 +134,11 @@ class Vectors(MainObjective):
         first = Embedder.load(str(self.recipe.model_name_or_path), self.recipe.prompts, device)
         self.teacher = TopicTeacher(first, corpus)
 
-    def forward(self, model: Any, batch: Batch, reads: str | None) -> tuple[Sums, Any]:
+    @staticmethod
+    def crops(batch: Batch) -> tuple[dict[str, Any], Any]:
+        """For each role, the flat positions of its crops and their mask. Then a weight for each crop."""
         import torch
 
-        if not hasattr(self, "teacher"):
-            raise RecipeError("objective vectors needs a whole corpus for its targets. Use mlm_recipe.train.")
         documents, crops, weights = batch["document_ids"], {}, []
         starts, length = batch["targets"], documents.shape[1]
         is_query = batch["is_query"][starts // length]
@@ -150,13 +150,14 @@ class Vectors(MainObjective):
             steps = torch.arange(int(sizes.max()), device=own.device)
             mask = steps < sizes[:, None]
             crops[role] = own[:, None] + steps * mask, mask
-        distances = 1 - (self.teacher.vectors(model, batch, crops) * self.teacher.targets(batch, crops)).sum(
-            1
-        )
-        return {
-            "vectors_loss_sum": (distances * torch.cat(weights)).sum(),
-            "vectors_count": len(starts),
-        }, None
+        return crops, torch.cat(weights)
+
+    def forward(self, model: Any, batch: Batch, reads: str | None) -> tuple[Sums, Any]:
+        if not hasattr(self, "teacher"):
+            raise RecipeError("objective vectors needs a whole corpus for its targets. Use mlm_recipe.train.")
+        crops, weights = self.crops(batch)
+        cosines = (self.teacher.vectors(model, batch, crops) * self.teacher.targets(batch, crops)).sum(1)
+        return {"vectors_loss_sum": (1 - cosines).mul(weights).sum(), "vectors_count": weights.sum()}, None
 
     def metrics(self, totals: Mapping[str, float]) -> dict[str, float]:
         return (

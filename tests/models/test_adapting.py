@@ -200,15 +200,24 @@ def test_new_words_are_mined_by_default_and_start_near_those_that_they_occur_wit
     assert first > 0.08 > -0.08 > second
 
 
-@pytest.mark.parametrize("kind", [AutoModel, AutoModelForMaskedLM])
-def test_an_embedding_model_gets_a_new_head_only_if_the_objective_is_stated(command, flags, tokenizer, kind):
+@pytest.mark.parametrize(("kind", "objective"), [(AutoModel, "vectors"), (AutoModelForMaskedLM, "mlm")])
+def test_an_embedding_model_gets_a_new_head_only_if_the_objective_is_stated(
+    flags, tokenizer, kind, objective
+):
     save_stock("bert", tokenizer, kind)
+    assert load_recipe(**flags).objective == "mlm"
     Path("origin/modules.json").write_text('[{"idx": 0, "name": "0", "path": "", "type": "Transformer"}]')
-    if kind is AutoModel:
-        command("train", **flags, cache_dir="unused").refuses("no masked-LM head", "--objective mlm")
-        assert not Path("run").exists() and not list(Path("unused").glob("*/corpus.json"))
-        flags = flags | {"objective": "mlm"}
-    assert command("train", **flags).code == 0
+    assert load_recipe(**flags).objective == objective
+    assert load_recipe(**flags, objective="mlm").objective == "mlm"
+
+
+def test_the_loss_of_a_random_head_is_never_shown_as_before(command, flags, tokenizer):
+    save_stock("bert", tokenizer, AutoModel)
+    for _ in ("at once", "resumed"):
+        outcome = command("train", **flags | {"save_steps": 3})
+        assert "started at random" in outcome.out and "has adapted" not in outcome.out
+        assert "initial_" not in Path("run/all_results.json").read_text() and "step 0" not in outcome.err
+        interrupt("run", 3)
 
 
 def test_packing_is_no_part_of_a_run_whose_model_has_none(command, flags, tokenizer):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForPreTraining
 
+from tests.embedders import adapting_flags
 from tests.helpers import ROOT, TINY, logged, tiny_config, weights
 from tests.models.test_adapting import save_stock
 from tests.processes import free_port, launcher
@@ -76,6 +77,7 @@ def test_two_processes_train_as_one_does(command, small_run):
     runs["muon"] = runs["mlm"] | MUON
     runs["sampled"] = runs["mlm"] | {"softmax_candidates": 5}
     runs["streamed"] = runs["nsp"] | {"streaming": True, "seq_length_phases": {16: 0.5}}
+    runs["vectors"] = adapting_flags(small_run) | BASE
     runs["cramped"] = runs["stopped"] = runs["shrunk"] = runs["nsp"]
     for name, flags in runs.items():
         assert command("train", **flags | {"output_dir": f"{name}-alone"}).code == 0
