@@ -6,6 +6,8 @@
 # Add --general_files OTHER_TEXT to see what it forgets of that, or --tokenizer_type bpe for a new tokenizer.
 # Naming a model is what brings the defaults: AdamW at a rate that suits its width and, in a run that is long
 # enough, tokens for the domain's commonest words. With no budget a run lasts ten minutes, or 15 epochs if
-# those take less.
+# those take less. That pays for BERT-tiny on a CPU; a larger model needs a GPU or hours.
+#
+# An embedding model, such as sentence-transformers/all-MiniLM-L6-v2, has its vectors trained instead.
 
 model_name_or_path: google/bert_uncased_L-2_H-128_A-2

@@ -8,7 +8,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from transformers import AutoModelForMaskedLM
+from transformers import AutoModel, AutoModelForMaskedLM
 
 from docs.reference import COMMON_KEYS, keys_page
 from mlm_recipe.cli import COMMANDS
@@ -89,6 +89,8 @@ def write_stand_ins(speeches, tokenizer):
         "blimp/pairs.jsonl": json.dumps({"sentence_good": "We are here.", "sentence_bad": "We is here."}),
         "train.csv": table(0),
         "dev.csv": table(40),
+        "documents.jsonl": "".join(json.dumps({"id": n, "text": texts[n]}) + "\n" for n in range(3)),
+        "queries.jsonl": json.dumps({"text": "The state of the union", "relevant": [1]}),
         "contracts.yaml": blocks(ROOT / "docs/pretrain.md", "yaml")[0],
     }
     for name, text in files.items():
@@ -99,6 +101,10 @@ def write_stand_ins(speeches, tokenizer):
     save_stock("roberta", tokenizer)
     Path("FacebookAI").mkdir()
     Path("origin").rename("FacebookAI/roberta-base")
+    save_stock("roberta", tokenizer, AutoModel)
+    Path("origin/modules.json").write_text('[{"idx": 0, "name": "0", "path": "", "type": "Transformer"}]')
+    Path("sentence-transformers").mkdir()
+    Path("origin").rename("sentence-transformers/all-MiniLM-L6-v2")
 
 
 @pytest.mark.slow

@@ -84,8 +84,9 @@ def _starting_parts(start: Start, recipe: Recipe) -> tuple[PretrainingModel, Pre
     tokenizer, length = copy.copy(corpus.tokenizer), recipe.max_seq_length
     own = setup.trained_tokenizer
     known = length if own is None else longest_sequence(setup.configs[0], own)
-    tokenizer.model_max_length = max(length, known)
-    if length > known:
+    grows = length > known and model.objective.names_tokens  # vectors keep their limit
+    tokenizer.model_max_length = length if grows else known
+    if grows:
         model.grow_context(length)
         log.info(f"The model's context grows from {known:,} to {length:,} tokens.")
     return model, recipe_collator(tokenizer, recipe)

@@ -120,6 +120,7 @@ def test_fsdp_shards_and_trains_as_one_process_does(command, small_run, tokenize
     runs["muon"] = runs["mlm"] | MUON
     save_stock("bert", tokenizer, AutoModel)
     runs["headless"] = runs["nsp"] | {"model_name_or_path": "origin", "objective": "mlm", "pair_task": "none"}
+    runs["vectors"] = adapting_flags(small_run) | BASE | adam
     for name, flags in runs.items():
         assert command("train", **flags | {"output_dir": f"{name}-alone"}).code == 0
     shutil.copytree("rtd-alone", "grown")
