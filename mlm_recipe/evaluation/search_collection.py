@@ -19,7 +19,7 @@ from mlm_recipe.messages import RecipeError, count, log
 IDS, TEXTS = ("id", "_id", "doc_id", "docid"), ("text", "contents", "content", "body", "query", "question")
 QRELS_COLUMNS = ("query-id", "corpus-id", "score")
 # Simpler than the corpus's rules, which find no sentences in lower-cased text.
-SENTENCE_BREAK = re.compile(r"(?<=[.!?।؟])\s+|(?<=[。！？])|\n\s*\n")
+SENTENCE_BREAK = re.compile(r"(?<=[.!?।؟])\s+(?![\s\d,;:)])|(?<=[。！？])|\n\s*\n")
 SHORTEST_QUERY, LONGEST_QUERY = 20, 400  # characters
 MOST_QUERIES, MOST_QUERIES_A_DOCUMENT = 1000, 3
 

@@ -14,7 +14,7 @@ from mlm_recipe.models.network import Network
 
 PASSAGES, PASSAGE_TOKENS, MOST_TOPICS = 20_000, 256, 384
 ALIGNED_PASSAGES, ALIGNED_TOKENS = 1000, 128
-TOPIC_WEIGHT = 0.75  # beside the spread of the first vectors, which is far smaller in some models
+TOPIC_WEIGHT = 0.55  # beside the spread of the first vectors, which is far smaller in some models
 
 
 def topic_table(passages: list[list[int]], vocab_size: int, topics: int) -> Tensor:

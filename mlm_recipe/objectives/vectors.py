@@ -35,7 +35,7 @@ class Vectors(MainObjective):
     names_tokens, reads_all_positions, runs_any_model = False, True, True
     defaults: Mapping[str, Any] = {"mined_words": 0, "weight_decay": 0.0, "max_eval_samples": 64}
     score_labels: Mapping[str, str] = {"eval_vectors_loss": "Held-out cosine distance from the targets"}
-    adapting_budget, adapting_rate_factor, embedding_rate_factor = (240.0, 10.0), 0.4, 30.0
+    adapting_budget, adapting_rate_factor, embedding_rate_factor = (240.0, 10.0), 0.6, 5.0
 
     @staticmethod
     def suits(origin: str) -> bool:
