@@ -10,6 +10,7 @@ from typing import Any
 
 from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
 from mlm_recipe.corpus.request import CorpusRequest
+from mlm_recipe.evaluation.search import warn_of_few_queries
 from mlm_recipe.finetune.run_tasks import task_metrics, watched_tasks
 from mlm_recipe.planning.batches import BatchSchedule
 from mlm_recipe.planning.plan import Plan
@@ -34,6 +35,7 @@ def pretrain(
     setup = checked_setup(request, folder, group)
     tasks = _checked_reporting(setup.recipe, group)
     start = prepare_start(setup, request, folder, group)
+    group.first(warn_of_few_queries, start.recipe, start.data.corpus)
     plan = plan_run(start)
     with Tracking(plan.recipe, folder.run_id, group.is_main) as tracking:
         score_tasks = partial(task_metrics, tasks, group=group) if tasks else None

@@ -10,12 +10,14 @@ from tests.helpers import tiny_config, word_tokenizer
 PROMPTS = {"query": "w1 w2 ", "document": "w3 "}
 
 
-def saved_embedder(folder, mode="mean", tail="", prompts=None, include_prompt=True, longest=24):
+def saved_embedder(folder, mode="mean", tail="", prompts=None, include_prompt=True, longest=24, spread=0.3):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
     torch.manual_seed(0)
-    config = BertConfig(vocab_size=100, max_position_embeddings=64, **tiny_config("bert"))
+    config = BertConfig(
+        vocab_size=100, max_position_embeddings=64, **tiny_config("bert") | {"initializer_range": spread}
+    )
     BertModel(config).save_pretrained(bare := folder.with_name(f"{folder.name}-bare"))
     word_tokenizer().save_pretrained(bare)
     pooling = modules.Pooling(32, pooling_mode=mode, include_prompt=include_prompt)

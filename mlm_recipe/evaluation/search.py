@@ -97,6 +97,16 @@ def held_out_collection(corpus: Corpus) -> Collection:
     return sentence_collection(*([*map(corpus.tokenizer.decode, part)] for part in (asking, others)))
 
 
+def warn_of_few_queries(recipe: Recipe, corpus: Corpus) -> None:
+    """Before a run whose weights would be given up."""
+    is_guarded = (recipe.main_objective.search_reference or [None])[0] == "initial"
+    if is_guarded and len(held_out_collection(corpus).queries) < FEWEST_QUERIES:
+        log.warning(
+            f"The held-out text has fewer than {FEWEST_QUERIES} sentences to judge search by, so this run "
+            "will save the original weights. Give more text, or a larger --validation_split_percentage."
+        )
+
+
 def judge_search(
     model: PretrainingModel, tokenizer: Any, corpus: Corpus, hardware: Hardware
 ) -> dict[str, float]:

@@ -18,14 +18,8 @@ from mlm_recipe.messages import RecipeError
 from mlm_recipe.objectives.base import FEWEST_QUERIES, Arrays, Loss, MainObjective, Sums
 
 QUERY_SHARE, SHORTEST_QUERY, LONGEST_QUERY = 0.5, 8, 32  # of the sequences; tokens of text
-TOKENIZER_KEYS = (
-    "tokenizer_name",
-    "tokenizer_type",
-    "vocab_size",
-    "new_words",
-    "new_words_file",
-    "mined_words",
-)
+TOKENIZER_KEYS = ("tokenizer_name", "tokenizer_type", "vocab_size")
+WORD_KEYS = ("new_words", "new_words_file", "mined_words")
 
 
 class Vectors(MainObjective):
@@ -46,7 +40,7 @@ class Vectors(MainObjective):
     def check(self) -> None:
         if not self.recipe.model_name_or_path:
             raise RecipeError("objective vectors adapts a trained model. Name one in model_name_or_path.")
-        for key in (*TOKENIZER_KEYS, "forms_pairs"):
+        for key in (*TOKENIZER_KEYS, *WORD_KEYS, "forms_pairs"):
             if getattr(self.recipe, key):
                 raise RecipeError(
                     f"An embedding model's vectors are trained with its own tokenizer and no pairs. Remove "
@@ -56,17 +50,14 @@ class Vectors(MainObjective):
     def check_config(self, config: Any, max_seq_length: int) -> None:
         from mlm_recipe.models.backbones import backbone_of
 
-        if not self.recipe.has_open_length and max_seq_length > backbone_of(config.model_type).most_positions(
-            config
-        ):
+        most = backbone_of(config.model_type).most_positions(config)
+        if max_seq_length > most and not self.recipe.has_open_length:
             raise RecipeError("objective vectors cannot extend a model's context. Lower max_seq_length.")
 
     @property
     def target_share(self) -> float:
-        return (
-            2 * QUERY_SHARE / (SHORTEST_QUERY + LONGEST_QUERY)
-            + (1 - QUERY_SHARE) / self.recipe.max_seq_length
-        )
+        query_length = (SHORTEST_QUERY + LONGEST_QUERY) / 2
+        return QUERY_SHARE / query_length + (1 - QUERY_SHARE) / self.recipe.max_seq_length
 
     def flops_per_token(
         self, configs: list[Any], length: int, candidates: float | None = None, share: float | None = None
@@ -79,21 +70,18 @@ class Vectors(MainObjective):
         from mlm_recipe.models.pooling import prompt_for, stored_pooling_files
 
         files = stored_pooling_files(str(self.recipe.model_name_or_path), self.recipe.prompts)
-        self.template = Template.of(self.tokenizer, pair=False)
-        prompts = (prompt_for(files, role).rstrip() for role in ("document", "query"))
-        self.openings = [
-            self.template.start + self.tokenizer.encode(x, add_special_tokens=False) for x in prompts
-        ]
+        template = Template.of(self.tokenizer, pair=False)
+        prompts = [prompt_for(files, role).rstrip() for role in ("document", "query")]
+        self.openings = [template.start + self.tokenizer.encode(x, add_special_tokens=False) for x in prompts]
+        self.end = template.end
 
     def before_masking(self, sequences: Sequences, negatives: Sequences) -> tuple[Sequences, Arrays]:
         """Some sequences are cut into crops as short as queries, whose special tokens and prompts take the
         place of text."""
-        ids, end = sequences.input_ids.copy(), self.template.end
+        ids, end = sequences.input_ids.copy(), self.end
         documents, positions = np.zeros_like(sequences.document_ids), np.zeros_like(sequences.position_ids)
-        is_query, is_text = (
-            uniform(Purpose.AUXILIARY, sequences.keys) < QUERY_SHARE,
-            np.zeros(ids.shape, bool),
-        )
+        is_query = uniform(Purpose.AUXILIARY, sequences.keys) < QUERY_SHARE
+        is_text = np.zeros(ids.shape, bool)
         sizes = SHORTEST_QUERY + below(LONGEST_QUERY - SHORTEST_QUERY + 1, Purpose.CROP, sequences.keys)
         for row, own in enumerate(sequences.document_ids):
             opening, crops = self.openings[int(is_query[row])], []
@@ -160,9 +148,8 @@ class Vectors(MainObjective):
         return {"vectors_loss_sum": (1 - cosines).mul(weights).sum(), "vectors_count": weights.sum()}, None
 
     def metrics(self, totals: Mapping[str, float]) -> dict[str, float]:
-        return (
-            {"vectors_loss": totals["vectors_loss_sum"] / count} if (count := totals["vectors_count"]) else {}
-        )
+        count = totals["vectors_count"]
+        return {"vectors_loss": totals["vectors_loss_sum"] / count} if count else {}
 
     @property
     def search_reference(self) -> tuple[str, str]:
@@ -174,8 +161,8 @@ class Vectors(MainObjective):
         if (queries := metrics.get("eval_search_queries", 0)) < FEWEST_QUERIES:
             return "unknown", (
                 f"The original weights are saved, since {queries} held-out sentences are too few to show "
-                f"that the trained ones search better. That takes {FEWEST_QUERIES}: give more text, or "
-                "--eval_files."
+                f"that the trained ones search better. That takes {FEWEST_QUERIES}: give more text, or a "
+                "larger --validation_split_percentage."
             )
         before = "held-out sentences found their documents with an nDCG@10 of "
         before += f"{metrics['initial_eval_search_ndcg']:.3f} before"
@@ -184,8 +171,5 @@ class Vectors(MainObjective):
                 f"The model has not improved, so the original weights are saved: {before}, and "
                 f"{metrics['trained_search_ndcg']:.3f} after."
             )
-        averaged = " Its weights are averaged with the original ones, which did better." * (share < 1)
-        return (
-            "good",
-            f"The model has adapted: {before}, and {metrics['eval_search_ndcg']:.3f} after.{averaged}",
-        )
+        said = f"The model has adapted: {before}, and {metrics['eval_search_ndcg']:.3f} after."
+        return "good", said + " Its weights are averaged with the original ones to get that." * (share < 1)

@@ -21,7 +21,7 @@ from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.tokenization.encoder import DocumentEncoder
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
 from mlm_recipe.publishing.upload import files_to_upload
-from tests.helpers import SHARED, TINY, needs_shared
+from tests.helpers import SHARED, TINY, logged, needs_shared
 from tests.models.test_adapting import save_stock
 
 pytestmark = pytest.mark.slow
@@ -166,7 +166,14 @@ def test_the_shared_checkpoints_adapt(command, name, text):
         "model_name_or_path": SHARED / "inputs/checkpoints" / name,
         "train_files": SHARED / "inputs/corpora" / text,
     }
-    outcome = command("train", "adapt", "--json", **keys, objective="mlm", max_steps=8, output_dir="run")
-    assert outcome.json["eval_mlm_loss"] < outcome.json["initial_eval_mlm_loss"]
+    outcome = command(
+        "train", "adapt", "--json", **keys, objective="mlm", max_steps=8, logging_steps=1, output_dir="run"
+    )
+    has_head = "start untrained" not in outcome.err
+    assert (
+        has_head == (name not in ("sentencepiece-only", "embedder")) == ("initial_eval_loss" in outcome.json)
+    )
+    first = outcome.json["initial_eval_mlm_loss"] if has_head else logged("run", "mlm_loss")[1]
+    assert outcome.json["eval_mlm_loss"] < first
     assert "unknown to" not in outcome.err and ("drops" in outcome.err) == (name == "drops-characters")
     assert command("fill-mask", "run", "C [MASK]").code == 0

@@ -42,7 +42,11 @@ def encoder_weights(folder):
 
 
 def test_search_rises_and_a_resumed_run_ends_the_same(command, small_run, topical):
-    flags = adapting_flags(small_run) | topical | {"max_steps": 40, "save_steps": 20, "learning_rate": 2e-3}
+    flags = (
+        adapting_flags(small_run, spread=0.1)
+        | topical
+        | {"max_steps": 40, "save_steps": 20, "learning_rate": 3e-3}
+    )
     said, results = command("train", **flags).out, json.loads(Path("run/all_results.json").read_text())
     before, after = results["initial_eval_search_ndcg"], results["eval_search_ndcg"]
     assert after > before + 0.05 and results["trained_weight_share"] == 1
@@ -80,7 +84,8 @@ def test_too_little_text_leaves_the_model_and_its_router_as_they_were(command, s
     from sentence_transformers import SentenceTransformer
 
     flags = adapting_flags(small_run, **ROUTED) | {"validation_split_percentage": 5}
-    assert "original weights are saved" in command("train", **flags).out
+    outcome = command("train", **flags)
+    assert "will save the original weights" in outcome.err and "original weights are saved" in outcome.out
     assert stored_pooling_files("run") == stored_pooling_files("embedder")
     for encode in ("encode_query", "encode_document"):
         before, after = (getattr(SentenceTransformer(x), encode)(["w5 w6 w7"]) for x in ("embedder", "run"))
