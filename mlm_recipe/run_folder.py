@@ -19,7 +19,12 @@ from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.run_outputs import METRICS_FILE, RESULTS_FILE, checkpoints_in, keep_finished, lost_output
 
 FILE_KEYS = ("train_files", "eval_files", "general_files", "tasks")
-MODEL_KEYS = ("model_name_or_path", "generator_name_or_path", "resume_from_checkpoint")
+MODEL_KEYS = (
+    "model_name_or_path",
+    "generator_name_or_path",
+    "teacher_name_or_path",
+    "resume_from_checkpoint",
+)
 FOLDER_KEYS = (*MODEL_KEYS, "dataset_name", "tokenizer_name", "new_words_file")
 STREAMED_TEXT = "streamed text"
 ADVICE = "Choose another --output_dir, or delete the folder."
@@ -96,7 +101,9 @@ class RunFolder:
 
     @cached_property
     def _starting_model(self) -> dict[str, str]:
-        origins = filter(None, (self.recipe.model_name_or_path, self.recipe.generator_name_or_path))
+        origins = filter(
+            None, (self.recipe.model_name_or_path, self.recipe.generator_name_or_path, self.recipe.teacher)
+        )
         found = {"starting model": " ".join(map(_model_identity, origins)), "starting checkpoint": ""}
         if records := self.recipe.parent_records:
             checkpoint = user_path(str(self.recipe.resume_from_checkpoint))

@@ -85,7 +85,7 @@ def training_layout(store: TokenStore, tokenizer: Any, recipe: Recipe, length: i
     for objective in objectives:
         if (layout := objective.layout(store, length)) is not None:
             return layout
-    at_sentences = recipe.start_at_sentences and objectives[0].masks
+    at_sentences = recipe.start_at_sentences and bool(objectives[0].masks or recipe.teacher)
     with_crops = any(kind.may_read_crops(recipe) for kind in objective_classes())
     template = Template.of(tokenizer, pair=False)
     return DocumentSequences(store, template, length, recipe.packing, at_sentences, with_crops)

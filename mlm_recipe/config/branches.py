@@ -15,7 +15,7 @@ NOT_INHERITED = ("output_dir", "resume_from_checkpoint", "run_name", "push_to_hu
 # The weights and the optimizer's state have a meaning only under these.
 FIXED_KEYS = (
     *("model_type", "config_name", "model_name_or_path", "objective", "pair_task", "optim"),
-    *("generator_size", "generator_config", "max_seq_length", "seq_length_phases"),
+    *("generator_size", "generator_config", "teacher_name_or_path", "max_seq_length", "seq_length_phases"),
     *("tokenizer_type", "vocab_size", "lowercase", "new_words", "mined_words"),
 )
 
@@ -58,8 +58,9 @@ def check_branch(parent: dict[str, Any], values: dict[str, Any]) -> None:
             f"model_config's {name}": x for name, x in keys["model_config"].items() if "drop" not in name
         }
         found = {key: keys.get(key) or None for key in FIXED_KEYS}
-        if (model := found["model_name_or_path"]) and user_path(model).exists():
-            found["model_name_or_path"] = str(user_path(model).resolve())
+        for key in ("model_name_or_path", "teacher_name_or_path"):
+            if (model := found[key]) and user_path(model).exists():
+                found[key] = str(user_path(model).resolve())
         return found | fields | {f"whether there is a {key}": bool(keys.get(key)) for key in SHARE_KEYS}
 
     before, now = fixed(parent), fixed(values)

@@ -12,6 +12,7 @@ MAIN_OBJECTIVES = {
     "rtd": "electra.Electra",
     "clm": "clm.NextToken",
     "vectors": "vectors.Vectors",
+    "distill": "distill.Distill",
 }
 # Each joins a run whose recipe sets its key.
 AUXILIARY_OBJECTIVES = (

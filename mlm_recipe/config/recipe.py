@@ -17,6 +17,7 @@ from mlm_recipe.migrate import RECIPE_VERSION
 RECIPE_FILE, RUN_FILE = "recipe.yaml", "run.json"  # in a run's folder
 SHARE_KEYS = ("copy_share", "contrast_share")
 COPY_LOSS_WEIGHT, CONTRAST_LOSS_WEIGHT = 1.0, 0.3
+EPOCHS_A_PASS = 4  # how often a student learns from one reading by its teacher
 BUDGET_KEYS = ("max_steps", "num_train_epochs", "max_tokens", "max_flops", "max_seconds")
 SCHEMES = ("token", "whole_word", "ngram", "span", "pmi")
 FAST_PATHS = ("attention", "last_layer", "loss", "bf16_activations", "flash", "compile")
@@ -219,6 +220,14 @@ class Recipe:
     generator_size: float = option(0.25, "For rtd, the generator's width beside the model's.", above=0)
     generator_config: dict[str, Any] = option({}, "For rtd, fields of the generator's ELECTRA config.")
     rtd_loss_weight: float = option(50.0, "For rtd, the weight of the discriminator's loss.", above=0)
+    teacher_name_or_path: str | None = setting(
+        None, "For distill, a Hub name or folder of the model to shrink."
+    )
+    teacher_passes: int | None = option(
+        None,
+        "Ways in which it reads the text, kept for later epochs. 0 is anew each time. Chosen if unset.",
+        least=0,
+    )
     bidirectional_clm: bool = option(False, "For clm, allow an encoder, to show that it copies the answer.")
     eval_mlm_probability: float = option(0.15, "mlm_probability for held-out text.", above=0, most=1)
     eval_mask_replace_prob: float | None = fraction(None, "mask_replace_prob for held-out text.")
@@ -369,7 +378,13 @@ class Recipe:
     def tokenizer_source(self) -> str | None:
         """None if one is trained."""
         is_new = self.tokenizer_type or self.vocab_size
-        return self.tokenizer_name or (None if is_new else self.model_name_or_path)
+        return self.teacher or self.tokenizer_name or (None if is_new else self.model_name_or_path)
+
+    @property
+    def teacher(self) -> str | None:
+        """None under an objective that has no use for one."""
+        is_used = "teacher_name_or_path" in main_class(self.objective).keys
+        return self.teacher_name_or_path if is_used else None
 
     @property
     def prompts(self) -> dict[str, str]:

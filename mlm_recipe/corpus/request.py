@@ -24,6 +24,7 @@ from mlm_recipe.corpus.readers.digests import FileDigests
 from mlm_recipe.corpus.readers.sources import SampledSource, open_sources, text_bytes
 from mlm_recipe.corpus.samples import training_sample
 from mlm_recipe.corpus.splits import CorpusSplit, read_and_split
+from mlm_recipe.corpus.tokenization import pruning
 from mlm_recipe.corpus.tokenization.new_words import given_words, mine_words, with_words
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer, tokenizer_fingerprint
 from mlm_recipe.corpus.tokenization.trainer import chosen_settings, train_tokenizer
@@ -49,6 +50,8 @@ class CorpusRequest:
         self.tokenizer_name = recipe.tokenizer_source
         self.training = recipe.tokenizer_type, recipe.vocab_size, recipe.lowercase, migrate.PREPARING_VERSION
         self.new_words, self.mined_words = given_words(recipe), recipe.mined_words
+        # What a teacher's vocabulary is cut by, beside the text.
+        self.cut = [recipe.vocab_size] if recipe.teacher else []
         self.cache = recipe.cache_folder
         self.digests = FileDigests(self.cache / DIGESTS_FOLDER)
         processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -80,7 +83,7 @@ class CorpusRequest:
             self._take_tokenizer(checkpoint)
 
     def _take_tokenizer(self, folder: Path) -> None:
-        self.tokenizer_name, self.new_words, self.mined_words = str(folder), [], 0
+        self.tokenizer_name, self.new_words, self.mined_words, self.cut = str(folder), [], 0, []
         self.given_tokenizer = load_tokenizer(str(folder), self.recipe.objective)
         self._forget("folder")
 
@@ -97,7 +100,7 @@ class CorpusRequest:
         if self.tokenizer_name and (folder := user_path(self.tokenizer_name)).is_dir():
             files = sorted(x for x in folder.iterdir() if x.suffix in TOKENIZER_SUFFIXES and x.is_file())
             origin = files and [[path.name for path in files], self.digests.of(files, is_quick=False)]
-        return digest([origin, self.new_words, self.mined_words])
+        return digest([origin, self.new_words, self.mined_words, *self.cut])
 
     @property
     def fingerprint(self) -> dict[str, str]:
@@ -117,7 +120,13 @@ class CorpusRequest:
     def _fingerprint(self, training: tuple[Any, ...]) -> dict[str, str]:
         given = self.given_tokenizer
         tokenizer = training if given is None else tokenizer_fingerprint(given)
-        return self.text_fingerprint | {"tokenizer": digest([tokenizer, self.new_words, self.mined_words])}
+        return self.text_fingerprint | {
+            "tokenizer": digest([tokenizer, self.new_words, self.mined_words, *self.cut, *self._prompts])
+        }
+
+    @property
+    def _prompts(self) -> list[str]:
+        return self.recipe.main_objective.files.prompts if self.cut else []
 
     @cached_property
     def text_fingerprint(self) -> dict[str, str]:
@@ -168,6 +177,9 @@ class CorpusRequest:
     def tokenizer(self, corpus_splits: Sequence[CorpusSplit]) -> Any:
         """Trained or extended on training text alone."""
         tokenizer, mined = self.given_tokenizer, []
+        if self.cut:
+            sample = training_sample(corpus_splits, pruning.SAMPLE_CHARACTERS, self.workers)
+            return pruning.pruned(tokenizer, sample, self._prompts, self.recipe.vocab_size)
         if tokenizer is None or self.mined_words != 0:
             budget = max(SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN * (self.recipe.vocab_size or 0))
             sample = training_sample(corpus_splits, budget, self.workers)
@@ -197,7 +209,7 @@ class CorpusRequest:
         return bool(self.new_words) or self.mined_words != 0
 
     def _saved_tokenizer(self, folder: Path) -> Any:
-        if self.given_tokenizer is not None and not self.adds_words:
+        if self.given_tokenizer is not None and not self.adds_words and not self.cut:
             return self.given_tokenizer
         return load_tokenizer(folder / "tokenizer", self.recipe.objective)
 

@@ -21,11 +21,14 @@ LANGUAGE_CLASS = re.compile(rb'(ForMaskedLM|ForPreTraining|ForCausalLM|LMHeadMod
 Modules = list[tuple[str, str]]  # the folder and the class of each
 
 
-def new_pooling_files(width: int, longest: int, takes_first: bool) -> dict[str, bytes]:
+def new_pooling_files(
+    width: int, longest: int, takes_first: bool, normalises: bool = False
+) -> dict[str, bytes]:
     """In the words of that library's version 2, which later ones and the embedding servers all read."""
+    parts = [("", "Transformer"), ("1_Pooling", "Pooling"), *[("2_Normalize", "Normalize")] * normalises]
     modules = [
         {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for n, (path, kind) in enumerate((("", "Transformer"), ("1_Pooling", "Pooling")))
+        for n, (path, kind) in enumerate(parts)
     ]
     modes = {"cls_token": takes_first, "mean_tokens": not takes_first}
     modes |= {"max_tokens": False, "mean_sqrt_len_tokens": False}

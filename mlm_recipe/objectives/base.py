@@ -285,7 +285,7 @@ class SequenceShare(AuxiliaryObjective):
 
     @property
     def _rival(self) -> str | None:
-        if not self.recipe.main_objective.masks:
+        if not (self.recipe.main_objective.masks or self.recipe.teacher):
             return f"objective {self.recipe.objective}"
         return f"pair_task {self.recipe.pair_task}" if self.recipe.forms_pairs else None
 

@@ -42,6 +42,8 @@ class CopyDetection(SequenceShare):
             Template.of(self.tokenizer, pair=True)
         except RecipeError:
             return 0.0
+        if self.recipe.teacher and self.recipe.main_objective.files.classifies:
+            return 0.0
         share = float(f"{USUAL_SHARE * min(1, SHARE_FADES_FROM / tokens) ** 0.25:.2g}")
         if name := self.recipe.model_name_or_path:
             is_at_risk = tokens >= FORGETS_FROM_TOKENS and shape_of(config).width <= FORGETS_UP_TO_WIDTH

@@ -12,7 +12,7 @@ from transformers import AutoConfig
 
 from mlm_recipe.collation.sampler import StreamSize
 from mlm_recipe.config.objectives import auxiliary_classes
-from mlm_recipe.config.recipe import BUDGET_KEYS, Recipe
+from mlm_recipe.config.recipe import BUDGET_KEYS, EPOCHS_A_PASS, Recipe
 from mlm_recipe.corpus.tokenization.trainer import CHARACTERS_PER_TOKEN
 from mlm_recipe.corpus.tokenization.vocabulary import id_count
 from mlm_recipe.messages import RecipeError
@@ -20,7 +20,7 @@ from mlm_recipe.models.backbones import backbone_of, layer_weights, shape_of
 from mlm_recipe.optim.optimizers import BASE_ADAM_ONLY_LEARNING_RATE, learning_rates, width_scale
 from mlm_recipe.planning.hardware import Hardware
 from mlm_recipe.planning.regularisation import with_regularisation
-from mlm_recipe.planning.shapes import SHAPES, with_shape
+from mlm_recipe.planning.shapes import SHAPES, STUDENT_SHAPES, with_shape
 
 DEFAULT_SECONDS, MOST_DEFAULT_EPOCHS = 600.0, 40.0
 ADAPTING_LEARNING_RATE, ADAPTING_WIDTH = 1.67e-4, 768  # the rate at that width
@@ -28,6 +28,8 @@ RETOKENIZED_FACTOR = 2  # new embeddings have more to learn, and there is less t
 TOKENS_PER_WEIGHT = 24  # a shape is affordable if the budget trains it on this many
 WEIGHTS_OVERTRAINED_FROM = 1e6  # larger models get more, as published ones do, since they cost more to use
 CORPUS_TOKENS_PER_WEIGHT = 0.5
+STUDENT_TOKENS_PER_WEIGHT, STUDENT_SHARE = 1.5, 1 / 8  # the share is of the teacher's layers' weights
+STUDENT_BATCH_SHARE = 0.5  # with a target at every position, a smaller batch is as steady
 # Measured at this scale, and moved from it by power laws.
 BASE_TOKENS, BASE_BATCH_TOKENS, BASE_STEPS = 2e6, 2048, 2500
 MOST_BATCH_TOKENS = 2**21
@@ -130,6 +132,8 @@ def forecast_for(planned: Recipe, workload: Workload) -> Forecast:
 
 
 def _largest_affordable(recipe: Recipe, workload: Workload) -> Forecast:
+    if recipe.teacher:
+        return _largest_student(recipe, workload)
     best = _forecast(recipe, workload, *SHAPES[0])
     most_weights = workload.stream.tokens / CORPUS_TOKENS_PER_WEIGHT
     for layers, width in () if workload.trained_configs else SHAPES[1:]:
@@ -141,6 +145,29 @@ def _largest_affordable(recipe: Recipe, workload: Workload) -> Forecast:
             break
         best = forecast
     return best
+
+
+def _largest_student(recipe: Recipe, workload: Workload) -> Forecast:
+    """The teacher's readings are kept if the budget would come back to them."""
+    teacher, passes = recipe.main_objective.files.config, recipe.teacher_passes
+    most_weights = STUDENT_SHARE * shape_of(teacher).layers * sum(layer_weights(teacher))
+
+    def forecast(layers: int, width: int) -> Forecast:
+        if passes is not None:
+            return _forecast(recipe, workload, layers, width)
+        epochs = (
+            _forecast(recipe.replace(teacher_passes=1), workload, layers, width).tokens
+            / workload.stream.tokens
+        )
+        chosen = round(epochs / EPOCHS_A_PASS) if epochs >= EPOCHS_A_PASS and not recipe.streaming else 0
+        return _forecast(recipe.replace(teacher_passes=chosen), workload, layers, width)
+
+    def is_affordable(each: Forecast) -> bool:
+        extra = max(1, each.weights / WEIGHTS_OVERTRAINED_FROM) ** 0.5
+        return each.weights <= min(most_weights, each.tokens / (STUDENT_TOKENS_PER_WEIGHT * extra))
+
+    forecasts = [forecast(*shape) for shape in STUDENT_SHAPES]
+    return [forecasts[0], *filter(is_affordable, forecasts)][-1]
 
 
 def _with_auxiliaries(recipe: Recipe, tokenizer: Any, config: Any, tokens: float) -> Recipe:
@@ -210,7 +237,8 @@ def _batch_size(tokens: float, recipe: Recipe, workload: Workload, least: int = 
     """Batch and step count both grow with the square root of the tokens."""
     by_rule = BASE_BATCH_TOKENS * (tokens / BASE_TOKENS) ** 0.5
     wanted = min(by_rule, MOST_BATCH_TOKENS, workload.stream.tokens / 100)
-    sequences = math.ceil(max(BASE_BATCH_TOKENS, least, wanted) / _mean_length(recipe))
+    wanted = max(BASE_BATCH_TOKENS, wanted) * (STUDENT_BATCH_SHARE if recipe.teacher else 1)
+    sequences = math.ceil(max(least, wanted) / _mean_length(recipe))
     sequences = 8 * round(sequences / 8) if sequences > 8 else sequences
     return max(min(sequences, len(workload.stream)), recipe.initial_batch_size or 1)
 

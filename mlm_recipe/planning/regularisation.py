@@ -19,8 +19,9 @@ def with_regularisation(recipe: Recipe, pinned: dict[str, Any], epochs: float) -
         recipe = recipe.replace(weight_decay=float(f"{decay:.2g}"))
     if recipe.ready_for_finetuning is None:
         is_stated = any("drop" in name or name == "tie_word_embeddings" for name in pinned)
-        recipe = recipe.replace(ready_for_finetuning=recipe.main_objective.masks and not is_stated)
-    if recipe.model_name_or_path:
+        is_encoder = bool(recipe.main_objective.masks or recipe.teacher)
+        recipe = recipe.replace(ready_for_finetuning=is_encoder and not is_stated)
+    if recipe.model_name_or_path or recipe.teacher:  # whose targets differ with every crop
         return recipe
     dropout = round(MOST_DROPOUT * min(1, (repeats - 1) / (FULL_DROPOUT_EPOCHS / FRESH_EPOCHS - 1)), 2)
     fields = dict.fromkeys(set(backbone_of(str(recipe.model_type)).dropout_fields) - pinned.keys(), dropout)
@@ -29,7 +30,7 @@ def with_regularisation(recipe: Recipe, pinned: dict[str, Any], epochs: float) -
 
 def advise_on_text(recipe: Recipe, epochs: float | None) -> None:
     """Says when the text, and not the budget, is what holds a run back."""
-    if epochs is None or epochs <= min(FRESH_EPOCHS, 0.99 * recipe.most_epochs):
+    if recipe.teacher or epochs is None or epochs <= min(FRESH_EPOCHS, 0.99 * recipe.most_epochs):
         return
     advice = "More text would help more than more time."
     if epochs >= 0.99 * recipe.most_epochs:

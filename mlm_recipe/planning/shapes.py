@@ -13,6 +13,19 @@ SHAPES = [
     (1, 96), (2, 96), (2, 128), (3, 128), (3, 160), (4, 192), (4, 256), (6, 256), (6, 384),
     (8, 512), (12, 512), (12, 768), (22, 768), (28, 1024),
 ]  # fmt: skip
+# A student knows more for its size, so it needs the width to hold that.
+STUDENT_SHAPES = [
+    (1, 96),
+    (2, 128),
+    (2, 192),
+    (3, 192),
+    (3, 256),
+    (4, 256),
+    (6, 256),
+    (4, 384),
+    (6, 384),
+    (6, 512),
+]
 WIDEST_SMALL = 256  # up to here, narrow heads, windows and feed-forward halves learn fastest
 
 

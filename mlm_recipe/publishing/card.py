@@ -106,20 +106,28 @@ def render_card(folder: Path, run: RunRecord | None) -> str:
         model_class, task = "AutoModelForCausalLM", "text-generation"
     elif architecture.endswith(("ForMaskedLM", "ForPreTraining")) and architecture != "ElectraForPreTraining":
         model_class, task = "AutoModelForMaskedLM", "fill-mask"
+    elif architecture.endswith("ForSequenceClassification"):
+        model_class, task = "AutoModelForSequenceClassification", "text-classification"
     title = card_title(run.name if run else config["model_type"])
     losses = losses_of(objective_classes())
     names = [f"{loss.name}_{part}" for loss in losses for part in ("loss", "accuracy")]
     scores = {name: latest[f"eval_{name}"] for name in names if latest.get(f"eval_{name}") is not None}
     metadata = model_index(title, task, hub_name(recipe.get("dataset_name")), scores)
-    metadata["base_model"] = hub_name(recipe.get("model_name_or_path"))
+    teacher = run.objective.recipe.teacher if run else None
+    metadata["base_model"] = hub_name(recipe.get("model_name_or_path") or teacher)
     return TEMPLATES.get_template("card.md").render(
         **card_facts(folder, metadata, recipe.get("language"), recipe.get("license")),
         title=title,
-        is_adapted=bool(recipe.get("model_name_or_path")),
+        origin="from a teacher"
+        if teacher
+        else "further"
+        if recipe.get("model_name_or_path")
+        else "from scratch",
+        unit=run and run.objective.losses[0].unit,
         objective=f", by {run.objective.description}" if run else "",
         verdict=run and run.verdict()[1],
         model_class=model_class,
-        has_pooling=(folder / MODULES_FILE).is_file() and model_class != "AutoModelForCausalLM",
+        has_pooling=(folder / MODULES_FILE).is_file() and not task.startswith("text-"),
         scores=score_rows([run]) if run else [],
         corpora=run.findings.get("corpora", {}).values() if run else [],
     )

@@ -44,7 +44,7 @@ SCORES = {
 def shown(key: str, value: float | None) -> str:
     if value is None:
         return "–"
-    if key.endswith(("accuracy", "precision", "recall", "share", "overlap")):
+    if key.endswith(("accuracy", "precision", "recall", "share", "overlap", "agreement")):
         return f"{value:.1%}"
     if abs(value) >= 100 or key == "best_step":
         return f"{value:,.0f}"

@@ -7,6 +7,7 @@ from typing import Any
 from mlm_recipe.corpus.statistics import troubles
 from mlm_recipe.evaluation.examples import FilledMask, filled_masks
 from mlm_recipe.evaluation.search import judge_search
+from mlm_recipe.evaluation.student import beside_teacher
 from mlm_recipe.evaluation.working_length import working_length
 from mlm_recipe.files import filling, read_json, write_json, write_text
 from mlm_recipe.messages import RecipeError, log
@@ -41,13 +42,17 @@ def _publish(run: Run, folder: RunFolder, tracking: Tracking) -> dict[str, Any]:
     results = _results(run, _load_best(run))
     if model.objective.search_reference:
         results |= judge_search(model, tokenizer, run.corpus, run.plan.hardware)
-    if not recipe.model_name_or_path:
+    if recipe.teacher:
+        tokenizer.model_max_length = model.objective.longest
+    elif not recipe.model_name_or_path:
         tokenizer.model_max_length = working_length(model, run.corpus, recipe)
     if recipe.ready_for_finetuning:
         ready_for_finetuning(model)
     results["parameters"] = model.stock.num_parameters()
     with filling(folder.path) as draft:
         export(model, tokenizer, draft)
+    if recipe.teacher:
+        results |= beside_teacher(folder.path, run.corpus, recipe)
     examples = _describe(run, results)
     folder.finish(results)
     tracking.finish(results, examples)

@@ -15,6 +15,7 @@ import torch
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.machine import memory_quota, world_size
 from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.models.kernels.pointwise import has_fast_bf16
 from mlm_recipe.planning.hardware import OLD_GPU_ADVICE, Hardware
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -79,12 +80,6 @@ def peak_bytes(device: torch.device) -> float:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def has_fast_bf16(device: str) -> bool:
-    if device == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 def choose_precision(asked: str, device: str) -> str:

@@ -52,6 +52,12 @@ def use_quick_dropout(model: nn.Module) -> None:
                 setattr(parent, name, Dropout(child.p).train(child.training))
 
 
+def has_fast_bf16(device: str) -> bool:
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
 class Bfloat16Norm(nn.LayerNorm):
     """Its kernel still takes the mean and the variance in fp32."""
 

@@ -80,7 +80,15 @@ def announce(plan: Plan, model: PretrainingModel, resumed: Checkpoint | None) ->
         f"Batch: {batches.size} × {recipe.max_seq_length} tokens{growth} (processes {hardware.processes}, "
         f"micro-batches {plan.micro_batches} of {plan.micro_batch_size})."
     )
-    keys = ("optim", "learning_rate", "muon_learning_rate", "weight_decay", "softmax_candidates", *SHARE_KEYS)
+    keys = (
+        "optim",
+        "learning_rate",
+        "muon_learning_rate",
+        "weight_decay",
+        "softmax_candidates",
+        "teacher_passes",
+        *SHARE_KEYS,
+    )
     log.info(
         f"Settings: {', '.join(f'{key} {getattr(recipe, key)}' for key in keys if getattr(recipe, key))}."
     )
