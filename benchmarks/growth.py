@@ -62,7 +62,7 @@ def many_classes(bench: Bench) -> Iterator[dict[str, Any]]:
     from mlm_recipe.config.task_options import FinetuneOptions
     from mlm_recipe.finetune.fitter import TaskFitter
     from mlm_recipe.finetune.linear_control import linear_guesses
-    from mlm_recipe.finetune.task import load_task
+    from mlm_recipe.finetune.reading import load_task
 
     rng, words = random.Random(0), _words()
     topics = [rng.sample(sorted(set(words[:50_000])), 10) for _ in range(CLASSES)]

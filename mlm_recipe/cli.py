@@ -200,5 +200,5 @@ def main(words: list[str] | None = None) -> None:
             print(inert(str(stop)), file=sys.stderr)
         sys.exit(128 + stop.signal)
     except KeyboardInterrupt:
-        print("\nStopped. Run the same command to go on from what was last saved.", file=sys.stderr)
+        print("\nStopped. Run the same command again. It goes on from any checkpoint.", file=sys.stderr)
         sys.exit(130)

@@ -13,8 +13,8 @@ from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.config.task_options import FinetuneOptions, PredictOptions
 from mlm_recipe.files import atomic_file, check_unused, check_writable, user_path
 from mlm_recipe.finetune import outputs
+from mlm_recipe.finetune.reading import load_task
 from mlm_recipe.finetune.rows import python_rows
-from mlm_recipe.finetune.task import load_task
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.run_outputs import task_record
 from mlm_recipe.training.distributed import ProcessGroup
@@ -61,9 +61,8 @@ def _claim(folder: Path, encoder: str, held: ExitStack) -> None:
 
     def check() -> None:
         is_stopped = (record := task_record(folder)) and "metric" not in record
-        (check_writable if is_stopped and user_path(encoder).resolve() != folder.resolve() else check_unused)(
-            folder
-        )
+        if not is_stopped or user_path(encoder).resolve() == folder.resolve():
+            check_unused(folder)
 
     def tidy_up() -> None:  # a refusal leaves nothing behind
         with suppress(OSError):
@@ -114,12 +113,8 @@ def predict(model: Any, data: Any = None, **keys: Any) -> list[dict[str, Any]] |
         else:
             is_pair = len(trained) == 2 or (isinstance(data, list) and all(type(x) is tuple for x in data))
             columns = trained if len(trained) == 2 else ["text", "text_pair"][: 1 + (is_pair and not trained)]
-
-            sources = [
-                Source(
-                    None, given=python_rows(data, "data", [options.text_column or columns[0], *columns[1:]])
-                )
-            ]
+            given = python_rows(data, "data", [options.text_column or columns[0], *columns[1:]])
+            sources = [Source(None, given=given)]
         with borrowed_torch():
             names, rows = Predictor(name, record, options).predictions(sources)
             if path:

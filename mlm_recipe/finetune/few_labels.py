@@ -4,6 +4,7 @@ import copy
 import itertools
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -82,7 +83,7 @@ class FewLabelFitter(TaskFitter):
                 break
         method, rows = min(scores, key=scores.__getitem__), range(len(self._examples))
         model = self._tuned_from(start, frozen, rows, seed) if method.is_tuned else start
-        vectors = self._vectors(model) if method.is_tuned else frozen
+        vectors = self._vectors(model, is_exact=True)  # as a pipeline will compute them
         layer = self._as_layer(self._head(vectors, rows, method.uses_unlabelled), vectors, rows)
         model.set_submodule(self._name, layer)
         lines, folds = held_out[method], torch.tensor(self.task.folds)
@@ -121,11 +122,11 @@ class FewLabelFitter(TaskFitter):
                     found[method][row] = pooled(layer(vectors.windows[row]), self.task.kind)
         return found
 
-    def _vectors(self, model: Any) -> Vectors:
+    def _vectors(self, model: Any, is_exact: bool = False) -> Vectors:
         model.eval().set_submodule(self._name, nn.Identity())
 
         def of(windows: Any) -> list[Tensor]:
-            with self._autocast():
+            with nullcontext() if is_exact else self._autocast():
                 lines = by_text(lambda own: task_logits(model, own, self.cutter.pad_id), windows)
                 return [torch.cat(list(own)) for own in lines]
 

@@ -17,9 +17,10 @@ from hypothesis import strategies as st
 
 from mlm_recipe import RecipeError
 from mlm_recipe.config import task_options
+from mlm_recipe.finetune.reading import load_task
 from mlm_recipe.finetune.rows import hub_task, task_files
 from mlm_recipe.finetune.tags import entities
-from mlm_recipe.finetune.task import Example, load_task
+from mlm_recipe.finetune.task import Example
 from tests.helpers import SHARED, needs_shared
 
 FinetuneOptions = functools.partial(task_options.FinetuneOptions, mode="full")  # which holds some out
