@@ -8,6 +8,7 @@ from typing import Any
 from benchmarks import (
     adaptation,
     crashes,
+    distilling,
     few_labels,
     growth,
     quality,
@@ -50,6 +51,7 @@ PARTS = {
     "finetuning": scores.finetuning,
     "adapting": adaptation.adapting,
     "adapting_vectors": adaptation.adapting_vectors,
+    "distilling": distilling.distilling,
     "new_tokenizer": adaptation.new_tokenizer,
 }
 USUAL_PARTS = ["tasks", "tasks_long", "baselines", "other_text", "time_to_loss"]

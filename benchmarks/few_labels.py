@@ -23,7 +23,7 @@ def _written(path: Path, examples: list[Example]) -> Path:
     return path
 
 
-def task_row(bench: Bench, model: str, task: str, draws: int = DRAWS) -> dict[str, Any]:
+def task_row(bench: Bench, model: str, task: str, draws: int = DRAWS, tunes: bool = True) -> dict[str, Any]:
     """Accuracy and calibration error, as means over draws of the labels."""
     train, test = task_splits(bench.data.path(f"tasks/{task}"))
     rng, labels = np.random.default_rng(0), np.array([example["label"] for example in train])
@@ -41,7 +41,7 @@ def task_row(bench: Bench, model: str, task: str, draws: int = DRAWS) -> dict[st
             "eval_files": _written(bench.work / "test.jsonl", test),
         }
         unlabelled = {"unlabelled_files": _written(bench.work / "others.jsonl", others)}
-        for name, more in (("finetune", {}), ("with unlabelled", unlabelled)):
+        for name, more in (("finetune", {}), ("with unlabelled", unlabelled)) if tunes else ():
             started = time.perf_counter()
             found = bench.command("finetune", model, controls=False, **keys, **more)
             accuracy = found.get("with_copies", {}).get("accuracy", found["model"]["accuracy"]["mean"])

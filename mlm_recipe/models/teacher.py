@@ -2,13 +2,13 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, layer_norm
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, AutoModelForSequenceClassification
 
@@ -141,6 +141,12 @@ class Lesson(NamedTuple):
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
+def _taught(by_layer: Sequence[Tensor], last: Tensor) -> Tensor:
+    """The last layer knows what the text means. The middle one knows better what each word is."""
+    middle = by_layer[(len(by_layer) - 1) // 2]
+    return layer_norm(middle, middle.shape[-1:]) + layer_norm(last, last.shape[-1:])
+
+
 class Teacher:
     """It reads packed sequences in the ids of `tokenizer`, whose tokens are some of its own."""
 
@@ -154,6 +160,11 @@ class Teacher:
         self.files, self.device, self.pooler = files, device, Pooler(files.pooling).to(device)
         packs = not files.classifies and not backbone_of(files.config.model_type).is_general
         self.network = Network(stock, has_few_targets=False) if packs else None
+        self.by_layer: list[Tensor] = []
+        for layer in stock.get_submodule(self.network.backbone.layers) if self.network else ():
+            layer.register_forward_hook(
+                lambda _, __, x: self.by_layer.append(x[0] if isinstance(x, tuple) else x)
+            )
         own, theirs = files.tokenizer.get_vocab(), tokenizer.get_vocab()
         self.own_ids = torch.tensor([own[token] for token in sorted(theirs, key=theirs.get)])
         self.repeats, self.cache, self.cached_bytes = bool(recipe.teacher_passes), dict[bytes, Lesson](), 0
@@ -203,15 +214,18 @@ class Teacher:
         if self.network is None:
             given = {"input_ids": texts.to(self.device), "attention_mask": mask.long().to(self.device)}
             output = self.stock(**given, output_hidden_states=True)
-            states = hidden = output[0]
-            if self.files.classifies:  # whose last layer has kept little but the answer
-                *_, states, hidden = output.hidden_states
-                logits = output.logits.float()
-            states = states[mask]
+            hidden, logits = (
+                (output.hidden_states[-1], output.logits.float())
+                if self.files.classifies
+                else (output[0], logits)
+            )
+            states = _taught(output.hidden_states[1:], hidden)[mask]
         else:
             packed = torch.stack(rows + rows[:1] * (size - len(rows))).to(self.device)
-            states = self.network.encode(*packed.unbind(1))[: len(rows)][is_real]
-            hidden = pad_sequence(states.split(lengths.tolist()), True)
+            self.by_layer.clear()
+            hidden = self.network.encode(*packed.unbind(1))
+            states, hidden = (each[: len(rows)][is_real] for each in (_taught(self.by_layer, hidden), hidden))
+            hidden = pad_sequence(hidden.split(lengths.tolist()), True)
         for prompt in (each for each in self.unpooled if 0 < len(each) < texts.shape[1]):
             mask[(texts[:, : len(prompt)] == prompt).all(1), : len(prompt)] = False
         groups = (

@@ -17,11 +17,12 @@ from mlm_recipe.collation.randomness import Purpose, below
 from mlm_recipe.config.recipe import EPOCHS_A_PASS
 from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.objectives.base import Arrays, Loss, MainObjective, Sums, Totals
+from mlm_recipe.objectives.base import FEWEST_QUERIES, Arrays, Loss, MainObjective, Sums, Totals
 
 UNEXPLAINED = "in units of the teacher's variance"
+STATE_WEIGHT = 2.0
 SAMPLE_TEXTS, SAMPLE_LENGTH = 2048, 24
-SCORE_BARS, VARIANCE_BARS, FEWEST_QUERIES = (0.75, 0.9), (0.25, 0.5), 20  # for near, and for good
+SCORE_BARS, VARIANCE_BARS = (0.75, 0.9), (0.25, 0.5)  # for near, and for good
 OWN_CHOICES = ("model_name_or_path", "tokenizer_name", "tokenizer_type", "new_words", "new_words_file")
 
 
@@ -163,6 +164,10 @@ class Distill(MainObjective):
         fit_student(model, self.teacher_on(sample.device), cropper.template, sample)
 
     # Losses
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        return super().loss_weights | {self.name: STATE_WEIGHT}
 
     def counts(self, batch: Batch, real_tokens: int) -> dict[str, int]:
         texts = int((batch["text_labels"] != UNSCORED).count_nonzero())

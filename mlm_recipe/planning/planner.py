@@ -29,6 +29,7 @@ TOKENS_PER_WEIGHT = 24  # a shape is affordable if the budget trains it on this 
 WEIGHTS_OVERTRAINED_FROM = 1e6  # larger models get more, as published ones do, since they cost more to use
 CORPUS_TOKENS_PER_WEIGHT = 0.5
 STUDENT_TOKENS_PER_WEIGHT, STUDENT_SHARE = 1.5, 1 / 8  # the share is of the teacher's layers' weights
+STUDENT_EMBEDDING_RATE = 0.4  # so that the tokens of its text stay comparable with those that it never sees
 STUDENT_BATCH_SHARE = 0.5  # with a target at every position, a smaller batch is as steady
 # Measured at this scale, and moved from it by power laws.
 BASE_TOKENS, BASE_BATCH_TOKENS, BASE_STEPS = 2e6, 2048, 2500
@@ -117,6 +118,10 @@ def choose_open_keys(recipe: Recipe, workload: Workload) -> Recipe:
     if recipe.load_best_model_at_end or recipe.tasks:
         evaluations = max(evaluations, FEWEST_STEERING_EVALUATIONS)
     choices: dict[str, Any] = learning_rates(recipe.optim, scale)
+    if recipe.teacher and recipe.optim == "muon":
+        choices["learning_rate"] = learning_rates(recipe.optim, STUDENT_EMBEDDING_RATE * scale)[
+            "learning_rate"
+        ]
     choices["eval_steps"] = 1 / evaluations if evaluations > 1 else None
     if stated_batch_size(recipe, workload.hardware.processes) is None and steps >= GROWTH_STEPS_NEEDED:
         smallest = math.ceil(BASE_BATCH_TOKENS / recipe.max_seq_length)

@@ -100,7 +100,8 @@ def test_the_teacher_reads_packed_crops_as_it_would_each_alone(kind, tmp_path):
             role = "query" if alone.tokenizer.decode(own[1:3]) == PROMPTS["query"].strip() else "document"
             roles.add(role)
             assert alone.tokenizer.decode(own[1:]).startswith(alone.pooler.prompt(role).strip())
-            states.append(alone.encoder(torch.tensor([own]))[0][0])
+            layers = alone.encoder(torch.tensor([own]), output_hidden_states=True).hidden_states[1:]
+            states.append(sum(torch.layer_norm(each[0], [32]) for each in layers))  # the middle and the last
             vectors.append(alone.vectors([own], role)[0])
     assert len(vectors) > 6 and (len(roles) == 2 or "prompts" not in kind)
     torch.testing.assert_close(lesson.states, torch.cat(states), atol=1e-4, rtol=0)

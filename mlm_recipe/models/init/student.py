@@ -11,9 +11,9 @@ from mlm_recipe.collation.template import Template
 from mlm_recipe.models.init.attention import position_planes
 from mlm_recipe.models.teacher import Teacher
 
-SPARE_SHARE = 1 / 16  # of a pre-norm student's dimensions, which its last norm drops
+SPARE_SHARE = 1 / 32  # of a pre-norm student's dimensions, which its last norm drops
 COMMON, MOST_HIDDEN = 0.008, 2.0  # a token of this frequency starts with as much in those as in the rest
-INPUT_WEIGHT = 0.7  # of the teacher's embedding of a token, beside its vector of that token alone
+INPUT_WEIGHT = 1.0  # of the teacher's embedding of a token, beside its vector of that token alone
 RIDGE, TOKENS_IN_A_SEQUENCE = 1e-2, 8
 
 
