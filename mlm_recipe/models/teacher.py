@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -33,6 +34,7 @@ from mlm_recipe.models.pretrained import load_stock, missing_heads, stored_confi
 from mlm_recipe.run_outputs import task_record
 
 CALL_TOKENS = {"cpu": 512, "other": 8192}
+PAIR_SIGNS = re.compile(r'"(entailment"|sbert_ce_|sentence_transformers")', re.IGNORECASE)
 CACHE_BYTES = 2**31
 SEQUENCE_KEYS = ("input_ids", "document_ids", "position_ids")
 
@@ -52,8 +54,8 @@ class TeacherFiles:
         version = path.is_file() and (path.absolute(), path.stat().st_mtime_ns)
         return _read_files(name, tuple(recipe.prompts.items()), version)
 
-    def _has_head(self, task: str) -> bool:
-        return any(each.endswith(task) for each in self.config.architectures or ())
+    def _has_head(self, *tasks: str) -> bool:
+        return any(each.endswith(tasks) for each in self.config.architectures or ())
 
     @property
     def classifies(self) -> bool:
@@ -90,11 +92,13 @@ class TeacherFiles:
         return files | {SETTINGS_FILES[1]: json.dumps(prompts, indent=2).encode()}
 
     def check(self) -> None:
-        reads_pairs = len(task_record(self.name).get("text_columns", ())) > 1
+        # Rerankers and entailment models say so only in passing.
+        reads_pairs = self.classifies and PAIR_SIGNS.search(self.config.to_json_string())
+        reads_pairs = reads_pairs or len(task_record(self.name).get("text_columns", ())) > 1
         troubles = {
             "is a decoder": is_causal(self.config),
-            "labels words": self._has_head(("ForTokenClassification", "ForQuestionAnswering")),
-            "labels pairs of texts": reads_pairs or b"CrossEncoder" in b"".join(self.pooling.values()),
+            "labels words": self._has_head("ForTokenClassification", "ForQuestionAnswering"),
+            "labels pairs of texts": reads_pairs,
             "sends queries and documents by separate routes, which one small encoder cannot follow": any(
                 routes_of(self.pooling, folder) for folder, _ in listed_modules(self.pooling)
             ),
@@ -155,8 +159,10 @@ class Teacher:
         stock, missing = load_stock(kind, files.name, files.config)
         if missing_heads(files.name, stock, missing) and files.classifies:
             raise RecipeError(f"The files of '{files.name}' lack its classifier. Use a whole checkpoint.")
-        is_halved = recipe.precision != "fp32" and has_fast_bf16(device.type)
-        self.stock = stock.to(device, torch.bfloat16 if is_halved else None).eval().requires_grad_(False)
+        if recipe.precision != "fp32" and has_fast_bf16(device.type):
+            for weight in stock.parameters():  # but no buffer, since rotary frequencies need their digits
+                weight.data = weight.data.bfloat16()
+        self.stock = stock.to(device).eval().requires_grad_(False)
         self.files, self.device, self.pooler = files, device, Pooler(files.pooling).to(device)
         packs = not files.classifies and not backbone_of(files.config.model_type).is_general
         self.network = Network(stock, has_few_targets=False) if packs else None
@@ -210,33 +216,30 @@ class Teacher:
         is_real, counts = documents > 0, documents.amax(1).tolist()
         lengths = torch.cat([row[row > 0].unique_consecutive(return_counts=True)[1] for row in documents])
         texts = pad_sequence(ids[is_real].split(lengths.tolist()), True, self.files.tokenizer.pad_token_id)
-        mask, logits = torch.arange(texts.shape[1]) < lengths[:, None], torch.zeros(len(texts), 0)
-        if self.network is None:
-            given = {"input_ids": texts.to(self.device), "attention_mask": mask.long().to(self.device)}
-            output = self.stock(**given, output_hidden_states=True)
-            hidden, logits = (
-                (output.hidden_states[-1], output.logits.float())
-                if self.files.classifies
-                else (output[0], logits)
-            )
-            states = _taught(output.hidden_states[1:], hidden)[mask]
-        else:
-            packed = torch.stack(rows + rows[:1] * (size - len(rows))).to(self.device)
+        mask = torch.arange(texts.shape[1]) < lengths[:, None]
+        logits = torch.zeros(len(texts), 0, device=self.device)
+        if self.network:
             self.by_layer.clear()
-            hidden = self.network.encode(*packed.unbind(1))
-            states, hidden = (each[: len(rows)][is_real] for each in (_taught(self.by_layer, hidden), hidden))
-            hidden = pad_sequence(hidden.split(lengths.tolist()), True)
+            packed = torch.stack(rows + rows[:1] * (size - len(rows))).to(self.device)
+            last = self.network.encode(*packed.unbind(1))
+            states = _taught(self.by_layer, last)[: len(rows)][is_real]
+            last = pad_sequence(last[: len(rows)][is_real].split(lengths.tolist()), True)
+        else:
+            output = self.stock(
+                texts.to(self.device), attention_mask=mask.long().to(self.device), output_hidden_states=True
+            )
+            last = output.hidden_states[-1] if self.files.classifies else output[0]
+            states, logits = (
+                _taught(output.hidden_states[1:], last)[mask],
+                output.get("logits", logits).float(),
+            )
         for prompt in (each for each in self.unpooled if 0 < len(each) < texts.shape[1]):
             mask[(texts[:, : len(prompt)] == prompt).all(1), : len(prompt)] = False
-        groups = (
-            each.split(counts if keeps else len(texts)) for each in (hidden, mask.to(self.device), lengths)
-        )
-        vectors = torch.cat(
-            [self.pooler(x[:, : n.max()], is_in[:, : n.max()]) for x, is_in, n in zip(*groups, strict=True)]
-        )
-        parts = (
-            states.split(is_real.sum(1).tolist()),
-            vectors.split(counts),
-            logits.to(self.device).split(counts),
-        )
-        return [Lesson(*each) for each in zip(*parts, strict=True)]
+        groups = [
+            each.split(counts if keeps else len(texts)) for each in (last, mask.to(self.device), lengths)
+        ]
+        vectors = [
+            self.pooler(x[:, : n.max()], is_in[:, : n.max()]) for x, is_in, n in zip(*groups, strict=True)
+        ]
+        by_row = states.split(is_real.sum(1).tolist()), torch.cat(vectors).split(counts), logits.split(counts)
+        return [Lesson(*parts) for parts in zip(*by_row, strict=True)]

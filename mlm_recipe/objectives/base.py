@@ -32,7 +32,7 @@ class Loss(NamedTuple):
 
 
 def summed(name: str, losses: Any, is_correct: Any, is_scored: Any) -> Sums:
-    values = {"loss_sum": losses * is_scored, "correct": is_correct & is_scored, "count": is_scored}
+    values = {"loss_sum": losses * is_scored, "correct": is_correct * is_scored, "count": is_scored}
     return {f"{name}_{part}": value.sum() for part, value in values.items()}
 
 

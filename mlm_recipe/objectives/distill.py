@@ -1,7 +1,7 @@
 """Distilling: a small student learns a frozen teacher's state at every token, and its vector of every text.
 
 Each loss is of one token or one text, so no way of dividing a step changes it. The student's vector has a
-fixed target: the teacher's, in the directions where those vary most. Matching that matches all cosines.
+fixed target: the teacher's, in the directions where those vary most. Matching that brings their cosines near.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from mlm_recipe.collation.randomness import Purpose, below
 from mlm_recipe.config.recipe import EPOCHS_A_PASS
 from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.objectives.base import FEWEST_QUERIES, Arrays, Loss, MainObjective, Sums, Totals
+from mlm_recipe.objectives.base import FEWEST_QUERIES, Arrays, Loss, MainObjective, Sums, Totals, summed
 
 UNEXPLAINED = "in units of the teacher's variance"
 STATE_WEIGHT = 2.0
@@ -189,31 +189,28 @@ class Distill(MainObjective):
         is_read = is_taught[:, None] & (documents > 0)
         lesson = self.teacher_on(hidden.device).read({key: batch[key][is_taught] for key in SEQUENCE_KEYS})
 
-        states, wanted = (
-            head.lift(hidden)[is_read].float(),
-            (lesson.states - head.state_mean) / head.state_scale,
-        )
+        states = head.lift(hidden)[is_read].float()
+        wanted = (lesson.states - head.state_mean) / head.state_scale
         is_scored = batch["labels"][is_read] != UNSCORED
-        with torch.no_grad():
-            cosines = cosine_similarity(states, wanted)
-        sums = _sums("distill", (states - wanted).square().mean(1), cosines, is_scored)
+        cosines = cosine_similarity(states.detach(), wanted)
+        sums = summed("distill", (states - wanted).square().mean(1), cosines, is_scored)
         with torch.autocast(hidden.device.type, enabled=False):  # bf16 is too coarse for cosines near 1
             means = pooled(hidden.float(), documents, is_text.shape[1])[is_text]
             cosines = (normalize(means) * normalize(lesson.vectors @ head.basis)).sum(1)
             is_scored = is_labelled[is_text]
-            sums |= _sums("vector", 2 * (1 - cosines) / head.vector_variance, cosines, is_scored)
+            sums |= summed("vector", 2 * (1 - cosines) / head.vector_variance, cosines, is_scored)
             if self.files.classifies:
                 logits = model.stock.classifier(model.stock.head(means).float())
                 errors = answer_errors(logits, lesson.logits, model.config, head.answer_variance)
-                sums |= _sums("answer", *errors, is_scored)
+                sums |= summed("answer", *errors, is_scored)
         return sums, hidden
 
     def metrics(self, totals: Totals) -> dict[str, float]:
         return {
-            f"{name}_{part}": totals[f"{name}_{summed}"] / count
+            f"{name}_{part}": totals[f"{name}_{total}"] / count
             for name, _, (share,), *_ in self.losses
             if (count := totals[f"{name}_count"])
-            for part, summed in (("loss", "loss_sum"), (share, "correct"))
+            for part, total in (("loss", "loss_sum"), (share, "correct"))
         }
 
     def flops_per_token(
@@ -224,9 +221,8 @@ class Distill(MainObjective):
         student, teacher = configs[0], self.files.config
         lift = PER_MULTIPLY_ADD * student.hidden_size * teacher.hidden_size
         read = self.target_share / (EPOCHS_A_PASS if self.recipe.teacher_passes else 1)
-        return (
-            encoder_flops(student, length, 1.0) + lift + read * encoder_flops(teacher, length, 1.0) / 3
-        )  # forwards
+        forwards = encoder_flops(teacher, length, 1.0) / 3
+        return encoder_flops(student, length, 1.0) + lift + read * forwards
 
     @property
     def search_reference(self) -> tuple[str, str] | None:
@@ -257,8 +253,3 @@ class Distill(MainObjective):
             )
         grade = ("poor", "near", "good")[sum(share >= bar for bar in bars)]
         return grade, " ".join(sentences + ["Give it a larger budget or more text."] * (grade != "good"))
-
-
-def _sums(name: str, losses: Any, likeness: Any, is_scored: Any) -> Sums:
-    values = {"loss_sum": losses * is_scored, "correct": likeness * is_scored, "count": is_scored}
-    return {f"{name}_{part}": value.sum() for part, value in values.items()}

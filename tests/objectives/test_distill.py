@@ -225,4 +225,6 @@ def test_what_cannot_be_distilled_is_refused(command, flags, tmp_path):
     refuses("cannot be a bert", teacher_name_or_path="teacher", model_type="bert")
     Path("teacher/task_results.json").write_text('{"text_columns": ["a", "b"], "metric": "accuracy"}')
     refuses("pairs of texts", teacher_name_or_path="teacher")
+    nli = saved_stock("bert", AutoModelForSequenceClassification, "nli", id2label={0: "no", 1: "ENTAILMENT"})
+    refuses("pairs of texts", teacher_name_or_path=nli)
     assert not Path("run").exists()
