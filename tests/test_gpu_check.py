@@ -37,6 +37,7 @@ def test_it_runs_whole_in_a_bare_container():
         "ours",
     ]
     assert tables["Speed"][1]["Times stock"] > 0 and tables["Tests"][0]["Skipped"] > 30
+    assert [row["Command"] for row in tables["Tasks"]] == ["finetune", "predict", "train distill"]
     assert {"compile", "loss"} <= {row["Fast path"] for row in tables["Fast paths"] if "Seconds" in row}
 
 

@@ -14,6 +14,7 @@ os.environ |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "HF_HUB_OFFLINE": "1"}
 from benchmarks.gpu import measures
 from benchmarks.gpu.jobs import Job, Results, run_together
 from benchmarks.gpu.measures import Setting
+from benchmarks.gpu.tasks import tasks
 from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.files import write_text
 from mlm_recipe.training.devices import device_type
@@ -25,7 +26,9 @@ LOG_CHARACTERS = 6000
 def setting_for(work: Path, is_rehearsal: bool) -> Setting:
     if is_rehearsal:
         shapes = {"base": (1, 32, 2, 32)}
-        return Setting(work, shapes, (64,), 256, 100_000, 400, 0.1, budget_seconds=1, backend="eager")
+        return Setting(
+            work, shapes, (64,), 256, 100_000, 400, 0.1, budget_seconds=1, backend="eager", task_steps=3
+        )
     shapes = {"base": (22, 768, 12, 1152), "small": (4, 256, 4, 384)}
     return Setting(work, shapes, (1024, 128, 8192), 2**16, 50_000_000, 50_368, 3, budget_seconds=60)
 
@@ -42,7 +45,7 @@ def stages(setting: Setting) -> list[list[Job]]:
     checks = [Job("Fast paths", measures.fast_paths, (size,), 120) for size in setting.shapes]
     return [
         [Job("Machine", measures.machine, (), 60), Job("Corpus", measures.corpus, (), 60)],
-        [*checks, Job("Tests", measures.tests, (), 120)],
+        [*checks, Job("Tests", measures.tests, (), 120), Job("Tasks", tasks, (), 120)],
         *speeds,
         *(
             [Job("Loss", measures.time_to_loss, side, 40 + setting.budget_seconds * side[1])]

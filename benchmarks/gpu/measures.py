@@ -52,6 +52,7 @@ class Setting:
     timed_seconds: float
     budget_seconds: float
     backend: str = "inductor"
+    task_steps: int = 100
 
     @property
     def corpus(self) -> Corpus:

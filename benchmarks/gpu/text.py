@@ -60,16 +60,18 @@ def corpus_of(texts: Sequence[str], held_out: Sequence[str], tokenizer: Any) -> 
 class GivenCorpus(CorpusRequest):
     def __init__(self, recipe: Recipe, corpus: Corpus) -> None:
         self.recipe, self.corpus, self.new_words, self.mined_words = recipe, corpus, [], 0
-        self.given_tokenizer, self.tokenizer_origin = corpus.tokenizer, "given"
+        self.given_tokenizer, self.tokenizer_origin, self.cut = corpus.tokenizer, "given", []
         self.text_fingerprint, self._fingerprints = {}, [{"tokenizer": "given"}]
 
     def prepare(self, group: Any = None) -> Corpus:
         return self.corpus
 
 
-def train_on(corpus: Corpus, callbacks: Sequence[Any] = (), **keys: Any) -> dict[str, Any]:
+def train_on(
+    corpus: Corpus, callbacks: Sequence[Any] = (), name: str = "fast", **keys: Any
+) -> dict[str, Any]:
     """`mlm_recipe.train`, from the moment when its corpus is ready."""
-    recipe = load_recipe("fast", **keys)
+    recipe = load_recipe(name, **keys)
     request = GivenCorpus(recipe, corpus)
     with ProcessGroup(recipe) as group, RunFolder(recipe, request) as folder:
         return folder.read() or pretrain(request, folder, group, callbacks)
