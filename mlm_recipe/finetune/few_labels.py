@@ -1,7 +1,6 @@
 """With few labels, cross-validation chooses between a linear head and training that starts from that head."""
 
 import copy
-import itertools
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -26,11 +25,13 @@ SOLVED_LOSS = 0.05  # of the head alone, beyond which training could gain nothin
 
 
 class Method(NamedTuple):
-    is_tuned: bool
-    uses_unlabelled: bool
+    is_tuned: bool = False
+    uses_unlabelled: bool = False
+    uses_names: bool = False  # of the classes, each as one more example
 
     def __str__(self) -> str:
-        return ("tuned" if self.is_tuned else "frozen") + "_with_unlabelled" * self.uses_unlabelled
+        extras = "_with_names" * self.uses_names + "_with_unlabelled" * self.uses_unlabelled
+        return ("tuned" if self.is_tuned else "frozen") + extras
 
 
 class Vectors(NamedTuple):
@@ -67,31 +68,34 @@ class FewLabelFitter(TaskFitter):
 
     def fit(self, seed: int, is_trained: bool = True) -> Fit:
         set_seed(seed)
-        start, kind, size = self._new_model(is_trained), self.task.kind, len(self.task.train)
+        start, kind = self._new_model(is_trained), self.task.kind
         read_the_mean(start)
         self._name, self._layer = last_layer(start)
         frozen, targets = self._vectors(start), torch.cat([each.targets for each in self._encoded])
         held_out: dict[Method, Tensor] = {}
         scores: dict[Method, float] = {}
-        for is_tuned in (False, True):
-            held_out |= self._out_of_fold(start, frozen, is_tuned, seed)
-            for method, lines in held_out.items():
-                scores[method] = (
-                    losses(calibrated(lines, targets, kind, False)(lines), targets, kind).mean().item()
-                )
-            if min(scores.values()) < SOLVED_LOSS:
-                break
-        method, rows = min(scores, key=scores.__getitem__), range(len(self._examples))
+
+        def best_after(base: Method) -> Method:
+            for method, lines in self._out_of_fold(start, frozen, base, seed).items():
+                loss = losses(calibrated(lines, targets, kind, can_shift=False)(lines), targets, kind)
+                held_out[method], scores[method] = lines, loss.mean().item()
+            return min(scores, key=scores.__getitem__)
+
+        method = best_after(Method())
+        if len(self._examples) > len(self._encoded):
+            method = best_after(Method(uses_names=True))
+        if scores[method] > SOLVED_LOSS:
+            method = best_after(Method(is_tuned=True, uses_names=method.uses_names))
+        rows, lines, folds = self._rows(method), held_out[method], torch.tensor(self.task.folds)
         model = self._tuned_from(start, frozen, rows, seed) if method.is_tuned else start
         vectors = self._vectors(model, is_exact=True)  # as a pipeline will compute them
         layer = self._as_layer(self._head(vectors, rows, method.uses_unlabelled), vectors, rows)
         model.set_submodule(self._name, layer)
-        lines, folds = held_out[method], torch.tensor(self.task.folds)
 
         def calibration(is_used: Tensor) -> Calibration:
             return calibrated(lines[is_used], targets[is_used], kind, layer.bias is not None)
 
-        whole = calibration(torch.ones(size, dtype=torch.bool))
+        whole = calibration(folds >= 0)
         if self.task.is_cross_validated:  # no example is scored under thresholds that it helped to tune
             others = {fold: calibration(folds != fold) for fold in set(self.task.folds)}
             logits = [others[fold](own[None]) for fold, own in zip(self.task.folds, lines, strict=True)]
@@ -103,19 +107,17 @@ class FewLabelFitter(TaskFitter):
         logits = logits if self.classes else [own * self.scale + self.mean for own in logits]
         return self._fit_of(logits, model, facts | {"temperature": 1 / whole.scale})
 
-    def _out_of_fold(self, start: Any, frozen: Vectors, is_tuned: bool, seed: int) -> dict[Method, Tensor]:
-        """For each training example, its logits from a model that has not seen its fold."""
-        methods = [Method(is_tuned, uses) for uses in (False, True)[: 1 + bool(self.task.unlabelled)]]
+    def _rows(self, method: Method, without_fold: int = -1) -> list[int]:
+        names = range(len(self._encoded), len(self._examples)) if method.uses_names else ()
+        return [*(row for row, fold in enumerate(self.task.folds) if fold != without_fold), *names]
+
+    def _out_of_fold(self, start: Any, frozen: Vectors, base: Method, seed: int) -> dict[Method, Tensor]:
+        """Each example's logits from a model that has not seen its fold, without and with unlabelled text."""
+        methods = [base, *[base._replace(uses_unlabelled=True)] * bool(self.task.unlabelled)]
         found = {method: torch.zeros(len(self.task.train), self._layer.out_features) for method in methods}
-        for fold in tqdm(
-            sorted(set(self.task.folds)), "Cross-validating", leave=False, disable=None, delay=1
-        ):
-            rows = [
-                row
-                for row, own in itertools.zip_longest(range(len(self._examples)), self.task.folds)
-                if own != fold
-            ]
-            vectors = self._vectors(self._tuned_from(start, frozen, rows, seed)) if is_tuned else frozen
+        for fold in tqdm(set(self.task.folds), "Cross-validating", leave=False, disable=None, delay=1):
+            rows = self._rows(base, fold)
+            vectors = self._vectors(self._tuned_from(start, frozen, rows, seed)) if base.is_tuned else frozen
             for method in methods:
                 layer = self._as_layer(self._head(vectors, rows, method.uses_unlabelled), vectors, rows).cpu()
                 for row in (row for row, own in enumerate(self.task.folds) if own == fold):

@@ -65,7 +65,7 @@ def threshold_table(results: dict[str, Any]) -> list[list[str]]:
 
 def task_notes(results: dict[str, Any]) -> Iterator[str]:
     """What the scores leave out, and what was done to the text."""
-    if method := METHODS.get(results.get("method", "").removesuffix("_with_unlabelled")):
+    if method := METHODS.get(results.get("method", "").partition("_")[0]):
         yield f"Cross-validation chose {method}."
     if texts := results["unlabelled_texts"]:
         were = (
