@@ -1,5 +1,6 @@
 """What `predict` reads: every row of its files in order, and none that it wrote itself."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -17,11 +18,11 @@ from mlm_recipe.files import user_path
 from mlm_recipe.finetune.column_names import ANSWER_NAME, TEXT_NAME, header_names, is_named
 from mlm_recipe.finetune.columns import Column, Table, ambiguous, flag
 from mlm_recipe.finetune.outputs import DELIMITERS
-from mlm_recipe.finetune.rows import Row, bounded, file_rows
+from mlm_recipe.finetune.rows import Row, file_rows
 from mlm_recipe.messages import RecipeError, log
 
 OUR_OPENING = re.compile(r'\{"file": ".*", "index": 0, |"?file"?[,\t]"?index"?[,\t].*prediction')
-SAMPLED_ROWS, SAMPLED_CHARACTERS = 200, 2**20
+SAMPLED_ROWS, SAMPLED_CHARACTERS = 200, 2**16
 
 
 class Source(NamedTuple):
@@ -84,16 +85,16 @@ def rows_of(source: Source, options: PredictOptions, trained: Sequence[str]) -> 
     return (Row(str(path), number, {"text": text}, "text") for number, text in enumerate(stripped, start=1))
 
 
+def _shortened(row: Row) -> Row:
+    """Or the sample would hold a second copy of a long text."""
+    cells = row.record.items()
+    return row._replace(record={k: x[:SAMPLED_CHARACTERS] if isinstance(x, str) else x for k, x in cells})
+
+
 def text_columns(rows: Iterator[Row], options: PredictOptions, trained: Sequence[str]) -> list[Column]:
     """Those that are asked for, or as in training, or the only one there is. None if every row is empty."""
-    filled = (row for row in rows if not row.is_blank())
-    runs = bounded(
-        filled,
-        lambda row: sum(len(x) for x in row.record.values() if isinstance(x, str)),
-        SAMPLED_ROWS,
-        SAMPLED_CHARACTERS,
-    )
-    if not (sample := next(runs, None)):
+    filled = (_shortened(row) for row in rows if not row.is_blank())
+    if not (sample := list(itertools.islice(filled, SAMPLED_ROWS))):
         return []
     table = Table(sample)
     if sample[0].unit == "text":

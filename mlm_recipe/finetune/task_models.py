@@ -73,35 +73,46 @@ def task_logits(model: Any, windows: Sequence[Window], pad_id: int) -> Tensor:
     return at_labels(model(**padded_inputs(windows, model, pad_id)).logits.float(), windows)
 
 
+class Tags(Sequence[str]):
+    """Two bytes for each word, since a book has too many for a list."""
+
+    def __init__(self, numbers: Sequence[int], classes: Sequence[str]) -> None:
+        self.numbers, self.classes = numbers, classes
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, at: Any) -> Any:
+        return self.classes[self.numbers[at]]
+
+
 class Answer(NamedTuple):
-    labels: list[Any]  # one, or one for each word
+    labels: Sequence[Any]  # one, or one for each word
     scores: Sequence[float]  # the probability of each word's tag, or for a text of each class
 
 
 def answer_from(
     lines: Iterable[Tensor], kind: str, classes: Sequence[str], temperature: float = 1.0
 ) -> Answer:
-    """From the logits of each window of one text."""
-    logits = lines if kind == "tagging" else [pooled(torch.cat(list(lines)), kind, temperature)[None]]
-    labels: list[Any] = []
-    scores = array.array("f")  # a book has too many words for a list of numbers
-    for own in logits:
+    """From the logits of each window of one text. No tensor is kept, since each would pin a batch's memory."""
+    numbers, values = array.array("H"), array.array("f")
+    for own in lines:
         if not own.isfinite().all():
             raise RecipeError(
                 "The model's outputs are not finite. Fine-tune it with a lower --learning_rate."
             )
-        if kind == "regression":
-            return Answer([own.item()], ())
-        if kind == "multi_label":
-            return Answer(
-                [tuple(itertools.compress(classes, (own[0] > 0).tolist()))], own[0].sigmoid().tolist()
-            )
-        if kind == "classification":
-            return Answer([classes[int(own.argmax())]], own[0].softmax(0).tolist())
-        best, numbers = own.softmax(1).max(1)
-        labels += map(classes.__getitem__, numbers.tolist())
-        scores.extend(best.tolist())
-    return Answer(labels, scores)
+        if kind == "tagging":
+            own, best = own.softmax(1).max(1)
+            numbers.extend(best.tolist())
+        values.extend(own.flatten().tolist())
+    if kind == "tagging":
+        return Answer(Tags(numbers, classes), values)
+    logits = pooled(torch.frombuffer(values, dtype=torch.float32).view(-1, own.shape[1]), kind, temperature)
+    if kind == "regression":
+        return Answer([logits.item()], ())
+    if kind == "multi_label":
+        return Answer([tuple(itertools.compress(classes, (logits > 0).tolist()))], logits.sigmoid().tolist())
+    return Answer([classes[int(logits.argmax())]], logits.softmax(0).tolist())
 
 
 def answers(
