@@ -70,7 +70,7 @@ def test_a_pages_links_and_make_targets_exist(page):
 def write_stand_ins(speeches, tokenizer):
     """For the files that the pages name. A folder of a Hub name stands in for that model or data set."""
     rng, texts = random.Random(0), [path.read_text("utf-8")[:1200] for path in speeches[-121:]]
-    for folder, part in (("my_texts", texts[:60]), ("contracts", texts[60:120])):
+    for folder, part in (("my_texts", texts[:60]), ("contracts", texts[60:120]), ("tickets", texts[:12])):
         Path(folder).mkdir()
         for number, text in enumerate(part):
             Path(folder, f"{number}.txt").write_text(text, "utf-8")
@@ -134,5 +134,6 @@ def test_the_commands_and_programs_run_in_order_in_one_folder(
         program = "\n".join(blocks(page, "python"))
         exec(re.sub(r"max_seconds=\d+", "max_tokens=600, global_batch_size=2, precision='fp32'", program), {})
     assert used == set(COMMANDS)
+    assert Path("tickets.csv").read_text("utf-8").count("tickets/") == 12
     assert type(AutoModelForMaskedLM.from_pretrained("runs/stock")).__name__ == "BertForMaskedLM"
     assert type(AutoModelForMaskedLM.from_pretrained("runs/mine")).__name__ == "BertForMaskedLM"

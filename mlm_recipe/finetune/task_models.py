@@ -94,7 +94,7 @@ class Answer(NamedTuple):
 def answer_from(
     lines: Iterable[Tensor], kind: str, classes: Sequence[str], temperature: float = 1.0
 ) -> Answer:
-    """From the logits of each window of one text. No tensor is kept, since each would pin a batch's memory."""
+    """From the logits of each window of one text. It keeps no tensor, as each would pin a batch's memory."""
     numbers, values = array.array("H"), array.array("f")
     for own in lines:
         if not own.isfinite().all():
