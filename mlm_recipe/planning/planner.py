@@ -28,7 +28,8 @@ RETOKENIZED_FACTOR = 2  # new embeddings have more to learn, and there is less t
 TOKENS_PER_WEIGHT = 24  # a shape is affordable if the budget trains it on this many
 WEIGHTS_OVERTRAINED_FROM = 1e6  # larger models get more, as published ones do, since they cost more to use
 CORPUS_TOKENS_PER_WEIGHT = 0.5
-STUDENT_TOKENS_PER_WEIGHT, STUDENT_SHARE = 1.5, 1 / 8  # the share is of the teacher's layers' weights
+STUDENT_TOKENS_PER_WEIGHT = 1.5
+STUDENT_SHARE = 1 / 16  # of the weights of the teacher's layers. A small model gains only half that in speed
 STUDENT_EMBEDDING_RATE = 0.4  # so that the tokens of its text stay comparable with those that it never sees
 STUDENT_BATCH_SHARE = 0.5  # with a target at every position, a smaller batch is as steady
 # Measured at this scale, and moved from it by power laws.

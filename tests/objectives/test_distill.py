@@ -192,7 +192,7 @@ def test_a_masked_lms_student_is_judged_by_its_token_states(command, flags):
     assert AutoModel.from_pretrained("run").config.vocab_size == 60
 
 
-def test_a_student_has_at_most_an_eighth_of_its_teachers_layers():
+def test_a_student_has_at_most_a_sixteenth_of_its_teachers_layers():
     sizes = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
     AutoConfig.for_model("bert", **sizes).save_pretrained("teacher")
     word_tokenizer().save_pretrained("teacher")
@@ -203,7 +203,7 @@ def test_a_student_has_at_most_an_eighth_of_its_teachers_layers():
         )
         return plan["layers"], plan["width"]
 
-    assert shape(10**5) < shape(10**9) == (3, 192)
+    assert shape(10**5) < shape(10**9) == (2, 192)
     assert shape(10**5, model_config={"num_hidden_layers": 5, "hidden_size": 320}) == (5, 320)
 
 
