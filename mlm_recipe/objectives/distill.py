@@ -22,7 +22,9 @@ from mlm_recipe.objectives.base import FEWEST_QUERIES, Arrays, Loss, MainObjecti
 UNEXPLAINED = "in units of the teacher's variance"
 STATE_WEIGHT = 2.0
 SAMPLE_TEXTS, SAMPLE_LENGTH = 2048, 24
-SCORE_BARS, VARIANCE_BARS = (0.75, 0.9), (0.25, 0.5)  # for near, and for good
+SCORE_BARS = (0.75, 0.9)  # for near, and for good
+VARIANCE_BARS = {"vector": (0.5, 0.75), "distill": (0.25, 0.5)}
+LEAST_SEARCH = 0.2  # a share of less is noise, as where half a short text must find its other half
 OWN_CHOICES = ("model_name_or_path", "tokenizer_name", "tokenizer_type", "new_words", "new_words_file")
 
 
@@ -30,7 +32,7 @@ class Distill(MainObjective):
     losses = (
         Loss("vector", "vector", ("cosine",), unit=UNEXPLAINED),
         Loss("answer", "answer", ("agreement",)),
-        Loss("distill", "token-state", ("cosine",), unit=UNEXPLAINED),
+        Loss("distill", "state", ("cosine",), unit=UNEXPLAINED),
     )
     description, judged_at, default_model_type = "distilling", "", "modernbert"
     preview_note = "The student learns the teacher's state at every token, and its vector of every text."
@@ -233,14 +235,18 @@ class Distill(MainObjective):
         if "eval_agreement" in found:
             share, bars = found["eval_agreement"], SCORE_BARS
             kept = f"agrees {share:.1%} with its teacher on {found['eval_agreement_texts']:,} held-out texts"
-        elif found.get("teacher_eval_search_ndcg") and found["eval_search_queries"] >= FEWEST_QUERIES:
+        elif (
+            found.get("teacher_eval_search_ndcg", 0) >= LEAST_SEARCH
+            and found["eval_search_queries"] >= FEWEST_QUERIES
+        ):
             own, theirs = found["eval_search_ndcg"], found["teacher_eval_search_ndcg"]
             share, bars = own / theirs, SCORE_BARS
             kept = f"keeps {share:.0%} of its teacher's search by {found['eval_search_queries']:,} held-out "
             kept += f"sentences, with an nDCG@10 of {own:.3f} against {theirs:.3f}"
         elif "eval_distill_loss" in found:
-            share, bars = max(0, 1 - found["eval_distill_loss"]), VARIANCE_BARS
-            kept = f"explains {share:.0%} of the variance in its teacher's token states on held-out text"
+            loss = self.losses[0 if "teacher_eval_search_ndcg" in found else -1]
+            share, bars = max(0, 1 - found[f"eval_{loss.name}_loss"]), VARIANCE_BARS[loss.name]
+            kept = f"explains {share:.0%} of the variance in its teacher's {loss.label}s on held-out text"
         else:
             return None
         sentences = [f"The student {kept}."]

@@ -120,9 +120,10 @@ def test_a_student_learns_and_is_saved_as_a_stock_embedding_model(command, flags
     for loss in ("vector", "distill"):
         assert results[f"eval_{loss}_loss"] < results[f"initial_eval_{loss}_loss"]
     assert results["eval_signal_density"] == 1 > np.mean([*logged("run", "signal_density").values()]) > 0.5
-    share = results["eval_search_ndcg"] / results["teacher_eval_search_ndcg"]
+    _, verdict = load_recipe("distill").main_objective.verdict(results)
+    assert results["eval_search_queries"] >= 30 and "teacher_eval_search_ndcg" in results
     for text in (outcome.out, Path("run/README.md").read_text()):
-        assert f"keeps {share:.0%}" in text and f"{results['teacher_parameters']:,}" in text
+        assert verdict in text and f"{results['teacher_parameters']:,}" in text
         assert f"{results['texts_per_second']:,.0f} texts a second" in text
     assert "Vector loss" in Path("run/report.html").read_text() and "unigram" not in outcome.out + outcome.err
 
@@ -134,6 +135,23 @@ def test_a_student_learns_and_is_saved_as_a_stock_embedding_model(command, flags
     assert str(flags["teacher_name_or_path"]).encode() not in b"".join(
         each for each in files_to_upload(Path("run"), "me/student").values() if isinstance(each, bytes)
     )
+
+
+@pytest.mark.parametrize(
+    ("own", "teachers", "queries", "grade", "words"),
+    [
+        (0.76, 0.8, 30, "good", "keeps 95% of its teacher's search"),
+        (0.4, 0.8, 30, "poor", "keeps 50% of its teacher's search"),
+        (0.76, 0.8, 29, "near", "explains 60% of the variance in its teacher's vectors"),
+        (0.03, 0.02, 200, "near", "explains 60% of the variance in its teacher's vectors"),
+    ],
+)
+def test_search_sets_the_verdict_only_where_it_can_tell(own, teachers, queries, grade, words):
+    metrics = {"eval_search_ndcg": own, "teacher_eval_search_ndcg": teachers, "eval_search_queries": queries}
+    found = load_recipe("distill").main_objective.verdict(
+        metrics | {"eval_vector_loss": 0.4, "eval_distill_loss": 0.9}
+    )
+    assert found[0] == grade and words in found[1]
 
 
 @pytest.mark.trainer
