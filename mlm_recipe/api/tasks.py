@@ -16,7 +16,7 @@ from mlm_recipe.finetune import outputs
 from mlm_recipe.finetune.reading import load_task
 from mlm_recipe.finetune.rows import python_rows
 from mlm_recipe.messages import RecipeError, log
-from mlm_recipe.run_outputs import task_record
+from mlm_recipe.run_outputs import published_task_record, task_record
 from mlm_recipe.training.distributed import ProcessGroup
 
 
@@ -106,7 +106,7 @@ def predict(model: Any, data: Any = None, **keys: Any) -> list[dict[str, Any]] |
         from mlm_recipe.finetune.predictor import Predictor
         from mlm_recipe.training.process_settings import borrowed_torch
 
-        record = task_record(name)
+        record = published_task_record(name)
         trained = record.get("text_columns", [])
         if options.files:
             sources = [file_source(each, options, trained) for each in input_files(options, path)]
@@ -115,7 +115,7 @@ def predict(model: Any, data: Any = None, **keys: Any) -> list[dict[str, Any]] |
             columns = trained if len(trained) == 2 else ["text", "text_pair"][: 1 + (is_pair and not trained)]
             given = python_rows(data, "data", [options.text_column or columns[0], *columns[1:]])
             sources = [Source(None, given=given)]
-        with borrowed_torch():
+        with borrowed_torch(keeps_memory=False):  # or every copy of a long text would stay
             names, rows = Predictor(name, record, options).predictions(sources)
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True)

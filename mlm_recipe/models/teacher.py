@@ -31,7 +31,7 @@ from mlm_recipe.models.pooling import (
     stored_pooling_files,
 )
 from mlm_recipe.models.pretrained import load_stock, missing_heads, stored_config
-from mlm_recipe.run_outputs import task_record
+from mlm_recipe.run_outputs import published_task_record
 
 CALL_TOKENS = {"cpu": 512, "other": 8192}
 PAIR_SIGNS = re.compile(r'"(entailment"|sbert_ce_|sentence_transformers")', re.IGNORECASE)
@@ -80,7 +80,7 @@ class TeacherFiles:
 
     def student_length(self, config: Any, trained: int) -> int:
         """The longest text for a student. Rotary attention reads beyond the length that it was trained on."""
-        own = task_record(self.name).get("max_seq_length") or self.embedder.longest
+        own = published_task_record(self.name).get("max_seq_length") or self.embedder.longest
         backbone = backbone_of(config.model_type)
         return max(trained, min(own, backbone.most_positions(config))) if backbone.rotary else trained
 
@@ -94,7 +94,7 @@ class TeacherFiles:
     def check(self) -> None:
         # Rerankers and entailment models say so only in passing.
         reads_pairs = self.classifies and PAIR_SIGNS.search(self.config.to_json_string())
-        reads_pairs = reads_pairs or len(task_record(self.name).get("text_columns", ())) > 1
+        reads_pairs = reads_pairs or len(published_task_record(self.name).get("text_columns", ())) > 1
         troubles = {
             "is a decoder": is_causal(self.config),
             "labels words": self._has_head("ForTokenClassification", "ForQuestionAnswering"),

@@ -206,3 +206,13 @@ def test_every_word_of_a_long_sentence_is_read_and_cuts_fall_between_sentences(t
         words
     )
     assert [len(window.words) for window in found] == [5, 6, 4]
+
+
+def test_a_model_named_on_the_hub_reads_the_columns_that_it_was_trained_on(tokenizer, monkeypatch, tmp_path):
+    saved(BertForSequenceClassification, tokenizer, ["a", "b"], ["note"])
+    cached, commit = tmp_path / "hub/models--me--task", "0" * 40
+    shutil.move("task", cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
+    assert mlm_recipe.predict("me/task", [{"text": "w1", "note": "w2"}])[0]["text"] == "w2"
