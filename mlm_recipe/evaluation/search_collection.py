@@ -3,7 +3,7 @@
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,15 +96,21 @@ class _Record(NamedTuple):
         return " ".join(map(str, parts)).strip()
 
 
-def _records(patterns: list[str], key: str, recipe: Recipe, columns: Sequence[str]) -> Iterator[_Record]:
-    for path in find_files(patterns, key):
-        for line, fields in read_records(path, recipe.encoding, columns):
-            yield _Record(f"{path}, line {line}", fields)
+def _records(patterns: list[str], key: str, recipe: Recipe, columns: Sequence[str]) -> list[_Record]:
+    found = [
+        _Record(f"{path}, line {line}", fields)
+        for path in find_files(patterns, key)
+        for line, fields in read_records(path, recipe.encoding, columns)
+        if any(value not in (None, "") for value in fields.values())
+    ]
+    if not found:
+        raise RecipeError(f"{', '.join(patterns)} has no records. Check --{key}.")
+    return found
 
 
 def _id(value: Any) -> str:
     """So that 7, 7.0 and "7" are one."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    return re.sub(r"^(\d+)\.0+$", r"\1", str(value).strip())
 
 
 def _judged_collection(
@@ -115,9 +121,9 @@ def _judged_collection(
         if numbers.setdefault(name := _id(record.need(*IDS)), len(found.documents)) < len(found.documents):
             raise RecipeError(f"{record.where}, repeats the id '{name}'. Give each document its own.")
         found.documents.append(record.text(*texts))
-    asked = [*_records(queries, "queries", recipe, texts)]
+    asked = _records(queries, "queries", recipe, texts)
     is_listed = not qrels and any(named_column(record.fields, ["relevant"]) for record in asked)
-    judged = {} if is_listed or not asked else _qrels(qrels, find_files(queries, "queries")[0].parent, recipe)
+    judged = {} if is_listed else _qrels(qrels, find_files(queries, "queries")[0].parent, recipe)
     for record in asked:
         gains = _listed(record, numbers) if is_listed else judged.get(_id(record.need(*IDS, "query_id")), {})
         if gains:
@@ -126,6 +132,9 @@ def _judged_collection(
     is_missing = [number < 0 for gains in found.relevant for number in gains]
     if all(is_missing):
         raise RecipeError("No query names the id of a document as relevant. Check that the ids are the same.")
+    for key, own in (("documents", found.documents), ("queries", found.queries)):
+        if blank := own.count(""):
+            log.warning(f"{blank:,} of the {len(own):,} {key} have no text.")
     if any(is_missing):
         log.warning(f"The documents lack {count(sum(is_missing), 'relevant id')}, which no search can find.")
     if left_out := len(asked) - len(found.queries):
@@ -152,7 +161,7 @@ def _qrels(path: str | None, folder: Path, recipe: Recipe) -> dict[str, dict[str
     judged: dict[str, dict[str, float]] = {}
     for record in _records([path], "qrels", recipe, QRELS_COLUMNS):
         query, document, score = map(record.need, QRELS_COLUMNS)
-        if not re.fullmatch(r"-?\d+(\.\d*)?", str(score).strip()):
+        if not re.fullmatch(r"-?\d+(\.\d*)?([eE][+-]?\d\d?)?", str(score).strip()):
             raise RecipeError(f"{record.where}, has the score '{score}', which is not a number. Mend it.")
         if float(score) > 0:
             judged.setdefault(_id(query), {})[_id(document)] = float(score)

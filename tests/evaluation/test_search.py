@@ -72,6 +72,7 @@ def test_beirs_layout_and_tables_give_the_same_scores(command, model, files):
         ("documents", [{"id": 1, "text": "w1"}, {"id": "1", "text": "w2"}], "line 2, repeats the id"),
         ("documents", [{"text": "w1"}], "has no 'id'"),
         ("documents", [{"id": "a", "text": "w1"}], "the ids are the same"),
+        ("documents", [{"id": None, "text": ""}], "has no records"),
         ("queries", [{"id": 1, "text": "w1"}], "--qrels"),
     ],
 )
