@@ -152,8 +152,9 @@ def _listed(record: _Record, numbers: Mapping[str, int]) -> dict[str, float]:
     return {_id(name): 1.0 for name in (value if isinstance(value, list) else [value]) if name is not None}
 
 
-def _qrels(path: str | None, folder: Path, recipe: Recipe) -> dict[str, dict[str, float]]:
-    if not path and not Path(path := str(folder / "qrels/test.tsv")).is_file():
+def _qrels(given: str | None, folder: Path, recipe: Recipe) -> dict[str, dict[str, float]]:
+    path = given or str(folder / "qrels/test.tsv")
+    if not given and not Path(path).is_file():
         raise RecipeError(
             f"The queries have no 'relevant' ids, and there is no {path}. Add those, or name a table of "
             f"{', '.join(QRELS_COLUMNS)} with --qrels."
