@@ -32,7 +32,9 @@ def beside_teacher(folder: Path, corpus: Corpus, recipe: Recipe) -> dict[str, fl
             logits.append(_logits(name, embedder, held_out))
     results["teacher_parameters"] = embedder.encoder.num_parameters()
     if logits:
-        _, agreement = answer_errors(*logits, embedder.encoder.config, logits[1].var(correction=0))
+        _, agreement = answer_errors(
+            logits[0], logits[1], embedder.encoder.config, logits[1].var(correction=0)
+        )
         results |= {"eval_agreement": float(agreement.mean()), "eval_agreement_texts": len(held_out)}
     return results
 

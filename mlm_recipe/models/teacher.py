@@ -93,7 +93,7 @@ class TeacherFiles:
 
     def check(self) -> None:
         # Rerankers and entailment models say so only in passing.
-        reads_pairs = self.classifies and PAIR_SIGNS.search(self.config.to_json_string())
+        reads_pairs = self.classifies and bool(PAIR_SIGNS.search(self.config.to_json_string()))
         reads_pairs = reads_pairs or len(published_task_record(self.name).get("text_columns", ())) > 1
         troubles = {
             "is a decoder": is_causal(self.config),
@@ -199,7 +199,7 @@ class Teacher:
         # Rounding depends on a call's shape. So that a resumed run, whose cache is empty, learns the same,
         # a sequence's shape must not depend on which others are new.
         size = size if self.network or not keeps else 1
-        order, found = sorted(new, key=lambda key: int(new[key][2].max())), {}
+        order, found = sorted(new, key=lambda key: int(new[key][2].max())), dict[bytes, Lesson]()
         for first in range(0, len(order), size):
             called = order[first : first + size]
             with torch.autocast(self.device.type, enabled=False):

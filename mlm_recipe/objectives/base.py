@@ -138,7 +138,7 @@ class MainObjective(Objective):
     default_model_type: str
     preview_note: str | None = None
     judged_at: str  # where its loss compares with the unigram baseline
-    label_keys = ("labels",)
+    label_keys: tuple[str, ...] = ("labels",)
     keys: tuple[str, ...] = ()  # of the recipe, which another main objective may not use
     defaults: Mapping[str, Any] = {}  # where they differ from the recipe's
     loss_parts: tuple[str, ...] = ()  # of the first loss, each with metrics of its own
