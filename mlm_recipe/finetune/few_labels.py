@@ -57,6 +57,7 @@ class FewLabelFitter(TaskFitter):
 
     def _steps(self, examples: Sequence[Encoded], seed: int) -> list[list[Encoded]]:
         size = self.options.per_device_train_batch_size or BATCH_SIZE * (1 + (len(examples) > 400))
+        examples = self._with_spans(examples, seed)
         in_an_epoch = len(steps_of(examples, size, 1, seed))
         usual = max(FEWEST_STEPS, min(EPOCHS * in_an_epoch, MOST_STEPS)) / in_an_epoch
         return steps_of(examples, size, self.options.num_train_epochs or usual, seed)

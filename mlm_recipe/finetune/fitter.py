@@ -22,7 +22,7 @@ from mlm_recipe.finetune.calibration import Calibration, calibrated
 from mlm_recipe.finetune.characters import add_characters, add_embeddings
 from mlm_recipe.finetune.linear_heads import losses
 from mlm_recipe.finetune.rows import bounded
-from mlm_recipe.finetune.steps import TOKENS_FOR_AN_EXAMPLE, Encoded, run_steps, steps_of
+from mlm_recipe.finetune.steps import TOKENS_FOR_AN_EXAMPLE, Encoded, run_steps, steps_of, telling_spans
 from mlm_recipe.finetune.tags import cut_as_plain_text, is_bio
 from mlm_recipe.finetune.task import Example, Task
 from mlm_recipe.finetune.task_models import (
@@ -97,7 +97,11 @@ class TaskFitter:
 
     def _steps(self, examples: Sequence[Encoded], seed: int) -> list[list[Encoded]]:
         size = self.options.per_device_train_batch_size or BATCH_SIZE
-        return steps_of(examples, size, self.options.num_train_epochs, seed)
+        return steps_of(self._with_spans(examples, seed), size, self.options.num_train_epochs, seed)
+
+    def _with_spans(self, examples: Sequence[Encoded], seed: int) -> list[Encoded]:
+        has_one_cue = self.task.kind == "classification" and len(self.task.columns) == 1
+        return [*examples, *(telling_spans(examples, self.cutter.single, seed) if has_one_cue else ())]
 
     def tokens_in_a_fit(self) -> int:
         """Those that are trained on. One that is only read counts as a third."""

@@ -1,8 +1,11 @@
 """Forms the steps of fine-tuning, and runs them with the stock `Trainer`."""
 
 import math
+import random
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +13,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
+from mlm_recipe.collation.template import Template
 from mlm_recipe.finetune.rows import bounded
 from mlm_recipe.finetune.windows import Window
 from mlm_recipe.machine import world_size
@@ -18,6 +22,7 @@ from mlm_recipe.training.compatibility import use_one_gpu
 from mlm_recipe.training.distributed import is_main_process
 
 WARM_UP_SHARE, SORTED_STEPS, TOKENS_FOR_AN_EXAMPLE = 0.1, 20, 192
+SPAN_TOKENS, SPANS_OF_A_TEXT, MOST_EXAMPLES_FOR_SPANS = 48, 4, 2000
 # A small task needs more epochs than a large one.
 EPOCHS, MOST_EPOCHS, FEWEST_STEPS, ENOUGH_TOKENS = 3, 20, 400, 1_200_000
 
@@ -30,6 +35,37 @@ class Encoded(NamedTuple):
 
     def size(self) -> int:
         return sum(len(window.ids) for window in self.windows)
+
+
+def telling_spans(examples: Sequence[Encoded], template: Template, seed: int) -> list[Encoded]:
+    """More examples: short spans of each long text, around the token that best tells its class from others.
+
+    A small task's texts would be learned by heart before one sentence in each was found to be the cue.
+    """
+    long = [at for at, each in enumerate(examples) if each.size() > 4 * SPAN_TOKENS]
+    if not long or len(examples) > MOST_EXAMPLES_FOR_SPANS:
+        return []
+    text = slice(len(template.start), -len(template.end) or None)
+    inner = [[token for window in each.windows for token in window.ids[text]] for each in examples]
+    labels = [int(each.targets) for each in examples]
+    sizes, in_all = Counter(labels), Counter(token for ids in inner for token in set(ids))
+    in_class = Counter((token, label) for ids, label in zip(inner, labels, strict=True) for token in set(ids))
+
+    def evidence(label: int, token: int) -> float:
+        own, others = in_class[token, label], max(1, len(labels) - sizes[label])
+        return own / sizes[label] - (in_all[token] - own) / others
+
+    rng, spans = random.Random(seed), []
+    for at in long * SPANS_OF_A_TEXT:
+        cue = inner[at].index(max(dict.fromkeys(inner[at]), key=partial(evidence, labels[at])))
+        size = min(
+            rng.randint(SPAN_TOKENS // 2, 2 * SPAN_TOKENS),
+            len(examples[at].windows[0].ids) - template.overhead,
+        )
+        start = max(0, cue - rng.randrange(size))
+        ids = template.start + inner[at][start : start + size] + template.end
+        spans.append(Encoded([Window(ids, len(ids))], examples[at].targets))
+    return spans
 
 
 def steps_of(examples: Sequence[Encoded], size: int, epochs: float | None, seed: int) -> list[list[Encoded]]:

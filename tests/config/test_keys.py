@@ -58,7 +58,14 @@ def test_compare_can_fine_tune_wholly(command, small_run):
     command("compare", **small_run, **keys)
     stock, aimed = json.loads(Path("run/comparison.json").read_text())["variants"].values()
     alone = command(
-        "finetune", "run/attention_init=stock/seed-42", "--json", **files, seed=42, seeds=1, controls=False
+        "finetune",
+        "run/attention_init=stock/seed-42",
+        "--json",
+        "--mode=full",
+        **files,
+        seed=42,
+        seeds=1,
+        controls=False,
     )
     assert stock["mood spearman"]["mean"] == alone.json["model"]["spearman"]["mean"]
     assert stock["eval_mlm_loss"] != aimed["eval_mlm_loss"]

@@ -163,6 +163,20 @@ def test_a_text_longer_than_a_step_gives_the_gradients_of_one_that_is_held_whole
     assert [row["score"] for row in parts] == pytest.approx([row["score"] for row in whole], abs=1e-3)
 
 
+def test_the_spans_of_long_texts_hold_their_cues_and_keep_their_labels(tokenizer):
+    import torch
+    from transformers import BertConfig
+
+    from mlm_recipe.finetune.steps import Encoded, telling_spans
+    from mlm_recipe.finetune.windows import WindowCutter
+
+    cutter, rows = WindowCutter(tokenizer, BertConfig(), 64, is_tagging=False), cued(20, 600, ["w1", "w2"])
+    examples = [Encoded(list(cutter([text])), torch.tensor([n % 2])) for n, (text, _) in enumerate(rows)]
+    spans = telling_spans(examples, cutter.single, 0)
+    assert len(spans) == 80 and max(map(Encoded.size, spans)) <= 64
+    assert all(tokenizer.convert_tokens_to_ids(f"w{1 + int(x.targets)}") in x.windows[0].ids for x in spans)
+
+
 def test_a_length_that_the_model_lacks_is_refused(command, tokenizer):
     save_stock("bert", tokenizer)
     command("finetune", "origin", **write_task("classification"), max_seq_length=9000).refuses(

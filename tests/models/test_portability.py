@@ -28,7 +28,9 @@ def test_version_4_gets_the_same_ids_and_logits(command, small_run):
     trained = {key: value for key, value in given.items() if key != "tokenizer_name"} | {"vocab_size": 300}
     sharp = TINY | {"initializer_range": 0.3}  # so that a wrong window or rotation shows
     runs = {
-        name: ([name], trained | {"model_config": sharp}) for name in bundled_recipes() if name != "adapt"
+        name: ([name], trained | {"model_config": sharp})
+        for name in bundled_recipes()
+        if name not in ("adapt", "distill")
     }
     runs |= {
         f"type-{kind}": ([], given | {"model_type": kind, "model_config": tiny_config(kind)})
@@ -39,6 +41,10 @@ def test_version_4_gets_the_same_ids_and_logits(command, small_run):
     runs["alternating"] = ([], trained | {"model_config": layout, "tokenizer_type": "unigram"})
     adapted = {key: value for key, value in given.items() if key not in ("tokenizer_name", "model_config")}
     runs["adapt"] = (["adapt"], adapted | {"model_name_or_path": "out/alternating", "new_words": "Zoë"})
+    runs["distill"] = (
+        ["distill"],
+        adapted | {"teacher_name_or_path": "out/type-bert", "model_config": sharp},
+    )
     runs["swapped"] = ([], adapted | {"model_name_or_path": "out/type-roberta", "tokenizer_type": "bpe"})
     runs["longer"] = ([], adapted | {"model_name_or_path": "out/alternating", "max_seq_length": 600})
     for name, (recipe, keys) in runs.items():
