@@ -29,13 +29,13 @@ from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.backbones import longest_sequence, shape_of
 from mlm_recipe.models.embedder import Embedder
 from mlm_recipe.models.pooling import new_pooling_files
-from mlm_recipe.models.pretrained import stored_config
+from mlm_recipe.models.pretrained import published_task_record, stored_config
 from mlm_recipe.models.saving import finish_stock_folder
 from mlm_recipe.publishing.card import LOCAL_MODEL_LINE, hub_name
 from mlm_recipe.publishing.onnx_check import Outputs, agreement, check_exact, milliseconds
 from mlm_recipe.publishing.onnx_graph import Network, OnnxModel, quantise, write_graph
 from mlm_recipe.publishing.report import TEMPLATES
-from mlm_recipe.run_outputs import EXPORT_FILE, GRAPH_FILES, TASK_FILE, published_task_record
+from mlm_recipe.run_outputs import EXPORT_FILE, GRAPH_FILES, TASK_FILE
 
 MOST_TEXTS, MOST_TOKENS, LONGEST_CHECKED = 1000, 32_768, 2048
 BATCH_SIZES, MOST_WINDOWS = (1, 5, 32), 4  # of one text

@@ -27,16 +27,6 @@ def task_record(model: str | Path) -> dict[str, Any]:
     return migrate.task_results(read_json(path), path) if path.is_file() else {}
 
 
-def published_task_record(model: str) -> dict[str, Any]:
-    """The same, of a folder or of a model on the Hub."""
-    from transformers.utils import cached_file
-
-    try:
-        return task_record(Path(cached_file(str(user_path(model)), TASK_FILE) or "").parent)
-    except OSError:  # it has none, or loading the model will say what is wrong
-        return {}
-
-
 def checkpoint_step(folder: Path) -> int:
     return int(folder.name.removeprefix("checkpoint-"))
 

@@ -16,7 +16,7 @@ from mlm_recipe.finetune import outputs
 from mlm_recipe.finetune.reading import load_task
 from mlm_recipe.finetune.rows import python_rows
 from mlm_recipe.messages import RecipeError, log
-from mlm_recipe.run_outputs import published_task_record, task_record
+from mlm_recipe.run_outputs import task_record
 from mlm_recipe.training.distributed import ProcessGroup
 
 
@@ -104,6 +104,7 @@ def predict(model: Any, data: Any = None, **keys: Any) -> list[dict[str, Any]] |
 
         from mlm_recipe.finetune.inputs import Source, file_source, input_files
         from mlm_recipe.finetune.predictor import Predictor
+        from mlm_recipe.models.pretrained import published_task_record
         from mlm_recipe.training.process_settings import borrowed_torch
 
         record = published_task_record(name)

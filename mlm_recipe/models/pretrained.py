@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from mlm_recipe.models.configs import SIZE_FIELDS, language_class
 from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.models.pooling import has_pooling, stored_pooling_files
 from mlm_recipe.models.resize import extends, longer_config, reshaped, with_vocabulary
+from mlm_recipe.run_outputs import TASK_FILE, task_record
 
 PAIR_HEADS = ("seq_relationship", "sop_classifier")
 
@@ -58,6 +60,14 @@ def stored_config(name: str, model_type: str | None = None) -> Any:
             f"'{name}' is a {config.model_type}, which is no masked language model. Choose an encoder."
         )
     return config
+
+
+def published_task_record(model: str) -> dict[str, Any]:
+    """What `finetune` recorded, in a folder or on the Hub."""
+    try:
+        return task_record(Path(cached_file(str(user_path(model)), TASK_FILE) or "").parent)
+    except OSError:  # it has none, or loading the model will say what is wrong
+        return {}
 
 
 def load_stock(kind: Any, name: str, config: Any, **settings: Any) -> tuple[Any, set[str]]:

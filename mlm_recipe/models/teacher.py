@@ -30,8 +30,7 @@ from mlm_recipe.models.pooling import (
     routes_of,
     stored_pooling_files,
 )
-from mlm_recipe.models.pretrained import load_stock, missing_heads, stored_config
-from mlm_recipe.run_outputs import published_task_record
+from mlm_recipe.models.pretrained import load_stock, missing_heads, published_task_record, stored_config
 
 CALL_TOKENS = {"cpu": 512, "other": 8192}
 PAIR_SIGNS = re.compile(r'"(entailment"|sbert_ce_|sentence_transformers")', re.IGNORECASE)
