@@ -116,7 +116,7 @@ def predict(model: Any, data: Any = None, **keys: Any) -> list[dict[str, Any]] |
             columns = trained if len(trained) == 2 else ["text", "text_pair"][: 1 + (is_pair and not trained)]
             given = python_rows(data, "data", [options.text_column or columns[0], *columns[1:]])
             sources = [Source(None, given=given)]
-        with borrowed_torch(keeps_memory=False):  # or every copy of a long text would stay
+        with borrowed_torch():
             names, rows = Predictor(name, record, options).predictions(sources)
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True)

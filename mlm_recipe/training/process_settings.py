@@ -20,7 +20,7 @@ MOST_GRAPHS = 64
 
 
 @contextmanager
-def borrowed_torch(keeps_memory: bool = True) -> Iterator[None]:
+def borrowed_torch() -> Iterator[None]:
     """The set-up of every command that runs a model. It undoes that, and whatever a Trainer sets."""
     with ExitStack() as undo:
         undo.callback(np.random.set_state, np.random.get_state())
@@ -42,8 +42,7 @@ def borrowed_torch(keeps_memory: bool = True) -> Iterator[None]:
             undo.callback(kind._shared_state.update, dict(kind._shared_state))
             undo.callback(kind._shared_state.clear)
         undo.enter_context(no_loading_bars())
-        if keeps_memory:
-            undo.enter_context(keeping_freed_memory())
+        undo.enter_context(keeping_freed_memory())
         if (quota := core_quota()) and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(min(torch.get_num_threads(), quota))
         yield
