@@ -40,6 +40,11 @@ def flag(name: str, value: str) -> str:
     return f"--{name} {shlex.quote(value)}"
 
 
+def most(flags: Iterable[Any]) -> bool:
+    truths = list(map(bool, flags))
+    return sum(truths) > len(truths) / 2
+
+
 class Column:
     """What a sample of its cells shows."""
 
@@ -50,12 +55,9 @@ class Column:
         self.distinct = len(set(self.values))
         self.recurs = self.distinct <= len(self.values) / 2
 
-    def _mostly(self, flags: Iterable[Any]) -> bool:
-        return sum(map(bool, flags)) > len(self.filled) / 2
-
     @cached_property
     def holds_lists(self) -> bool:
-        return self._mostly(list_in(cell) is not None for cell in self.filled)
+        return most(list_in(cell) is not None for cell in self.filled)
 
     @cached_property
     def holds_spans(self) -> bool:
@@ -79,9 +81,7 @@ class Column:
 
     @cached_property
     def has_letters(self) -> bool:
-        return self._mostly(
-            re.search(r"[^\d\s.,:/+-]", value) and not is_number(value) for value in self.values
-        )
+        return most(re.search(r"[^\d\s.,:/+-]", value) and not is_number(value) for value in self.values)
 
     @cached_property
     def mean_words(self) -> float:

@@ -57,12 +57,10 @@ def _seeds(fitters: dict[str, TaskFitter], options: FinetuneOptions) -> range:
     if options.mode == "probe":
         return range(options.seed, options.seed + (options.seeds or SEEDS))
     shape = shape_of(model.config)
-    is_cheap = model.tokens_in_a_fit() * shape.layers * shape.width**2 <= CHEAP_WORK[model.device == "cuda"]
+    tokens = {fitter: fitter.tokens_in_a_fit() for fitter in dict.fromkeys(fitters.values())}
+    is_cheap = tokens[model] * shape.layers * shape.width**2 <= CHEAP_WORK[model.device == "cuda"]
     seeds = options.seeds or (SEEDS if is_cheap and not model.task.has_few_labels else 1)
-    each = {
-        fitter: fitter.tokens_in_a_fit() * fitter.seconds_for_a_token()
-        for fitter in dict.fromkeys(fitters.values())
-    }
+    each = {fitter: number * fitter.seconds_for_a_token() for fitter, number in tokens.items()}
     seconds = seeds * sum(map(each.__getitem__, fitters.values()))
     about = (
         count(round(seconds / 60), "minute") if seconds > 100 else f"{max(5, 5 * round(seconds / 5))} seconds"

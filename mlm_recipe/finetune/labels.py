@@ -3,13 +3,13 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.finetune.cells import UNITS, is_number, list_in, number_in, parts_of, text_in, written
 from mlm_recipe.finetune.column_names import CLASS_NAME, PLURAL_NAME, POLARITY_NAME, SCALE_NAME, is_named
-from mlm_recipe.finetune.columns import FLAGS, ambiguous
+from mlm_recipe.finetune.columns import FLAGS, ambiguous, most
 from mlm_recipe.finetune.rows import Row
 from mlm_recipe.messages import RecipeError, log
 
@@ -157,8 +157,8 @@ class Labels:
         if not (joined := {name: each for name, each in parts.items() if len(each) > 1}):
             return False
         times = Counter(part for each in parts.values() for part in set(each) if part)
-        stand_alone = _most(all(part in parts for part in each if part) for each in joined.values())
-        recombine = _most(any(times[part] > 1 for part in each) for each in joined.values())
+        stand_alone = most(all(part in parts for part in each if part) for each in joined.values())
+        recombine = most(any(times[part] > 1 for part in each) for each in joined.values())
         other = {"--task classification": "one class"}
         if separator in WEAK_SEPARATORS and not stand_alone:
             return False
@@ -192,8 +192,8 @@ class Labels:
         names_classes = is_named(self.name, CLASS_NAME)
         fractions = [value for value in numbers.values() if not value.is_integer()]
         has_twins = recur and len(set(fractions)) < len(fractions)  # 4.10 beside 4.1
-        are_grouped = _most(map(GROUPED.fullmatch, numbers)) and (not recur or "," in "".join(numbers))
-        if (are_grouped or _most(map(UNITS.search, numbers))) and not names_classes:
+        are_grouped = most(map(GROUPED.fullmatch, numbers)) and (not recur or "," in "".join(numbers))
+        if (are_grouped or most(map(UNITS.search, numbers))) and not names_classes:
             return True
         if self.is_scale:
             return not (are_whole and values[-1] - values[0] <= 10)
@@ -217,7 +217,7 @@ class Labels:
             return "," if comma > point else "."
         # Each has three digits after its mark. Thousands stand beside hundreds, and decimals beside units.
         has_hundreds = any(re.fullmatch(r"\D*\d{3}\D*", name) for name in seen)
-        are_large = _most(re.search(r"\d\d[.,]|[$£]", name) for name in marked)
+        are_large = most(re.search(r"\d\d[.,]|[$£]", name) for name in marked)
         if (has_hundreds or are_large) if "," in marked[0] else not (has_hundreds or "€" in marked[0]):
             return "."
         readings = {
@@ -297,17 +297,12 @@ class Labels:
         return marks if meaning == "unlabelled" else {}
 
 
-def _most(flags: Iterable[Any]) -> bool:
-    truths = list(map(bool, flags))
-    return sum(truths) > len(truths) / 2
-
-
 def _joined(rows: Sequence[Row], columns: list[str]) -> list[list[str] | None]:
     """Several columns as one of lists: the names of those that are flagged, or else what they hold."""
     cells = [[written(row.cell(column)) for column in columns] for row in rows]
     seen = Counter(cell.casefold() for own in cells for cell in own if cell)
     repeat = any(len(filled := list(filter(None, own))) > len(set(filled)) for own in cells)
-    if not (repeat and len(seen) <= 2) and not _most(cell in FLAGS for cell in seen.elements()):
+    if not (repeat and len(seen) <= 2) and not most(cell in FLAGS for cell in seen.elements()):
         return [list(filter(None, own)) for own in cells]
     for row, own in zip(rows, cells, strict=True):
         for column, cell in zip(columns, own, strict=True):
