@@ -41,7 +41,7 @@ COMMANDS = {
         "Pretrain, evaluate and save. Run it again to resume.", RECIPE, KEY_TYPES, options.TrainOptions
     ),
     "plan": Command(
-        "Size a run for named hardware, without its text.", RECIPE, KEY_TYPES, options.PlanOptions
+        "Size a run for named hardware, from a sample of its text.", RECIPE, KEY_TYPES, options.PlanOptions
     ),
     "prepare": Command("Only tokenise the corpus, and say what it is like.", RECIPE, KEY_TYPES),
     "preview": Command("Show the first training sequences.", RECIPE, KEY_TYPES, options.PreviewOptions),

@@ -15,10 +15,15 @@ from mlm_recipe.messages import RecipeError
 
 Keys = dict[str, Any]
 
-RECIPE_VERSION, RUN_VERSION, CHECKPOINT_VERSION, CORPUS_VERSION, TASK_VERSION = 2, 2, 1, 1, 1
+RECIPE_VERSION, RUN_VERSION, CHECKPOINT_VERSION, CORPUS_VERSION, TASK_VERSION = 3, 2, 1, 1, 1
 FINDINGS_VERSION, COMPARISON_VERSION = 1, 1
-# In a prepared corpus's name: how text is held out, sentences are found and a tokenizer is sized.
-PREPARING_VERSION = 2
+# In a prepared corpus's name: how text is held out and sentences are found; and how a tokenizer is trained.
+PREPARING_VERSION, TOKENIZER_VERSION = 2, 3
+
+# What a recipe up to version 2 meant by leaving a key out.
+SECOND_DEFAULTS: Keys = {"embedding_updates": "adamw", "ending_loss_weight": 0.0}
+
+TOKENIZER_ORIGINS = ("tokenizer_name", "model_name_or_path", "teacher_name_or_path")
 
 # What a version 1 recipe meant by leaving a key out.
 FIRST_DEFAULTS: Keys = {"max_seq_length": 128, "copy_share": 0.0, "contrast_share": 0.0, "epoch_limit": 0.0}
@@ -46,7 +51,15 @@ def recipe_keys(keys: Keys) -> Keys:
             f"This recipe has recipe_version {version}, and this mlm-recipe reads up to {RECIPE_VERSION}. "
             "Upgrade mlm-recipe."
         )
-    return (_from_first_recipe(keys) if version == 1 else keys) | {"recipe_version": RECIPE_VERSION}
+    keys = _from_first_recipe(keys) if version == 1 else keys
+    return (_from_second_recipe(keys) if version <= 2 else keys) | {"recipe_version": RECIPE_VERSION}
+
+
+def _from_second_recipe(keys: Keys, has_tokenizer_name: bool = False) -> Keys:
+    """A new model's new tokenizer was in lower case, which is also what asks for WordPiece."""
+    is_given = has_tokenizer_name or any(keys.get(key) for key in TOKENIZER_ORIGINS)
+    is_open = keys.get("lowercase") is None and keys.get("tokenizer_type") != "character"
+    return SECOND_DEFAULTS | keys | ({"lowercase": True} if is_open and not is_given else {})
 
 
 def _from_first_recipe(keys: Keys, has_tokenizer_name: bool = False) -> Keys:
@@ -74,7 +87,7 @@ def begun_with(run: Path) -> Keys:
 def unrecorded_keys(recipe: Path, folder: Path) -> Keys:
     """A version 1 run's own recipe lacks the size of the tokenizer, which repeating it in `folder` needs."""
     run = recipe.parent
-    if recipe.name != "recipe.yaml" or not begun_with(run) or begun_with(folder):
+    if recipe.name != "recipe.yaml" or begun_with(run) != {"recipe_version": 1} or begun_with(folder):
         return {}
     keys = _from_first_recipe(_run_recipe(run))
     if keys.get("tokenizer_type") and not keys.get("vocab_size"):
@@ -93,9 +106,12 @@ def run_record(run: Path) -> Keys | None:
     if not all(isinstance(stored.get(part), dict) for part in ("corpus", "asked", "chosen")):
         raise damaged(path)
     if stored["format_version"] == 1:
-        return _from_first_run(run, stored)
+        stored = _from_first_run(run, stored)
     if not stored.keys() >= {"recipe_version", "prepared", "has_other_sentences"}:
         raise damaged(path)
+    if stored["recipe_version"] <= 2:
+        is_given = any(map(_run_recipe(run).get, TOKENIZER_ORIGINS))
+        stored |= {part: _from_second_recipe(stored[part], is_given) for part in ("asked", "chosen")}
     return stored
 
 
@@ -147,9 +163,15 @@ def first_corpus_name(fingerprint: dict[str, str]) -> str:
     return f"corpus-v1-{digest(fingerprint)}"
 
 
-def first_tokenizer_settings(settings: tuple[Any, ...]) -> tuple[Any, ...]:
-    """As a fingerprint had them under version 1, which left neither the kind nor the case open."""
-    return settings[:3]
+def earlier_tokenizer_settings(kind: str | None, size: int | None, lowercase: bool | None) -> list[Any]:
+    """Each way in which a fingerprint may have had them. Version 2 could leave lower case unsaid."""
+    unsaid = [(kind, size, None, 2)] if lowercase else []
+    return [(kind, size, lowercase), (kind, size, lowercase, 2), *unsaid]
+
+
+def is_still_trained_so(kind: str | None, lowercase: bool | None) -> bool:
+    """Whether those settings ask for the tokenizer that they used to."""
+    return bool(lowercase) or kind == "character" or (kind is not None and lowercase is not None)
 
 
 def corpus_statistics(path: Path) -> Keys:

@@ -19,6 +19,7 @@ from transformers import (
 from benchmarks.scorers.examples import Example
 
 BATCH, LENGTH, EPOCHS, FEWEST_STEPS, UNSCORED = 32, 128, 3, 400, -100
+TAGGED_LENGTH = 512  # a tagger reads every word, as the linear model does
 LEARNING_RATE, BASE_WIDTH, HEAD_FACTOR, TOP_SIMILARITY = 5e-4, 128, 3, 5
 
 
@@ -48,7 +49,7 @@ def _encoded(tokenizer: Any, example: Example, numbers: dict[Any, int]) -> Examp
         label = numbers.get(example["label"], 0) if numbers else example["label"] / TOP_SIMILARITY
         return {**inputs, "labels": label}
     # Words go in as running text, which suits every kind of tokenizer. A word's first piece is scored.
-    inputs = tokenizer(" ".join(example["words"]), truncation=True, max_length=LENGTH)
+    inputs = tokenizer(" ".join(example["words"]), truncation=True, max_length=TAGGED_LENGTH)
     labels, firsts, start = [UNSCORED] * len(inputs["input_ids"]), [], 0
     for word, tag in zip(example["words"], example["label"], strict=True):
         firsts.append(first := inputs.char_to_token(start))

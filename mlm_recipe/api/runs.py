@@ -15,6 +15,7 @@ from mlm_recipe.config.values import coerce
 from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.planning.sample import TextEstimate, assumed_text, estimate_text, has_local_text
 from mlm_recipe.run_folder import RunFolder
 from mlm_recipe.training.distributed import ProcessGroup
 
@@ -109,14 +110,10 @@ def train_recipe(recipe: Recipe, callbacks: Sequence[Any] = (), is_dry_run: bool
 
 @borrowed_process()
 def plan(recipe: str | Path | None = "fast", **keys: Any) -> dict[str, Any]:
-    """Sizes a run from `corpus_tokens` and any `device`. Returns what `mlm-recipe plan --json` prints."""
+    """Sizes a run from its text and any `device`. Returns what `mlm-recipe plan --json` prints."""
     options, keys = split_options("plan", PlanOptions, keys, keys.keys())
     asked = load_recipe(recipe, **keys)
-    if options.corpus_tokens is None:
-        raise RecipeError(
-            "plan needs the size of the text. Add --corpus_tokens, such as 5e9; a megabyte of English has "
-            "about 220,000."
-        )
+    text = _estimated_text(asked, options)
     from mlm_recipe.planning.estimate import estimate_run
     from mlm_recipe.planning.hardware import named_hardware
     from mlm_recipe.planning.regularisation import advise_on_text
@@ -128,6 +125,22 @@ def plan(recipe: str | Path | None = "fast", **keys: Any) -> dict[str, Any]:
         device = devices.device_type(asked)
         precision = devices.choose_precision(asked.precision, device)
         hardware = devices.measure_hardware(device, precision, options.devices)
-    chosen, found = estimate_run(asked, hardware, options.corpus_tokens)
+    chosen, found = estimate_run(asked, hardware, text)
     advise_on_text(chosen, found["epochs"])
     return found | {"device": options.device or hardware.device, "seconds_are_an_estimate": True}
+
+
+def _estimated_text(recipe: Recipe, options: PlanOptions) -> TextEstimate:
+    tokens, megabytes = options.corpus_tokens, options.corpus_megabytes
+    if tokens and megabytes:
+        raise RecipeError("corpus_tokens and corpus_megabytes cannot be set together. Keep one of them.")
+    # A run for a cluster may be planned where its text is not. A Hub data set is not fetched for this.
+    if tokens and not has_local_text(recipe):
+        log.info("With no sample in --train_files, the text is taken to be like English.")
+        return assumed_text(recipe, tokens)
+    if not (recipe.train_files or recipe.corpora or recipe.dataset_name):
+        raise RecipeError(
+            "plan needs the size of the text. Give the text or a sample of it in --train_files, or for "
+            "English only --corpus_tokens, such as 5e9."
+        )
+    return estimate_text(recipe, tokens, megabytes)

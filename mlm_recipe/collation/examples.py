@@ -63,7 +63,7 @@ class ExampleWords:
 
     @cached_property
     def spelling(self) -> Spelling:
-        return Spelling(self.tokenizer)
+        return Spelling.of(self.tokenizer)
 
     def unit_starts(self, example: Example) -> np.ndarray:
         ids = np.asarray(example["input_ids"], dtype=np.int64)

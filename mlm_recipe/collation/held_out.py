@@ -54,7 +54,7 @@ class ShuffledWords(MaskedSequences):
     def __init__(self, stream: ShuffledStream, collator: PretrainingCollator) -> None:
         with_words = ShuffledStream(stream.layout, stream.seed, limit=len(stream), with_words=True)
         super().__init__(with_words, collator)
-        self.spelling = Spelling(collator.tokenizer)
+        self.spelling = Spelling.of(collator.tokenizer)
         texts = [piece.decode(errors="ignore").strip() for piece in self.spelling.pieces]
         self.joins = np.array([text in JOINERS for text in texts])
 

@@ -35,6 +35,7 @@ class Purpose(enum.IntEnum):
     AUXILIARY = 17
     COPY = 18
     CROP = 19
+    ENDINGS = 20
 
 
 def hashed(*address: Integers) -> np.ndarray:

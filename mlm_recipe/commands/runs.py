@@ -84,6 +84,15 @@ def plan(recipe: str | None, keys: dict[str, Any], options: PlanOptions, as_json
         return
     from mlm_recipe.planning.estimate import SHOWN_KEYS
 
+    yield f"Tokenizer: {found['tokenizer_type'] or 'given'}, {found['vocab_size']:,} tokens."
+    if measured := found["sample_vocab_size"]:
+        is_rough = found["tokenizer_type"] and measured < found["vocab_size"]
+        yield (
+            f"Text: {found['pieces_per_word']:.2f} pieces a word and {found['tokens_per_megabyte']:,.0f} "
+            f"tokens a megabyte, and {found['corpus_tokens']:,} tokens in the corpus."
+            + f" The sample can teach only {measured:,} tokens, so expect fewer pieces."
+            * bool(is_rough)
+        )
     shape = f"{count(found['layers'], 'layer')} of {found['width']}"
     yield f"Model: {found['model_type']}, {shape}, {found['parameters']:,} parameters."
     settings = ", ".join(f"{key} {found[key]}" for key in SHOWN_KEYS[1:] if found[key] is not None)

@@ -45,8 +45,12 @@ class PlanOptions:
     )
     devices: int = option(1, "How many of them.", least=1, most=2**20)
     corpus_tokens: int | None = option(
-        None, "Tokens in the training text, such as 5e9.", least=1, most=10**15
+        None,
+        "Tokens in the whole corpus, such as 5e9, if the text is only a sample.",
+        least=1,
+        most=10**15,
     )
+    corpus_megabytes: float | None = option(None, "Or its size as plain UTF-8 text.", above=0, most=1e10)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,6 +47,7 @@ ADAPTING: dict[str, Any] = {
     "attention_init": "stock",
     "embedding_init": "stock",
     "optim": "adamw_torch_fused",
+    "embedding_updates": "adamw",
     "lr_scheduler_type": "linear",
     "warmup_steps": 0.06,
     "weight_decay": 0.01,
@@ -152,7 +153,8 @@ def _special_defaults(values: dict[str, Any]) -> dict[str, Any]:
         defaults
         | ADAPTING
         | {"copy_share": None if gets_auxiliaries and not changes_tokenizer else 0.0, "contrast_share": 0.0}
-        | {"mined_words": 0 if chooses_tokens else None, "lowercase": False if trains_tokenizer else None}
+        | {"ending_loss_weight": None if gets_auxiliaries and trains_tokenizer else 0.0}
+        | {"mined_words": 0 if chooses_tokens else None}
         | main.defaults
     )
 

@@ -19,6 +19,7 @@ AUXILIARY_OBJECTIVES = (
     "nsp_sop.PairTask",
     "copy_detection.CopyDetection",
     "contrast.Contrast",
+    "endings.Endings",
 )
 
 

@@ -15,12 +15,12 @@ from mlm_recipe.messages import RecipeError
 from mlm_recipe.migrate import RECIPE_VERSION
 
 RECIPE_FILE, RUN_FILE = "recipe.yaml", "run.json"  # in a run's folder
-SHARE_KEYS = ("copy_share", "contrast_share")
+SHARE_KEYS = ("copy_share", "contrast_share", "ending_loss_weight")
 COPY_LOSS_WEIGHT, CONTRAST_LOSS_WEIGHT = 1.0, 0.3
 EPOCHS_A_PASS = 4  # how often a student learns from one reading by its teacher
 BUDGET_KEYS = ("max_steps", "num_train_epochs", "max_tokens", "max_flops", "max_seconds")
 SCHEMES = ("token", "whole_word", "ngram", "span", "pmi")
-FAST_PATHS = ("attention", "last_layer", "loss", "bf16_activations", "flash", "compile")
+FAST_PATHS = ("attention", "last_layer", "loss", "bf16_activations", "native", "flash", "compile")
 PACKAGE_PREFIX = "package:"  # of a path inside an installed package
 READING_KEYS = ("file_format", "text_column", "document_separator", "encoding", "skip_bad_records")
 DATASET_KEYS = ("dataset_config_name", "dataset_revision", "train_split", "eval_split")
@@ -89,7 +89,7 @@ class Recipe:
     )
     encoding: str | None = option(None, "Encoding of files with no byte-order mark. UTF-8 if unset.")
     skip_bad_records: bool = setting(False, "Skip and count records that cannot be read.")
-    language: str | None = option(None, "A code such as de, for finding sentences. By script if unset.")
+    language: str | None = option(None, "A code such as de, for sentences and lowercase. By script if unset.")
     deduplicate: bool = option(False, "Keep only the first of equal documents.")
     streaming: bool = option(False, "Tokenise while training, for text that is too large to prepare.")
     preprocessing_num_workers: int | None = setting(
@@ -119,18 +119,18 @@ class Recipe:
         "A Hub name or folder. Without it or a trained model, a tokenizer is trained.",
         section="Tokenizer",
     )
-    tokenizer_type: Literal["wordpiece", "bpe", "unigram", "character"] | None = option(
-        None, "The kind to train, also for a trained model. If unset, wordpiece, or character for DNA."
+    tokenizer_type: Literal["lossless", "wordpiece", "bpe", "unigram", "character"] | None = option(
+        None, "The kind to train, also for a trained model. If unset, lossless, or character for DNA."
     )
     vocab_size: int | None = option(
         None,
-        "Most tokens of the trained tokenizer. If unset, 24576, or fewer for under 45 MB of text.",
+        "Most tokens of the trained tokenizer. If unset, it grows with the corpus.",
         least=6,
         most=2**22,
     )
     lowercase: bool | None = option(
         None,
-        "Lower-case the text. If unset, true for a new model's new tokenizer, but not the character kind.",
+        "Lower-case the text, by the rules of language. The kind is then wordpiece, unless you name another.",
     )
     new_words: list[str] | None = option(None, "Words to give tokens of their own.")
     new_words_file: str | None = setting(None, "A file of such words, one a line.")
@@ -190,6 +190,11 @@ class Recipe:
     )
     contrast_loss_weight: float | None = option(
         None, "The weight of that task. If unset, 0.3 or less in a long run.", above=0
+    )
+    ending_loss_weight: float | None = option(
+        None,
+        "The weight of naming each word's ending. Chosen unless pair_task is given.",
+        least=0,
     )
     masking: str = option("token", f"The unit that is masked: {', '.join(SCHEMES)} or file.py:function.")
     word_splitter: Literal["icu", "none"] | None = option(
@@ -281,6 +286,9 @@ class Recipe:
         "muon (beside AdamW), lamb, or a Trainer optimizer such as adamw_torch_fused.",
         section="Optimizer",
     )
+    embedding_updates: Literal["spelling", "rows", "adamw"] = option(
+        "spelling", "Under muon, a token's row moves when a step meets it and, with spelling, with its like."
+    )
     learning_rate: float | None = option(
         None, "Peak learning rate of all but Muon's matrices. Chosen if unset.", least=0
     )
@@ -346,7 +354,7 @@ class Recipe:
     hub_private_repo: bool = setting(True, "Whether only you can see it.")
     recipe_version: int = setting(
         RECIPE_VERSION,
-        "The format of a stored recipe. 1 fills the keys left out with the first release's defaults.",
+        "The format of a stored recipe. An earlier one fills the keys left out with its own defaults.",
         least=1,
     )
 

@@ -94,7 +94,7 @@ def _measure(folder: Path, text: dict[str, Any], id_type: str, tokenizer: Any) -
     if text["name"] and counts.sum() == (0 if unknown is None else counts[unknown]):
         raise RecipeError(
             f"No text was found in {text['name']} that the tokenizer knows. Use another tokenizer, or "
-            "train one with --tokenizer_type bpe and no tokenizer_name."
+            "train one with --tokenizer_type lossless and no tokenizer_name."
         )
     np.save(folder / prepared.COUNTS_FILE, counts)
     stats = statistics.measure(train, held_out, unknown) | text["stats"]

@@ -1,5 +1,6 @@
 """Tokenises a recipe's text once, into a cache that is keyed on its content."""
 
+import math
 import os
 import shutil
 import tempfile
@@ -26,8 +27,9 @@ from mlm_recipe.corpus.samples import training_sample
 from mlm_recipe.corpus.splits import CorpusSplit, read_and_split
 from mlm_recipe.corpus.tokenization import pruning
 from mlm_recipe.corpus.tokenization.new_words import given_words, mine_words, with_words
+from mlm_recipe.corpus.tokenization.sizes import chosen_settings, grown_size
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer, tokenizer_fingerprint
-from mlm_recipe.corpus.tokenization.trainer import chosen_settings, train_tokenizer
+from mlm_recipe.corpus.tokenization.trainer import own_casing, train_tokenizer
 from mlm_recipe.corpus.workers import ALONE, Processes
 from mlm_recipe.files import damaged, digest, discard, publish, unfinished, user_path
 from mlm_recipe.machine import usable_cores
@@ -35,6 +37,7 @@ from mlm_recipe.messages import MachineError, RecipeError, log, summary
 from mlm_recipe.run_folder import STREAMED_TEXT
 
 SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN = 50_000_000, 2000  # to train a tokenizer on
+STREAM_CHARACTERS = 1e10  # taken for a Hub data set that is streamed
 TOKENIZER_SUFFIXES = (".json", ".txt", ".model")
 
 
@@ -48,7 +51,7 @@ class CorpusRequest:
         self.sources = [(SampledSource(x) if x and recipe.streaming else x, apart) for x, apart in self.whole]
         self.files = [path for train, _ in self.whole for path in getattr(train, "files", ())]  # to train on
         self.tokenizer_name = recipe.tokenizer_source
-        self.training = recipe.tokenizer_type, recipe.vocab_size, recipe.lowercase, migrate.PREPARING_VERSION
+        self.training = recipe.tokenizer_type, recipe.vocab_size, recipe.lowercase, migrate.TOKENIZER_VERSION
         self.new_words, self.mined_words = given_words(recipe), recipe.mined_words
         # What a teacher's vocabulary is cut by, beside the text.
         self.cut = [recipe.vocab_size] if recipe.teacher else []
@@ -113,8 +116,8 @@ class CorpusRequest:
 
     @cached_property
     def _fingerprints(self) -> list[dict[str, str]]:
-        """Today's, and the one that the same request used to have."""
-        forms = self.training, migrate.first_tokenizer_settings(self.training)
+        """Today's, and those that the same request used to have."""
+        forms = self.training, *migrate.earlier_tokenizer_settings(*self.training[:3])
         return [self._fingerprint(training) for training in forms]
 
     def _fingerprint(self, training: tuple[Any, ...]) -> dict[str, str]:
@@ -144,7 +147,9 @@ class CorpusRequest:
     @cached_property
     def folder(self) -> Path:
         """Where it is built, unless one that serves is there already."""
-        return self.cache / migrate.corpus_name(self._fingerprint(self.training))
+        # A larger budget goes on with a run's tokenizer, so the size that this one chose is no part of a run.
+        grown = 0 if self.recipe.vocab_size else grown_size(self.recipe, self.text_bytes or math.inf)
+        return self.cache / migrate.corpus_name(self._fingerprint((*self.training, grown)))
 
     @property
     def _lock_file(self) -> Path:
@@ -181,10 +186,16 @@ class CorpusRequest:
             sample = training_sample(corpus_splits, pruning.SAMPLE_CHARACTERS, self.workers)
             return pruning.pruned(tokenizer, sample, self._prompts, self.recipe.vocab_size)
         if tokenizer is None or self.mined_words != 0:
-            budget = max(SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN * (self.recipe.vocab_size or 0))
+            recipe, characters = self.recipe, sum(each.train.cost for each in corpus_splits if each.train)
+            if recipe.streaming and any(train and train.is_sample for train, _ in self.sources):
+                characters = self.text_bytes or STREAM_CHARACTERS
+            size = recipe.vocab_size or (0 if tokenizer else grown_size(recipe, characters))
+            budget = max(SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN * size)
             sample = training_sample(corpus_splits, budget, self.workers)
             if tokenizer is None:
-                tokenizer = train_tokenizer(sample, *chosen_settings(self.recipe, sample))
+                tokenizer = train_tokenizer(
+                    sample, *chosen_settings(recipe, sample, characters), recipe.language
+                )
             if self.mined_words != 0:
                 mined = mine_words(sample, tokenizer, self.mined_words)
         return with_words(tokenizer, words) if (words := self.new_words + mined) else tokenizer
@@ -272,8 +283,12 @@ class CorpusRequest:
 
     def _open(self, warn: bool = False) -> Corpus | None:
         """The cached corpus, unless it is absent or damaged."""
-        first = migrate.first_corpus_name(self._fingerprints[1])
-        names = (self._begun_with, self.folder.name) if self._begun_with else (self.folder.name, first)
+        recipe, (_, first, *second) = self.recipe, self._fingerprints
+        names = [self._begun_with, self.folder.name] if self._begun_with else [self.folder.name]
+        is_same = migrate.is_still_trained_so(recipe.tokenizer_type, recipe.lowercase)
+        is_same &= not (recipe.lowercase and own_casing(recipe.language))
+        if not self._begun_with and (is_same or self.tokenizer_name):
+            names += [migrate.first_corpus_name(first), *map(migrate.corpus_name, second)]
         streamed = [train for train, _ in self.whole]
         for folder in (self.cache / name for name in dict.fromkeys(names)):
             if corpus := open_corpus(folder, self.entries, self._saved_tokenizer, streamed):

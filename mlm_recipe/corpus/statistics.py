@@ -147,25 +147,25 @@ def troubles(stats: dict[str, Any], is_tokenizer_given: bool) -> Iterator[str]:
     if stats["unknown_share"] > LOST_SHARE:
         yield (
             f"{stats['unknown_share']:.0%} of the tokens are unknown to the tokenizer and cannot be "
-            "learned. --tokenizer_type bpe, with no tokenizer_name, trains one that knows every character."
+            "learned. --tokenizer_type lossless, with no tokenizer_name, trains one that knows them all."
         )
     if (dropped := stats["dropped_share"]) > LOST_SHARE:
         yield (
             f"The tokenizer drops {dropped:.0%} of the characters with no sign, such as "
-            f"{' '.join(stats['dropped_characters'])}. --tokenizer_type bpe, with no tokenizer_name, "
+            f"{' '.join(stats['dropped_characters'])}. --tokenizer_type lossless, with no tokenizer_name, "
             "trains one that keeps them."
         )
     if (stripped := stats["stripped_share"]) > LOST_SHARE:
         yield (
             f"The tokenizer strips marks: {stripped:.0%} of the letters lose one, so words that differ only "
-            "by their marks become the same. --tokenizer_type wordpiece, with no tokenizer_name, trains a "
+            "by their marks become the same. --tokenizer_type lossless, with no tokenizer_name, trains a "
             "new tokenizer that keeps them."
         )
     if stats["pieces_per_word"] > MANY_PIECES and is_tokenizer_given:
         yield (
             f"The tokenizer cuts a word into {stats['pieces_per_word']:.1f} pieces on average, so it may not "
-            "suit this text. Add words with --mined_words, or train one with --tokenizer_type bpe and no "
-            "tokenizer_name."
+            "suit this text. Add words with --mined_words, or train one with --tokenizer_type lossless and "
+            "no tokenizer_name."
         )
     copies = stats["duplicate_documents"] / max(1, stats["documents"]) if not stats["is_deduplicated"] else 0
     if (share := max(stats["repeated_share"], copies)) > REPEATED_SHARE:

@@ -13,11 +13,11 @@ from mlm_recipe.collation.examples import padded
 from mlm_recipe.collation.masking import UNSCORED
 from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.boundaries.sentences import sentence_starts
-from mlm_recipe.corpus.boundaries.words import UNSPACED
 from mlm_recipe.corpus.readers.labelled import read_records
 from mlm_recipe.corpus.readers.records import named_column
 from mlm_recipe.corpus.shards import text_hash
 from mlm_recipe.corpus.tokenization.encoder import segments
+from mlm_recipe.corpus.tokenization.vocabulary import word_count
 from mlm_recipe.evaluation.scorer import Scorer
 from mlm_recipe.messages import RecipeError
 
@@ -97,7 +97,7 @@ def sample_sentences(documents: Iterable[str], number: int, language: str | None
 
 def pseudo_perplexities(scorer: Scorer, sentences: Sequence[str]) -> dict[str, float]:
     """Words are what spaces separate. In scripts without them, each character counts as one."""
-    words = sum(len(UNSPACED.sub(lambda run: f" {' '.join(run[0])} ", text).split()) for text in sentences)
+    words = sum(map(word_count, sentences))
     (by_token, tokens), (by_word, _) = (sentence_losses(scorer, sentences, flag) for flag in (False, True))
     return {
         "pseudo_perplexity": math.exp(by_token.sum() / max(1, tokens)),

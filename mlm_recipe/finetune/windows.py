@@ -16,6 +16,7 @@ from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.readers.decoding import tidy
 from mlm_recipe.corpus.tokenization.encoder import segments
 from mlm_recipe.corpus.tokenization.tokenizer import as_text
+from mlm_recipe.corpus.tokenization.vocabulary import after_other_text
 from mlm_recipe.finetune.rows import bounded
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import has_segment_embeddings, is_causal
@@ -52,6 +53,7 @@ class WindowCutter:
         return self._of_pair(first, others[0]) if others else self._of_text(first)
 
     def _ids(self, text: str) -> list[int]:
+        text = after_other_text(self.tokenizer, text)
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False, **as_text(self.tokenizer))
 
     def _tokens(self, text: str) -> Iterator[int]:

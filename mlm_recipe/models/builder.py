@@ -12,7 +12,7 @@ from mlm_recipe.config.checks import recipe_from_arguments
 from mlm_recipe.config.recipe import CONTRAST_LOSS_WEIGHT, COPY_LOSS_WEIGHT, Recipe
 from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.corpus.tokenization.tokenizer import check_tokenizer
-from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
+from mlm_recipe.corpus.tokenization.vocabulary import has_few_tokens, ordinary_table
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.models.backbones import known_backbone
 from mlm_recipe.models.configs import network_configs
@@ -21,6 +21,7 @@ from mlm_recipe.models.init.counts import MOST_TOKENS, start_from_counts
 from mlm_recipe.models.init.new_tokens import place_new_tokens
 from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.models.pretrained import pretrained_model
+from mlm_recipe.models.traits import Traits
 
 
 def build_model(
@@ -67,7 +68,7 @@ def build_model(
     """
     model_config, generator_config = dict(model_config or {}), dict(generator_config or {})
     unchecked = ("model_type", "model_config", "generator_config", "max_seq_length")
-    recipe = recipe_from_arguments(locals(), unchecked)
+    recipe = recipe_from_arguments(locals(), unchecked).replace(embedding_updates="adamw")
     if (recipe.embedding_init != "stock") != (corpus is not None):
         raise RecipeError(
             "embedding_init 'counts' and 'topics' count the tokens of `corpus`. Give both, or neither."
@@ -94,11 +95,13 @@ def initialise(
     """`texts` holds each corpus's ids and weight."""
     model.note_counts(token_counts)
     if recipe.embedding_init != "stock":
-        start_from_counts(model.networks[-1], texts, token_counts, recipe.embedding_init == "topics")
+        is_spelt = recipe.embedding_updates == "spelling"
+        traits = Traits(model.objective.tokenizer, model.config.vocab_size) if is_spelt else None
+        start_from_counts(model.networks[-1], texts, token_counts, recipe.embedding_init == "topics", traits)
     for network in model.networks if recipe.attention_init != "stock" else ():
         look_at_neighbours(network)
-    if recipe.attention_init == "matching":  # not in a generator, which is thrown away
-        match_tokens(model)
+    if recipe.attention_init == "matching" and not has_few_tokens(model.objective.tokenizer):
+        match_tokens(model)  # not in a generator, which is thrown away
     for objective in model.objectives:
         objective.initialise(model, texts)
 

@@ -10,7 +10,8 @@ from torch.nn.functional import cross_entropy, embedding
 
 from mlm_recipe.collation.masking import UNSCORED, Batch
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.models.backbones import Backbone, backbone_of, has_segment_embeddings, is_causal
+from mlm_recipe.models.backbones import Backbone, backbone_of, has_segment_embeddings, is_causal, shape_of
+from mlm_recipe.models.kernels import native
 from mlm_recipe.models.kernels.attention import TUNED, document_masks
 from mlm_recipe.models.kernels.cross_entropy import (
     Sampling,
@@ -22,11 +23,11 @@ from mlm_recipe.models.kernels.cross_entropy import (
 )
 from mlm_recipe.models.kernels.flash import document_edges, suits_flash
 from mlm_recipe.models.kernels.layers import compiled, pick, set_layer_forwards
-from mlm_recipe.models.kernels.pointwise import set_bfloat16_activations, use_quick_dropout
+from mlm_recipe.models.kernels.pointwise import set_pointwise_kernels, use_quick_dropout
 from mlm_recipe.models.kernels.rotary import RotaryAttention
 
 PORTABLE_PATHS = ("attention", "last_layer", "loss")  # the fast paths that every device can take
-CHECKED_ONE_IN = 32
+CHECKED_ONE_IN = 8
 ROW_MULTIPLE = 32  # a CPU builds a kernel for each new size of product, so targets are padded to few sizes
 
 
@@ -71,6 +72,7 @@ class Network(nn.Module):
         self.offset, self.has_few_targets = offset, has_few_targets
         self.compiling: dict[str, Any] = {}  # the arguments of `torch.compile`
         self.position_bands: Sequence[int] = ()  # where each starts, for held-out losses by position
+        self.checks_softmax = True  # under a sampled one, by scoring a few targets against all tokens
         use_quick_dropout(stock)
         if self.backbone.rotary:
             for layer in stock.base_model.layers:
@@ -93,13 +95,28 @@ class Network(nn.Module):
             paths -= {"last_layer"}
         if "attention" not in paths or not suits_flash(self.config):
             paths -= {"flash"}
+        if compiles or not self._suits_native:
+            paths -= {"native"}
         if ("attention" in paths) != (self.config._attn_implementation == TUNED):
             self.stock.set_attn_implementation(TUNED if "attention" in paths else "sdpa")
-        set_bfloat16_activations(self.stock.base_model, "bf16_activations" in paths)
+        set_pointwise_kernels(self.stock.base_model, "bf16_activations" in paths, "native" in paths)
         layers = self.stock.base_model.get_submodule(self.backbone.layers)
         set_layer_forwards(layers, self.backbone.narrowed_layer, self.compiling if compiles else None)
         self._fused_scorer = compiled_scorer(**self.compiling) if compiles else None
+        if "native" in paths:
+            self._fused_scorer = native.score
         self.fast_paths = paths
+
+    @property
+    def _suits_native(self) -> bool:
+        _, width, heads = shape_of(self.config)
+        return width // heads % (2 * native.LANES) == 0
+
+    def _attends_natively(self, document_ids: Tensor, dtype: torch.dtype) -> bool:
+        is_on = "native" in self.fast_paths and self.config._attn_implementation == TUNED
+        if not (is_on and self.backbone.rotary and document_ids.is_cpu and dtype in native.DTYPES):
+            return False
+        return not (self.training and self.config.attention_dropout)
 
     def with_targets(self, batch: Batch) -> Batch:
         """Adds their flat positions, and gives a stock batch `document_ids`."""
@@ -127,7 +144,8 @@ class Network(nn.Module):
         if document_ids is not None:
             dtype = compute_dtype(self.stock.get_input_embeddings().weight)
             edges = self._edges(document_ids, document_edges, dtype)
-            inputs["attention_mask"] = document_masks(document_ids, self.config, dtype, edges)
+            is_native = self._attends_natively(document_ids, dtype)
+            inputs["attention_mask"] = document_masks(document_ids, self.config, dtype, edges, is_native)
         # Rotary attention depends only on distances, so its positions need not restart.
         if position_ids is not None and not self.backbone.rotary:
             inputs["position_ids"] = position_ids + self.backbone.first_position(self.config.pad_token_id)
@@ -166,6 +184,8 @@ class Network(nn.Module):
         if "candidates" not in batch:
             return Prediction(self._score(hidden, decoder.weight, decoder.bias, labels, sampling), read)
         scores = self._score_candidates(hidden, labels, batch, sampling)
+        if not self.checks_softmax:
+            return Prediction(scores, read)
         few = slice(len(labels) // 2 % CHECKED_ONE_IN, len(labels), CHECKED_ONE_IN)
         with torch.no_grad():
             checked = self._score(hidden[few], decoder.weight, decoder.bias, labels[few])
@@ -204,7 +224,10 @@ class Network(nn.Module):
         sampling: Sampling | None = None,
     ) -> Scores:
         if "loss" in self.fast_paths:
-            return linear_cross_entropy(hidden, weight, bias, labels, sampling, self._fused_scorer)
+            is_native = self._fused_scorer is native.score
+            fits = not is_native or (hidden.is_cpu and compute_dtype(weight) in native.DTYPES)
+            fused = self._fused_scorer if fits else None
+            return linear_cross_entropy(hidden, weight, bias, labels, sampling, fused)
         return plain_cross_entropy(hidden, weight, bias, labels, sampling)
 
     def sums_by_position(self, batch: Batch, scores: Scores) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from torch import nn
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenization.new_words import pieces_of
 from mlm_recipe.corpus.tokenization.tokenizer import USUAL_SPELLINGS, load_tokenizer
-from mlm_recipe.corpus.tokenization.vocabulary import Spelling, id_count
+from mlm_recipe.corpus.tokenization.vocabulary import Spelling, after_other_text, id_count
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import backbone_of, shape_of
 from mlm_recipe.models.configs import TOKEN_ID_FIELDS
@@ -42,12 +42,16 @@ def extends(tokenizer: Any, own: Any) -> bool:
 def token_sources(tokenizer: Any, own: Any) -> tuple[dict[int, int], dict[int, list[int]]]:
     """By id: the tokens that `own` has too, with its id for each, and the others, with the pieces it
     needs."""
-    if extends(tokenizer, own):
-        known = own.get_vocab()
-        new = {index: pieces_of(x, own) for x, index in tokenizer.get_vocab().items() if x not in known}
-        return {index: index for index in known.values()}, new
-    spelt, own_spelt = Spelling(tokenizer), Spelling(own)
+    spelt, own_spelt = Spelling.of(tokenizer), Spelling.of(own)
     by_text = {text: index for index, text in enumerate(own_spelt.pieces) if not own_spelt.is_special[index]}
+    if extends(tokenizer, own):
+        known = {index: index for index in own.get_vocab().values()}
+        new = {
+            index: spelt.texts[index].strip()
+            for index in tokenizer.get_vocab().values()
+            if index not in known
+        }
+        return known, {index: pieces_of(word, own) for index, word in new.items()}
     ordinary = {index: text for index, text in enumerate(spelt.pieces) if not spelt.is_special[index]}
     shared = {index: by_text[text] for index, text in ordinary.items() if text in by_text}
     for role in USUAL_SPELLINGS:
@@ -65,7 +69,9 @@ def _id_of(role: str, tokenizer: Any) -> int | None:
 
 
 def _old_pieces(text: bytes, own: Any, spelling: Spelling, by_text: dict[bytes, int]) -> list[int]:
-    pieces = own.encode(text.decode(errors="ignore"), add_special_tokens=False, verbose=False)
+    pieces = own.encode(
+        after_other_text(own, text.decode(errors="ignore")), add_special_tokens=False, verbose=False
+    )
     if pieces and not text.startswith(b" "):  # the inside of a word, which was encoded as a word's start
         pieces[0] = by_text.get(spelling.pieces[pieces[0]].lstrip(), pieces[0])
     return [index for index in pieces if not spelling.is_special[index]]

@@ -10,6 +10,7 @@ from mlm_recipe.collation.packing import Layout, Sequences
 from mlm_recipe.collation.randomness import Purpose, uniform
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.store import TokenStore
+from mlm_recipe.corpus.tokenization.vocabulary import has_few_tokens
 from mlm_recipe.messages import RecipeError
 
 Arrays = dict[str, np.ndarray]
@@ -294,11 +295,9 @@ class SequenceShare(AuxiliaryObjective):
 
     def with_open_keys(self, config: Any, tokens: float) -> Recipe:
         """Comparing texts is soon learned, and then only takes from learning the language. So it fades."""
-        from mlm_recipe.models.init.attention import FEWEST_IDS
-
         share, weight = getattr(self.recipe, self.key), getattr(self.recipe, self.weight_key)
         if share is None:
-            suits = not self._rival and len(self.tokenizer) >= FEWEST_IDS
+            suits = not self._rival and not has_few_tokens(self.tokenizer)
             share = self.usual_share(config, tokens) if suits else 0.0
         if share and not weight:
             weight = float(f"{self.usual_weight * min(1, WEIGHTS_FADE_FROM / tokens) ** 0.5:.2g}")

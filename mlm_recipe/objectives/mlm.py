@@ -9,7 +9,7 @@ from mlm_recipe.collation.masking import UNSCORED, Batch, scheme_for
 from mlm_recipe.collation.packing import Sequences
 from mlm_recipe.collation.randomness import Purpose, below, hashed, uniform
 from mlm_recipe.config.recipe import corruption_shares
-from mlm_recipe.corpus.tokenization.vocabulary import maskable_table
+from mlm_recipe.corpus.tokenization.vocabulary import maskable_table, spare_bytes
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.objectives.base import UNIGRAM_BASELINE, Arrays, Loss, MainObjective, Sums, summed
 
@@ -54,7 +54,8 @@ class MaskedLM(MainObjective):
         self.scheme = scheme_for(recipe.masking)
         self.shares = corruption_shares(recipe.mask_replace_prob, recipe.random_replace_prob)
         self.is_maskable = maskable_table(self.tokenizer, recipe.never_mask)
-        self.replacements, self.mask_id = np.flatnonzero(self.is_maskable), self.tokenizer.mask_token_id
+        self.replacements = np.setdiff1d(np.flatnonzero(self.is_maskable), spare_bytes(self.tokenizer))
+        self.mask_id = self.tokenizer.mask_token_id
 
     def targets(self, sequences: Sequences, probability: float | None) -> Arrays:
         """Every draw follows from the sequences' keys, so equal sequences give equal batches."""

@@ -12,6 +12,9 @@ from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 from torch.optim.adamw import adamw
 
+from mlm_recipe.models.traits import Traits
+from mlm_recipe.optim.table import step_table
+
 MOMENTUM = 0.9
 # Three odd quintics, each the minimax fit to 1 over the range that the one before leaves. In turn they
 # send every singular value above 1/100 of the matrix's norm to between 0.72 and 1.28.
@@ -48,7 +51,13 @@ def _local(tensors: Any) -> list[Tensor]:
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
-    """Groups with `muon=True` hold matrices, (out, in) unless `transposed`, orthogonalised in `dtype`."""
+    """Groups with `muon=True` hold matrices, (out, in) unless `transposed`, orthogonalised in `dtype`.
+
+    A group with `table=True` holds the token embeddings alone, which `optim/table.py` moves.
+    """
+
+    traits: Traits | None = None
+    table_grad: Tensor | None = None  # as `take_table_grad` leaves it
 
     found_inf: Tensor | None = None  # as in PyTorch's fused optimizers: where it is 1, a step does nothing
     replicas: DeviceMesh | None = None  # processes that have the same gradients, and can share out the work
@@ -62,8 +71,30 @@ class MuonWithAdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+            if group.get("table"):
+                self._table(group)
+            elif parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
                 (self._muon if group["muon"] else self._adamw)(parameters, group)
+
+    @property
+    def table(self) -> Tensor | None:
+        return next((group["params"][0] for group in self.param_groups if group.get("table")), None)
+
+    def take_table_grad(self, scale: Tensor | None = None) -> None:
+        """Keeps it from the clipping, which cannot take a sparse one. A row's step is bounded as it is."""
+        if (table := self.table) is not None and table.grad is not None:
+            self.table_grad, table.grad = table.grad if scale is None else table.grad / scale, None
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.table_grad = None
+        super().zero_grad(set_to_none)
+
+    def _table(self, group: dict[str, Any]) -> None:
+        self.take_table_grad()
+        if self.table_grad is not None:
+            table, taken = group["params"][0], 1 if self.found_inf is None else 1 - self.found_inf
+            step_table(table, self.table_grad, self.state[table], group, self.traits, taken)
+            self.table_grad = None
 
     def _state(self, parameters: list[Tensor], name: str) -> list[Tensor]:
         for parameter in parameters:

@@ -10,6 +10,7 @@ from mlm_recipe.config.keys import checked_value
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import shape_of
+from mlm_recipe.models.traits import Traits
 from mlm_recipe.optim.lamb import Lamb
 from mlm_recipe.optim.muon import MuonWithAdamW
 
@@ -112,9 +113,20 @@ def recipe_optimizer(model: torch.nn.Module, recipe: Recipe, precision: str) -> 
     if recipe.optim not in OWN_OPTIMIZERS:
         return None
     keys = ("learning_rate", "muon_learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
-    return create_optimizer(
+    optimizer = create_optimizer(
         model, recipe.optim, precision=precision, **{key: getattr(recipe, key) for key in keys}
     )
+    if isinstance(optimizer, MuonWithAdamW) and recipe.embedding_updates != "adamw":
+        _set_table_apart(optimizer, model, recipe)
+    return optimizer
+
+
+def _set_table_apart(optimizer: MuonWithAdamW, model: Any, recipe: Recipe) -> None:
+    table, first = model.stock.get_input_embeddings().weight, optimizer.param_groups[0]
+    first["params"] = [matrix for matrix in first["params"] if matrix is not table]
+    optimizer.add_param_group({"params": [table], "table": True, "weight_decay": first["weight_decay"]})
+    if recipe.embedding_updates == "spelling":
+        optimizer.traits = Traits(model.objective.tokenizer, len(table), table.device)
 
 
 def with_quicker_embeddings(model: Any, arguments: Any, factor: float) -> torch.optim.Optimizer:

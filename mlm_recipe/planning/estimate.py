@@ -1,4 +1,4 @@
-"""Sizes a run from numbers alone, with no text, no tokenizer of its own and no device."""
+"""Sizes a run from numbers alone, with no corpus and no device."""
 
 import math
 from dataclasses import dataclass
@@ -9,13 +9,14 @@ from transformers import BertTokenizer
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
-from mlm_recipe.corpus.tokenization.trainer import SPECIALS, likely_vocab_size
+from mlm_recipe.corpus.tokenization.trainer import SPECIALS
 from mlm_recipe.models.backbones import shape_of
 from mlm_recipe.models.builder import new_model
 from mlm_recipe.models.configs import language_class
 from mlm_recipe.planning.hardware import Hardware
 from mlm_recipe.planning.plan import make_plan
 from mlm_recipe.planning.planner import Workload, with_sequence_length
+from mlm_recipe.planning.sample import TextEstimate
 from mlm_recipe.planning.shapes import checked_configs
 
 SHOWN_KEYS = (
@@ -36,9 +37,9 @@ class TextSize:
         return math.ceil(self.tokens / max(1, self.length - 2))
 
 
-def estimate_run(asked: Recipe, hardware: Hardware, corpus_tokens: int) -> tuple[Recipe, dict[str, Any]]:
+def estimate_run(asked: Recipe, hardware: Hardware, text: TextEstimate) -> tuple[Recipe, dict[str, Any]]:
     """The recipe with its open keys chosen, and its figures."""
-    tokenizer = _tokenizer(asked, corpus_tokens)
+    tokenizer, corpus_tokens = _tokenizer(asked, text.vocab_size), text.corpus_tokens
     configs = checked_configs(asked, tokenizer)
 
     def workload(recipe: Recipe) -> Workload:
@@ -71,13 +72,12 @@ def estimate_run(asked: Recipe, hardware: Hardware, corpus_tokens: int) -> tuple
         "precision": hardware.precision,
     }
     settings = {key: getattr(recipe, key) for key in SHOWN_KEYS} | {"model_type": model.config.model_type}
-    return recipe, figures | settings
+    return recipe, vars(text) | figures | settings
 
 
-def _tokenizer(recipe: Recipe, corpus_tokens: int) -> Any:
+def _tokenizer(recipe: Recipe, size: int) -> Any:
     if name := recipe.tokenizer_source:
         model_type = None if recipe.tokenizer_name else recipe.model_type
         return load_tokenizer(name, recipe.objective, model_type, recipe.lowercase)
-    size = recipe.vocab_size or likely_vocab_size(corpus_tokens)
     words = [*SPECIALS, *(f"w{number}" for number in range(min(size, MOST_NAMED_TOKENS) - len(SPECIALS) - 1))]
     return BertTokenizer(vocab={word: index for index, word in enumerate(words)} | {"last": size - 1})

@@ -13,7 +13,7 @@ from transformers import AutoConfig
 from mlm_recipe.collation.sampler import StreamSize
 from mlm_recipe.config.objectives import auxiliary_classes
 from mlm_recipe.config.recipe import BUDGET_KEYS, EPOCHS_A_PASS, Recipe
-from mlm_recipe.corpus.tokenization.trainer import CHARACTERS_PER_TOKEN
+from mlm_recipe.corpus.tokenization.sizes import CHARACTERS_PER_TOKEN
 from mlm_recipe.corpus.tokenization.vocabulary import id_count
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import backbone_of, layer_weights, shape_of

@@ -35,6 +35,7 @@ from mlm_recipe.training.metrics import LogInterval, TokenCounter, to_metrics
 from mlm_recipe.training.process_settings import step_settings
 
 LAYOUT_KEYS = ("document_ids", "position_ids")
+CHECKED_STEPS = 8  # a sampled softmax is checked in one of so many, and at least once for each log
 
 
 class PretrainingTrainer(Trainer):
@@ -142,6 +143,22 @@ class PretrainingTrainer(Trainer):
         if processes > 1:
             totals = self.accelerator.reduce(totals, "sum")
         return batches, totals.clamp(min=1) / processes  # gradients are averaged over processes
+
+    def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+        own, state, optimizer = self._pretraining_model, self.state, self.optimizer.optimizer
+        follows_log = bool(state.log_history) and state.log_history[-1]["step"] == state.global_step
+        own.networks[-1].checks_softmax = follows_log or state.global_step % CHECKED_STEPS == 0
+        if getattr(optimizer, "table", None) is None:
+            return super().training_step(model, inputs, num_items_in_batch)
+        embeddings, scaler = own.stock.get_input_embeddings(), self.accelerator.scaler
+        embeddings.sparse = self.args.device.type == "cpu" and self.args.world_size == 1
+        try:
+            loss = super().training_step(model, inputs, num_items_in_batch)
+        finally:
+            embeddings.sparse = False
+        if self.accelerator.sync_gradients:
+            optimizer.take_table_grad(scaler and scaler.scale(torch.ones((), device=self.args.device)))
+        return loss
 
     def compute_loss(
         self,

@@ -12,12 +12,9 @@ import numpy as np
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.boundaries import collocations
 from mlm_recipe.corpus.store import Blocks, TokenSpan, TokenStore, cached_file, run_starts
-from mlm_recipe.corpus.tokenization.vocabulary import Spelling
+from mlm_recipe.corpus.tokenization.vocabulary import HAN, UNSPACED, Spelling
 from mlm_recipe.messages import RecipeError, count, log
 
-HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
-# Thai, Lao, Burmese, Khmer and kana beside it.
-UNSPACED = re.compile(f"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3040-\u30ff{HAN}]+")
 BLOCK, SAMPLED_TOKENS = 100_000, 200_000
 INSTALL_ADVICE = "Install the word splitter with 'pip install icu4py'"
 LONGEST_UNIT = 32  # pieces; anything longer is masked piece by piece
@@ -62,7 +59,7 @@ class MaskingUnits:
 def corpus_units(stores: Sequence[TokenStore], tokenizer: Any, recipe: Recipe) -> list[MaskingUnits]:
     spelling, splitter = None, recipe.word_splitter
     if recipe.masking != "token":
-        spelling = Spelling(tokenizer)
+        spelling = Spelling.of(tokenizer)
         splitter = splitter or _choose_splitter(stores, spelling, recipe.masking)
     return [MaskingUnits(store, spelling, recipe.masking, splitter) for store in stores]
 

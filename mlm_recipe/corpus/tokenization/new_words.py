@@ -1,19 +1,23 @@
 """Adds a domain's words to a tokenizer: those that are given, and those that the corpus shows."""
 
 import copy
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tokenizers import AddedToken
+from tokenizers import AddedToken, Tokenizer
 
 from mlm_recipe.config.recipe import Recipe
-from mlm_recipe.corpus.boundaries.words import UNSPACED
 from mlm_recipe.corpus.readers.decoding import read_lines, tidy
+from mlm_recipe.corpus.tokenization.lossless import phrase_pattern
+from mlm_recipe.corpus.tokenization.vocabulary import UNSPACED, after_other_text, id_count
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError, count, log
 
+DOTLESS_I = str.maketrans("I\u0130", "\u0131i")
+UNLIKELY = -100.0  # as the log-probability of a Unigram piece
 LEAST_COUNT, SHORTEST, LONGEST = 5, 4, 40
 WORDS_FOR_A_NEW_ONE, FEWEST_NEW, MOST_NEW_SHARE = 100, 200, 0.2  # the share is of the vocabulary
 
@@ -30,12 +34,17 @@ def given_words(recipe: Recipe) -> list[str]:
 
 def pieces_of(word: str, tokenizer: Any) -> list[int]:
     """As it stands inside a sentence."""
-    return list(tokenizer.encode(f" {word}", add_special_tokens=False, verbose=False))
+    return list(
+        tokenizer.encode(after_other_text(tokenizer, f" {word}"), add_special_tokens=False, verbose=False)
+    )
 
 
 def _normaliser(tokenizer: Any) -> Callable[[str], str]:
-    """An uncased tokenizer matches added words in any case."""
-    return str.lower if pieces_of("The", tokenizer) == pieces_of("the", tokenizer) else str
+    """An uncased tokenizer matches added words in any case, by its own language's rules."""
+    if pieces_of("The", tokenizer) != pieces_of("the", tokenizer):
+        return str
+    is_dotless = pieces_of("I", tokenizer) != pieces_of("i", tokenizer)
+    return (lambda text: text.translate(DOTLESS_I).lower()) if is_dotless else str.lower
 
 
 def mine_words(texts: Iterable[str], tokenizer: Any, wanted: int | None) -> list[str]:
@@ -57,16 +66,72 @@ def mine_words(texts: Iterable[str], tokenizer: Any, wanted: int | None) -> list
 
 
 def with_words(tokenizer: Any, words: list[str]) -> Any:
-    """A copy. A new word matches only whole, so that it never splits a longer one."""
-    extended, vocabulary = copy.deepcopy(tokenizer), tokenizer.get_vocab()
-    words = list(dict.fromkeys(map(_normaliser(tokenizer), words)))
+    """A copy. A new word never splits a longer one, and it decodes with the space before it."""
+    vocabulary, words = tokenizer.get_vocab(), list(dict.fromkeys(map(_normaliser(tokenizer), words)))
+    described = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
+    # Where a token holds the space before its word, an added token would have to drop that space.
+    splits = json.dumps([described.get("pre_tokenizer"), described.get("decoder")])
+    holds_spaces = "ByteLevel" in splits or "Metaspace" in splits
 
     def is_known(word: str) -> bool:
         ids = pieces_of(word, tokenizer)
-        return word in vocabulary or (len(ids) == 1 and ids != [tokenizer.unk_token_id])
+        return (word in vocabulary and not holds_spaces) or (
+            len(ids) == 1 and ids != [tokenizer.unk_token_id]
+        )
 
     new = [word for word in words if not is_known(word)]
-    extended.add_tokens([AddedToken(x, single_word=not UNSPACED.search(x), lstrip=True) for x in new])
+    if holds_spaces and new:
+        extended = _with_pieces(tokenizer, described, new)
+    else:
+        extended = copy.deepcopy(tokenizer)
+        extended.add_tokens([AddedToken(x, single_word=not UNSPACED.search(x)) for x in new])
     shown, known = f", such as {', '.join(new[:8])}" if new else "", len(words) - len(new)
     log.info(f"Added {count(len(new), 'word')} to the tokenizer{shown}. It had {known:,} already.")
     return extended
+
+
+def _with_pieces(tokenizer: Any, described: Any, words: list[str]) -> Any:
+    """As entries of the tokenizer's own vocabulary. Its class is then the plain one, which keeps them."""
+    from transformers import PreTrainedTokenizerFast
+
+    model, backend, others = described["model"], tokenizer.backend_tokenizer, list[str]()
+    if model["type"] == "WordPiece":  # ours, whose splitter can be told of words such as COVID-19
+        pattern = described["pre_tokenizer"]["pretokenizers"][0]["pattern"]
+        phrases = [word for word in words if len(_split(backend, tokenizer, word)) > 1]
+        pattern["Regex"] = phrase_pattern(phrases) + pattern["Regex"]
+        backend = Tokenizer.from_str(json.dumps(described))
+    # Added tokens are numbered on from the vocabulary, so they join it to keep their ids.
+    tokens = tokenizer.convert_ids_to_tokens(range(id_count(tokenizer)))
+    scores = dict(model["vocab"]) if model["type"] == "Unigram" else {}
+    for word in words:
+        parts = _split(backend, tokenizer, word)
+        if len(parts) > 1 or (UNSPACED.search(word) and model["type"] != "WordPiece"):
+            others.append(word)
+        else:
+            tokens.append(parts[0])
+            if scores:  # just above its old pieces together, so that it wins only where they would stand
+                scores[parts[0]] = (
+                    sum(scores.get(x.value, UNLIKELY) for x in backend.model.tokenize(parts[0])) + 0.01
+                )
+    if scores:
+        model["vocab"] = [[token, scores.get(token, UNLIKELY)] for token in tokens]
+    else:
+        model["vocab"] = {token: index for index, token in enumerate(tokens) if token is not None}
+    if model["type"] == "BPE":
+        model["ignore_merges"] = True  # a whole word that is in the vocabulary is then taken as it is
+    settings = {key: getattr(tokenizer, key) for key in ("model_max_length", "model_input_names")}
+    backend = Tokenizer.from_str(json.dumps(described | {"padding": None, "truncation": None}))
+    extended = PreTrainedTokenizerFast(tokenizer_object=backend, **tokenizer.special_tokens_map, **settings)
+    extended.add_tokens([AddedToken(x if UNSPACED.search(x) else f" {x}", normalized=False) for x in others])
+    return extended
+
+
+def _split(backend: Any, tokenizer: Any, word: str) -> list[str]:
+    """As the tokenizer's model gets it inside a sentence."""
+    text = word if UNSPACED.search(word) else after_other_text(tokenizer, f" {word}")
+    text = backend.normalizer.normalize_str(text) if backend.normalizer else text
+    return (
+        [part for part, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
+        if backend.pre_tokenizer
+        else [text]
+    )

@@ -12,7 +12,27 @@ import numpy as np
 from mlm_recipe.messages import RecipeError
 
 LETTER, DIGIT, SPACE, OTHER = range(4)
+FEW_TOKENS, BYTE_TOKENS = 48, [f"<0x{byte:02X}>" for byte in range(256)]
+HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
+# Thai, Lao, Burmese, Khmer and kana beside it.
+UNSPACED = re.compile(f"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3040-\u30ff{HAN}]+")
+# In the patterns of `tokenizers`: what opens a word in a script with spaces, and what may come before it.
+WORD_START = r"[\p{L}\p{N}&&[^\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]]"
+LEADING_SPACES = "[ ]*"
+# Byte-level tokens spell each byte as a character: a printable one as itself, and the rest from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_STAND_INS = {byte: 256 + number for number, byte in enumerate(_UNPRINTABLE)}
+_spellings = WeakKeyDictionary[Any, tuple[int, "Spelling"]]()
 _known_ids = WeakKeyDictionary[Any, tuple[int, np.ndarray]]()
+
+
+def byte_level(text: str) -> str:
+    return text.encode().decode("latin-1").translate(_STAND_INS)
+
+
+def folded(text: str) -> str:
+    """In lower case, with a character for each character."""
+    return text.lower() if text.isascii() else "".join(character.lower()[0] for character in text)
 
 
 def special_ids(tokenizer: Any) -> list[int]:
@@ -28,6 +48,32 @@ def ordinary_table(tokenizer: Any) -> np.ndarray:
     return table
 
 
+def spare_bytes(tokenizer: Any) -> list[int]:
+    """The ids that spell, byte by byte, the characters that have no token. Most never occur."""
+    ids = tokenizer.convert_tokens_to_ids(BYTE_TOKENS) if tokenizer.is_fast else []
+    return ids if len(set(ids)) == len(BYTE_TOKENS) else []
+
+
+def has_few_tokens(tokenizer: Any) -> bool:
+    """As in DNA and proteins, where all texts share all their tokens."""
+    return len(tokenizer) - len(spare_bytes(tokenizer)) < FEW_TOKENS
+
+
+def after_other_text(tokenizer: Any, text: str) -> str:
+    """What to encode for the tokens that a text has inside a longer one, where a lone space opens it.
+
+    A tokenizer that gives a text's first word a space would make that two.
+    """
+    normalizer = tokenizer.backend_tokenizer.normalizer if tokenizer.is_fast else None
+    is_lone = normalizer is not None and text[:1] == " " and text[1:2].isalnum()
+    return text[1:] if is_lone and normalizer.normalize_str(text[:2])[:2] == "  " else text  # type: ignore[union-attr]
+
+
+def word_count(text: str) -> int:
+    """In a script without spaces each character counts as one."""
+    return len(UNSPACED.sub(lambda run: f" {' '.join(run[0])} ", text).split())
+
+
 def text_table(tokenizer: Any) -> np.ndarray:
     """The ids that text encodes to: the ordinary ones and the unknown one."""
     is_text = ordinary_table(tokenizer)
@@ -40,7 +86,8 @@ def maskable_table(tokenizer: Any, never_mask: Sequence[str] | None) -> np.ndarr
     """`ordinary_table` without the named tokens, in each form: as spelt, alone, and after a space."""
     table, vocabulary = ordinary_table(tokenizer), tokenizer.get_vocab() if never_mask else {}
     for text in never_mask or ():
-        forms = [tokenizer.encode(form, add_special_tokens=False) for form in (text, f" {text}")]
+        spaced = after_other_text(tokenizer, f" {text}")
+        forms = [tokenizer.encode(form, add_special_tokens=False) for form in (text, spaced)]
         found = [ids[0] for ids in forms if len(ids) == 1 and ids[0] != tokenizer.unk_token_id]
         found += [vocabulary[text]] if text in vocabulary else []
         if not found:
@@ -71,8 +118,6 @@ class Spelling:
     """`pieces[id]` is a token's UTF-8 bytes. Where WordPiece implies a space, one is written."""
 
     def __init__(self, tokenizer: Any) -> None:
-        from transformers.convert_slow_tokenizer import bytes_to_unicode  # slow, so only when it is needed
-
         description = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
         self.is_byte_level = "ByteLevel" in json.dumps(description.get("pre_tokenizer"))
         self.prefix: str = description.get("model", {}).get("continuing_subword_prefix") or ""
@@ -80,7 +125,7 @@ class Spelling:
         self.is_special[special_ids(tokenizer)] = True
         self.pieces = [b" "] * len(self.is_special)
         added = tokenizer.get_added_vocab()
-        byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+        byte_of = {chr(_STAND_INS.get(byte, byte)): byte for byte in range(256)}
         for token, index in tokenizer.get_vocab().items():
             if self.is_special[index]:
                 continue
@@ -90,11 +135,25 @@ class Spelling:
                 self.pieces[index] = bytes(byte_of.get(character, 63) for character in token)
             else:
                 self.pieces[index] = self._plain_bytes(token)
-        texts = [piece.decode(errors="replace") or " " for piece in self.pieces]
+        self.texts = texts = [piece.decode(errors="replace") or " " for piece in self.pieces]
+        self.is_letters = np.array([_kind(text.removeprefix(" ")[:1] or " ") == LETTER for text in texts])
         self.has_letter_or_digit = np.array([any(_kind(c) <= DIGIT for c in text) for text in texts])
-        self._starts_with_space = np.array([text[0] == " " for text in texts])
+        self.starts_with_space = np.array([text[0] == " " for text in texts])
         self._is_bare_space = np.array([text == " " for text in texts])
         self._first, self._last = (np.array([_kind(text[at]) for text in texts]) for at in (0, -1))
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "Spelling":
+        """Remembered until the tokenizer grows."""
+        if _spellings.get(tokenizer, (None,))[0] != len(tokenizer):
+            _spellings[tokenizer] = len(tokenizer), cls(tokenizer)
+        return _spellings[tokenizer][1]
+
+    @property
+    def opener_share(self) -> float:
+        """Of the tokens of several letters, those that open a word."""
+        is_long = self.is_letters & np.array([len(text.strip()) > 1 for text in self.texts])
+        return float(self.starts_with_space[is_long].sum() / max(1, is_long.sum()))
 
     def _plain_bytes(self, token: str) -> bytes:
         if self.prefix:
@@ -106,7 +165,7 @@ class Spelling:
     def word_starts(self, ids: np.ndarray) -> np.ndarray:
         """Which tokens open a word, for ids that come without the tokenizer's word ids."""
         before = np.roll(ids, 1, axis=-1)
-        opens = self._starts_with_space[ids] | self.is_special[before]
+        opens = self.starts_with_space[ids] | self.is_special[before]
         if self.is_byte_level:  # its words also end where letters, digits and signs meet
             opens |= (self._first[ids] != self._last[before]) & ~self._is_bare_space[before]
         opens[..., 0] = True

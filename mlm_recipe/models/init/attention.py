@@ -16,7 +16,6 @@ SHARPNESS = 3.0  # the length of a query or key in each plane, for heads of 32
 PLANES = 8  # of sines and cosines, in a table of absolute positions
 FASTEST, SLOWEST = 2.2, 0.05  # radians a token
 POSITION_WEIGHT = 0.6  # the length of a position vector beside a word's
-FEWEST_IDS = 48  # with fewer, as in DNA and proteins, all texts share all their tokens
 LIKENESS = 1.5  # the scale of queries and keys, for heads of 32
 AVERSION = 3.0  # their length in each of the planes that keep a token from finding itself
 FAST_SHARE = 1 / 3  # of the rotary planes, which turn too quickly to compare distant tokens
@@ -88,7 +87,7 @@ def match_tokens(model: Network) -> None:
     """Half of the first layer's heads, after `look_at_neighbours`. A decoder is left as it is."""
     config, base = model.config, model.stock.base_model
     heads = config.num_attention_heads
-    if is_causal(config) or config.vocab_size < FEWEST_IDS or not getattr(config, "attention_bias", True):
+    if is_causal(config) or not getattr(config, "attention_bias", True):
         return
     size, reserved = config.hidden_size // heads, 0 if model.backbone.rotary else 2 * position_planes(model)
     value, output = model.backbone.value_and_output(base)

@@ -14,26 +14,38 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from mlm_recipe.models.network import Network
+from mlm_recipe.models.traits import Traits
 
 MOST_TOKENS, BLOCK = 20_000_000, 100_000
 MOST_CONTEXTS, MOST_CELLS = 1024, 2**25
-EMBEDDING_LENGTH, TOPIC_SHARE = 2.25, 0.5
+EMBEDDING_LENGTH, TOPIC_SHARE, TOPIC_DIMENSIONS = 2.25, 0.5, 5 / 8
 BIAS_DIMENSION_SCALE, FINAL_NORM_GAIN = 6.0, 0.3
 TRUSTED_COUNT = 3  # a token seen this often is half counts and half noise
+SPELT_COUNT, NOISE_SHARE = 20, 0.3
 PASSAGE, ROUNDS = 256, 2
 
 
 @torch.no_grad()
 def start_from_counts(
-    model: Network, texts: Sequence[tuple[np.ndarray, float]], token_counts: np.ndarray, with_topics: bool
+    model: Network,
+    texts: Sequence[tuple[np.ndarray, float]],
+    token_counts: np.ndarray,
+    with_topics: bool,
+    traits: Traits | None = None,
 ) -> None:
     """`texts` holds each corpus's ids and weight. Most of a borrowed vocabulary may never occur in them."""
     embeddings, decoder = model.stock.get_input_embeddings().weight, model.stock.get_output_embeddings()
     size, width = embeddings.shape
     counts = smoothed_counts(token_counts, size)
-    kept, seen, vectors = counted_vectors(texts, size, width, with_topics)
-    trust = torch.from_numpy(seen / (seen + TRUSTED_COUNT)).float()[:, None]
-    embeddings[kept] = embeddings[kept].lerp_(vectors * EMBEDDING_LENGTH, trust)
+    kept, seen, vectors = counted_vectors(texts, size, width, with_topics, traits)
+    if traits is not None:  # a rare token leans on those that are spelt like it
+        trust, counted = torch.zeros(size), torch.zeros(size, width)
+        trust[kept], counted[kept] = torch.from_numpy(seen / (seen + SPELT_COUNT)).float(), vectors
+        spelt = traits.explained(counted, trust).lerp_(counted, trust[:, None])
+        embeddings.mul_(NOISE_SHARE).add_(spelt, alpha=EMBEDDING_LENGTH)
+    else:
+        trust = torch.from_numpy(seen / (seen + TRUSTED_COUNT)).float()[:, None]
+        embeddings[kept] = embeddings[kept].lerp_(vectors * EMBEDDING_LENGTH, trust)
     log_probabilities = torch.from_numpy(np.log(counts / counts.sum()))
     if decoder.bias is not None:
         decoder.bias.copy_(log_probabilities)
@@ -47,7 +59,11 @@ def start_from_counts(
 
 
 def counted_vectors(
-    texts: Sequence[tuple[np.ndarray, float]], size: int, width: int, with_topics: bool
+    texts: Sequence[tuple[np.ndarray, float]],
+    size: int,
+    width: int,
+    with_topics: bool,
+    traits: Traits | None = None,
 ) -> tuple[np.ndarray, np.ndarray, Tensor]:
     """Ids, how often each was seen, and a vector of about length 1 for each."""
     seen = sum((np.bincount(block, minlength=size) for block in _sampled_blocks(texts)), np.zeros(size))
@@ -57,10 +73,15 @@ def counted_vectors(
     def blocks() -> Iterator[np.ndarray]:
         return (number[block] for block in _sampled_blocks(texts))
 
-    vectors = _compress(_context_profiles(blocks(), seen), width)
-    if with_topics:
-        topics = topic_vectors(blocks(), len(kept), width)
-        vectors = (1 - TOPIC_SHARE) ** 0.5 * vectors + TOPIC_SHARE**0.5 * topics
+    # Each kind has dimensions of its own, since two kinds that share them blur each other.
+    topic_width = int(TOPIC_DIMENSIONS * width) * with_topics
+    vectors = _compress(_context_profiles(blocks(), seen), width - topic_width)
+    if topic_width:
+        # A word has one topic, in whichever form it comes.
+        words, word_of = np.unique(kept if traits is None else traits.words[kept], return_inverse=True)
+        topics = topic_vectors((word_of[block] for block in blocks()), len(words), topic_width)[word_of]
+        vectors = torch.cat([(1 - TOPIC_SHARE) ** 0.5 * vectors, TOPIC_SHARE**0.5 * topics], 1)
+        vectors = vectors @ torch.linalg.qr(torch.randn(width, width)).Q
     return kept, seen, vectors
 
 

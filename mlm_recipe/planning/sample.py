@@ -1,0 +1,83 @@
+"""What a sample of a user's text says of the tokenizer and the tokens that the whole corpus will have."""
+
+from dataclasses import dataclass
+
+from mlm_recipe.config.mixture import corpus_recipes
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.readers.locating import find_files
+from mlm_recipe.corpus.request import SAMPLE_CHARACTERS, CorpusRequest
+from mlm_recipe.corpus.samples import held_out_sample, training_sample
+from mlm_recipe.corpus.shards import TRAIN, sample_cost
+from mlm_recipe.corpus.tokenization.encoder import DocumentEncoder, in_batches
+from mlm_recipe.corpus.tokenization.sizes import (
+    CHARACTERS_PER_TOKEN,
+    chosen_settings,
+    likely_vocab_size,
+    usual_kind,
+)
+from mlm_recipe.corpus.tokenization.trainer import train_tokenizer
+from mlm_recipe.corpus.tokenization.vocabulary import id_count, word_count
+from mlm_recipe.messages import RecipeError, log
+
+MOST_READ = 10**9  # bytes. The size of a larger corpus is guessed from its files
+
+
+@dataclass(frozen=True)
+class TextEstimate:
+    tokenizer_type: str | None  # None for one that is given
+    vocab_size: int
+    corpus_tokens: int
+    sample_vocab_size: int | None = None  # of the tokenizer that the next two were measured with
+    pieces_per_word: float | None = None
+    tokens_per_megabyte: float | None = None
+
+
+def has_local_text(recipe: Recipe) -> bool:
+    patterns = [x for entry in corpus_recipes(recipe, False) for x in entry.recipe.train_files or ()]
+    try:
+        return bool(patterns and find_files(patterns, "train_files"))
+    except RecipeError as error:
+        log.warning(str(error))
+        return False
+
+
+def assumed_text(recipe: Recipe, tokens: int) -> TextEstimate:
+    kind = None if recipe.tokenizer_source else usual_kind(recipe)
+    return TextEstimate(kind, recipe.vocab_size or likely_vocab_size(recipe, tokens), tokens)
+
+
+def estimate_text(recipe: Recipe, tokens: int | None, megabytes: float | None) -> TextEstimate:
+    """With neither size, the recipe's text is the whole corpus."""
+    request = CorpusRequest(recipe.replace(streaming=True))  # which reads only a sample of any corpus
+    if 0 < request.text_bytes <= MOST_READ:
+        request = CorpusRequest(recipe.replace(streaming=False))
+    with request.split_text() as splits:
+        sample = training_sample(splits, SAMPLE_CHARACTERS, request.workers)
+        unseen = [text for each in splits for text in held_out_sample(each)]
+        trained = [each.train for each in splits if each.train]
+    is_whole = not any(text.source.is_sample for text in trained)
+    size = sum(len(text.encode()) for text in sample)
+    cost_per_byte = sum(map(sample_cost, sample)) / size
+    read = sum(int(text.sizes[text.splits == TRAIN].sum(dtype=int)) for text in trained)
+    whole_size = size * read / sum(map(len, sample)) if is_whole else request.text_bytes
+    whole_size = 1e6 * megabytes if megabytes else whole_size
+    if not (whole_size or tokens):
+        raise RecipeError("This data set's size is not known. Add --corpus_megabytes or --corpus_tokens.")
+    characters = CHARACTERS_PER_TOKEN * tokens if tokens else whole_size * cost_per_byte
+    if is_own := is_whole and not (tokens or megabytes):
+        characters = sum(text.cost for text in trained)
+    kind, tokenizer = None, request.given_tokenizer
+    if tokenizer is None:
+        kind, vocab_size, lowercase = chosen_settings(recipe, sample, characters)
+        # A small sample would fill a large vocabulary with its own rare words.
+        learnable = chosen_settings(recipe.replace(vocab_size=None, tokenizer_type=kind), sample, 0)[1]
+        tokenizer = train_tokenizer(sample, kind, min(vocab_size, 2 * learnable), lowercase, recipe.language)
+    if kind in (None, "character") or is_own:
+        vocab_size = id_count(tokenizer)
+
+    measured, encoder = unseen or sample, DocumentEncoder(tokenizer)
+    pieces = sum(len(encoder.encode(texts).ids) for texts in in_batches(measured))
+    per_byte = pieces / sum(len(text.encode()) for text in measured)
+    per_word = pieces / max(1, sum(map(word_count, measured)))
+    corpus_tokens = tokens or max(1, round(per_byte * whole_size))
+    return TextEstimate(kind, vocab_size, corpus_tokens, id_count(tokenizer), per_word, 1e6 * per_byte)
