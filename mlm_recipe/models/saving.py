@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,18 @@ from mlm_recipe.models.pooling import new_pooling_files
 from mlm_recipe.models.portability import restate
 from mlm_recipe.models.resize import scale_head
 
-DROPOUT, EMBEDDING_SIZE = 0.1, 0.045  # about those of the published BERTs
+DROPOUT, EMBEDDING_SIZE, MATRIX_SIZE = 0.1, 0.045, 0.02  # about those of the published BERTs
+NEGLIGIBLE_EPSILON = 1e-10  # a norm with a larger one would notice that its input has shrunk
 
 
 @torch.no_grad()
 def ready_for_finetuning(model: PretrainingModel) -> None:
     if model.objective.fills_masks and not model.backbone.is_general:
         _shrink_embeddings(model)
+        if model.backbone.rotary:
+            _shrink_matrices(model.stock.base_model)
     # Fresh text needs no dropout, but a few thousand labelled examples are soon learned by heart.
-    for name in (*model.backbone.dropout_fields, "classifier_dropout"):
+    for name in (*model.backbone.dropout_fields, "embedding_dropout", "classifier_dropout"):
         if getattr(model.config, name, None) == 0:
             setattr(model.config, name, DROPOUT)
 
@@ -51,6 +55,32 @@ def _shrink_embeddings(model: PretrainingModel) -> None:
         table.weight /= factor
     if decoder.weight is words:
         scale_head(stock, factor)
+
+
+def _shrink_matrices(body: Any) -> None:
+    """Muon leaves them large, so that fine-tuning's steps would hardly move them. For a ModernBERT.
+
+    A norm's gain makes up for the matrix that reads it. Those that write to the residual stream shrink
+    together with that stream, which the next norm undoes.
+    """
+    size = torch.stack([layer.mlp.Wi.weight.std() for layer in body.layers]).mean()
+    if not MATRIX_SIZE * 2**0.5 < size < math.inf:
+        return
+    factor = 2 ** round(math.log2(size / MATRIX_SIZE))
+    for layer in body.layers:
+        for norm, reader in ((layer.attn_norm, layer.attn.Wqkv), (layer.mlp_norm, layer.mlp.Wi)):
+            if isinstance(norm, nn.LayerNorm):
+                _scale([reader.weight], 1 / factor)
+                _scale(norm.parameters(), factor)
+    if body.config.norm_eps <= NEGLIGIBLE_EPSILON:
+        writers = [body.embeddings.norm, *(x.Wo for layer in body.layers for x in (layer.attn, layer.mlp))]
+        _scale([weight for writer in writers for weight in writer.parameters()], 1 / factor)
+        _scale([body.layers[0].attn.Wqkv.weight], factor)  # which reads the stream with no norm
+
+
+def _scale(weights: Iterable[torch.Tensor], factor: float) -> None:
+    for weight in weights:
+        weight.mul_(factor)
 
 
 def export(model: PretrainingModel, tokenizer: Any, folder: Path) -> None:

@@ -19,7 +19,7 @@ Totals = Mapping[str, float]  # the sums, added up; a missing one is 0
 UNIGRAM_BASELINE = ("unigram baseline", "word_frequency_loss")
 FEWEST_QUERIES = 30  # that can show a gain in search
 COMMON = 1e-3  # a token of this frequency has half the weight of a rare one
-WEIGHTS_FADE_FROM = 2e7  # tokens
+WEIGHTS_FADE_FROM = 3e6  # tokens
 
 
 class Loss(NamedTuple):

@@ -16,7 +16,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from mlm_recipe.models.traits import Traits
 
 PERIOD = 16  # steps between the passes over all rows, which move the traits and decay the weights
-OWN_RATE, TRAIT_RATE = 0.3, 0.3
+# Shares of the learning rate. Larger steps on a rare row wear away what counting has taught it.
+OWN_RATE, TRAIT_RATE = 0.2, 0.3
 
 
 def by_row(grad: Tensor) -> tuple[Tensor | None, Tensor]:

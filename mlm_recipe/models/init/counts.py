@@ -38,10 +38,8 @@ def start_from_counts(
     size, width = embeddings.shape
     counts = smoothed_counts(token_counts, size)
     kept, seen, vectors = counted_vectors(texts, size, width, with_topics, traits)
-    if traits is not None:  # a rare token leans on those that are spelt like it
-        trust, counted = torch.zeros(size), torch.zeros(size, width)
-        trust[kept], counted[kept] = torch.from_numpy(seen / (seen + SPELT_COUNT)).float(), vectors
-        spelt = traits.explained(counted, trust).lerp_(counted, trust[:, None])
+    if traits is not None:
+        spelt = spelt_vectors(traits, kept, seen, vectors, size)
         embeddings.mul_(NOISE_SHARE).add_(spelt, alpha=EMBEDDING_LENGTH)
     else:
         trust = torch.from_numpy(seen / (seen + TRUSTED_COUNT)).float()[:, None]
@@ -83,6 +81,13 @@ def counted_vectors(
         vectors = torch.cat([(1 - TOPIC_SHARE) ** 0.5 * vectors, TOPIC_SHARE**0.5 * topics], 1)
         vectors = vectors @ torch.linalg.qr(torch.randn(width, width)).Q
     return kept, seen, vectors
+
+
+def spelt_vectors(traits: Traits, kept: np.ndarray, seen: np.ndarray, vectors: Tensor, size: int) -> Tensor:
+    """For every id. The rarer a token is, the more it leans on those that are spelt like it."""
+    trust, counted = torch.zeros(size), torch.zeros(size, vectors.shape[1])
+    trust[kept], counted[kept] = torch.from_numpy(seen / (seen + SPELT_COUNT)).float(), vectors
+    return traits.explained(counted, trust).lerp_(counted, trust[:, None])
 
 
 def smoothed_counts(token_counts: np.ndarray, vocab_size: int) -> np.ndarray:

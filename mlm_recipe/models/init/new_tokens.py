@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlm_recipe.models.init.counts import counted_vectors, smoothed_counts
+from mlm_recipe.models.init.counts import counted_vectors, smoothed_counts, spelt_vectors
 from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.models.resize import scale_head
+from mlm_recipe.models.traits import Traits
 
 TRUSTED_COUNT = 10  # a known token seen this often counts half in the fit
 PIECES_WEIGHT, COUNTS_WEIGHT = 0.7, 1.2
@@ -24,11 +25,15 @@ def place_new_tokens(
 ) -> None:
     stock = model.networks[-1].stock
     embeddings, output = stock.get_input_embeddings().weight, stock.get_output_embeddings()
-    found, seen, vectors = counted_vectors(texts, len(embeddings), embeddings.shape[1], with_topics=True)
+    is_spelt = model.recipe.embedding_updates == "spelling"
+    traits = Traits(model.objective.tokenizer, len(embeddings)) if is_spelt else None
+    found, seen, vectors = counted_vectors(texts, len(embeddings), embeddings.shape[1], True, traits)
     ids, is_new = torch.from_numpy(found), torch.from_numpy(np.isin(found, model.new_ids))
     if is_new.all() or not is_new.any():
         return
     trust = torch.from_numpy(seen / (seen + TRUSTED_COUNT)).float()[:, None]
+    if traits is not None:
+        vectors = spelt_vectors(traits, found, seen, vectors, len(embeddings))[ids]
     for table in dict.fromkeys((embeddings, getattr(output, "weight", embeddings))):
         centre = table.mean(0)
         known, pieces = table[ids[~is_new]] - centre, table[ids[is_new]] - centre

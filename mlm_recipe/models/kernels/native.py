@@ -42,7 +42,9 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, name)
-            subprocess.run([*command, "-shared", SOURCE, "-o", draft, "-lm"], capture_output=True, check=True)
+            built = subprocess.run([*command, "-shared", SOURCE, "-o", draft, "-lm"], capture_output=True)
+            if built.returncode:
+                raise RuntimeError(built.stderr.decode(errors="replace"))
             draft.replace(path)
     return ctypes.CDLL(str(path))
 
