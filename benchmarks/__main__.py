@@ -26,7 +26,7 @@ from mlm_recipe.files import write_json, write_text
 
 PARTS = {
     "tasks": usefulness.tasks,
-    "tasks_long": usefulness.tasks_long,
+    "ladder": usefulness.ladder,
     "baselines": usefulness.baselines,
     "other_text": usefulness.other_text,
     "defaults": usefulness.defaults,
@@ -54,7 +54,7 @@ PARTS = {
     "distilling": distilling.distilling,
     "new_tokenizer": adaptation.new_tokenizer,
 }
-USUAL_PARTS = ["tasks", "tasks_long", "baselines", "other_text", "time_to_loss"]
+USUAL_PARTS = ["tasks", "baselines", "other_text", "new_tokenizer", "time_to_loss", "ladder"]
 TEXT_ONLY_PARTS = {"time_to_loss", "long", "objectives", "ablations", "speeches", "step", "same_model"}
 TEXT_ONLY_PARTS |= {"collating", "overhead", "preparing", "crashes", "long_text", "many_classes"}
 

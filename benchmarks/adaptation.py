@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.data import BERT_TINY, SUITE
 from benchmarks.harness import Bench, run_python
-from benchmarks.usefulness import OTHER_TEXT, task_scores
+from benchmarks.usefulness import OTHER_TEXT, SEEDS, task_scores
 
 Row = dict[str, Any]
 MEDICAL, SECONDS = ("ohsumed", "ncbi_disease"), 300
@@ -23,10 +23,10 @@ def adapting(bench: Bench) -> Iterator[Row]:
 def new_tokenizer(bench: Bench) -> Iterator[Row]:
     common = {"train_files": bench.data.path("other") / OTHER_TEXT["ud_russian"], "max_seconds": SECONDS}
     bench.product("from-nothing", **common)
-    bench.product("swapped", **common, model_name_or_path=BERT_TINY, tokenizer_type="wordpiece")
+    bench.product("swapped", **common, model_name_or_path=BERT_TINY, tokenizer_type="lossless")
     models = {"BERT-tiny": BERT_TINY, "From nothing": bench.work / "from-nothing"}
     for label, model in (models | {"BERT-tiny with a new tokenizer": bench.work / "swapped"}).items():
-        yield {"Model": label} | task_scores(bench, model, ["ud_russian"], 1, with_vectors=False)
+        yield {"Model": label} | task_scores(bench, model, ["ud_russian"], SEEDS, with_vectors=False)
 
 
 def adapting_vectors(bench: Bench) -> Iterator[Row]:

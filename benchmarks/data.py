@@ -52,5 +52,13 @@ def _split_speeches(folder: Path) -> Path:
 def _trained_tokenizer(text: Path, folder: Path) -> Path:
     from mlm_recipe.cli import main
 
-    main(["tokenizer", f"--train_files={text}", f"--vocab_size={VOCAB_SIZE}", f"--output_dir={folder}"])
+    main(
+        [
+            "tokenizer",
+            f"--train_files={text}",
+            f"--vocab_size={VOCAB_SIZE}",
+            "--lowercase",
+            f"--output_dir={folder}",
+        ]
+    )
     return folder

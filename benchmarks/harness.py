@@ -29,7 +29,8 @@ class Bench:
     def command(self, *words: Any, **keys: Any) -> dict[str, Any]:
         flags = [
             f"--{key}={json.dumps(value) if isinstance(value, dict) else value}"
-            for key, value in keys.items()
+            for key, values in keys.items()
+            for value in (values if isinstance(values, list) else [values])
         ]
         return run_python("-m", "mlm_recipe", *words, "--json", *flags)
 

@@ -11,11 +11,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+from transformers import AutoConfig
+
 from benchmarks.harness import Bench, compared
+from mlm_recipe.config.loader import load_recipe
+from mlm_recipe.training import devices
 
 RELEASE, ROOT = "8c24112", Path(__file__).resolve().parents[1]
-SEQUENCES, LENGTH, TURN_SECONDS, POLL_SECONDS = (16, 32), 128, 1.0, 0.05
-FIRST_STEP, TIMED_SEQUENCES, LOGGING_STEPS = 100, 9600, 50
+SEQUENCES, LENGTH, TURN_SECONDS, POLL_SECONDS = 32, 128, 1.0, 0.05
+SHAPE, VOCAB_SIZE = {"num_hidden_layers": 3, "hidden_size": 192}, 24576
+FIRST_STEP, TIMED_SEQUENCES, LOGGING_STEPS = 40, 6400, 20
 
 
 class Runner:
@@ -58,26 +64,37 @@ def step(bench: Bench) -> Iterator[dict[str, Any]]:
     released = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(released)) as archive:
         archive.extractall(bench.work / "release", filter="data")
-    keys = bench.corpus | {"max_steps": 10**5, "logging_steps": LOGGING_STEPS, "max_seq_length": LENGTH}
-    keys |= {"model_config": json.dumps({"num_hidden_layers": 2, "hidden_size": 128})}
+    # Both get the same tokens, and each its own default objectives and optimizer.
+    tokenizer = bench.work / "step-tokenizer"
+    bench.command("tokenizer", train_files=bench.data.train, vocab_size=VOCAB_SIZE, output_dir=tokenizer)
+    keys: dict[str, Any] = {"train_files": bench.data.train, "tokenizer_name": tokenizer.absolute()}
+    keys |= {"max_steps": 10**5, "logging_steps": LOGGING_STEPS, "max_seq_length": LENGTH}
+    keys |= {"model_config": json.dumps(SHAPE), "global_batch_size": SEQUENCES, "copy_share": 0.15}
     keys |= {"softmax_candidates": 512, "eval_strategy": "no", "save_strategy": "no"}
     keys |= {"learning_rate": 0.004, "muon_learning_rate": 0.01, "warmup_steps": 20}
-    for precision in ("auto", "fp32"):
-        for sequences in SEQUENCES:
-            pinned = keys | {"precision": precision, "global_batch_size": sequences}
-            runners = [
-                Runner(package, bench.work / f"{package.name}-{precision}-{sequences}", pinned)
-                for package in (bench.work / "release", ROOT)
-            ]
-            try:
+    for asked in ("auto", "fp32"):
+        precision = devices.choose_precision(asked, "cpu")
+        runners = [
+            Runner(package, bench.work / f"{package.name}-{asked}", keys | {"precision": precision})
+            for package in (bench.work / "release", ROOT)
+        ]
+        try:
+            for runner in runners:
+                while runner.step < FIRST_STEP:
+                    runner.take_turn()
+            while runners[0].step < FIRST_STEP + TIMED_SEQUENCES / SEQUENCES:
                 for runner in runners:
-                    while runner.step < FIRST_STEP:
-                        runner.take_turn()
-                while runners[0].step < FIRST_STEP + TIMED_SEQUENCES / sequences:
-                    for runner in runners:
-                        runner.take_turn()
-            finally:
-                for runner in runners:
-                    runner.process.kill()
-            speeds = (runner.steps_per_second * sequences * LENGTH for runner in runners)
-            yield compared(f"{sequences} sequences, precision {precision}: tokens/s", *speeds)
+                    runner.take_turn()
+        finally:
+            for runner in runners:
+                runner.process.kill()
+        before, now = (runner.steps_per_second * SEQUENCES * LENGTH for runner in runners)
+        flops = now * _flops_per_token(runners[1].metrics.parent)
+        share = flops / devices.matrix_speed(torch.device("cpu"), precision)
+        yield compared(f"{precision}: tokens/s", before, now) | {"Share of the peak": f"{share:.0%}"}
+
+
+def _flops_per_token(run: Path) -> float:
+    recipe = load_recipe(run / "recipe.yaml")
+    config = AutoConfig.for_model(recipe.model_type, **recipe.model_config, vocab_size=VOCAB_SIZE)
+    return float(recipe.main_objective.flops_per_token([config], LENGTH, 2 * recipe.softmax_candidates))

@@ -6,38 +6,39 @@ import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from benchmarks.data import BERT_TINY, SUITE, TF_IDF
+from benchmarks.few_labels import TASKS as FEW_LABEL_TASKS
+from benchmarks.few_labels import task_row
 from benchmarks.harness import Bench, run_python
 
 Row = dict[str, Any]
 UNSEEN = ("cola", "wnut17", "ohsumed")  # no default of `fast` was chosen by these
 QUICK = ("sst2", "stsb", "uner_ewt")
-SEEDS = 3
+SEEDS, RUNGS = 3, (75, 300, 1200, 4800)
 OTHER_TEXT = {"ud_russian": "russian-prose.jsonl.gz", "promoters": "ecoli.fna.gz"}
 SMALL_SHAPE = {"num_hidden_layers": 2, "hidden_size": 128}
-SMALL_RUN: dict[str, Any] = {"max_tokens": 1_500_000, "softmax_candidates": 512, "model_config": SMALL_SHAPE}
+SMALL_RUN: dict[str, Any] = {"max_tokens": 3_000_000, "softmax_candidates": 512}
 CHANGED_DEFAULTS: dict[str, dict[str, Any]] = {
     "The defaults": {},
     "No copies": {"copy_share": 0, "contrast_share": 0.77},
     "No contrast": {"contrast_share": 0},
-    "Neither": {"pair_task": "none"},
+    "Neither": {"copy_share": 0, "contrast_share": 0},
     "No matching heads": {"attention_init": "neighbours"},
     "No topics in the embeddings": {"embedding_init": "counts"},
     "Not readied for fine-tuning": {"ready_for_finetuning": False},
-    "Cased": {"lowercase": False},
-    "8,192 tokens": {"vocab_size": 8192},
-    "Byte-level BPE": {"tokenizer_type": "bpe"},
+    "Lower-case WordPiece": {"lowercase": True},
+    "No shared spelling": {"embedding_updates": "adamw"},
+    "No endings": {"ending_loss_weight": 0},
     "Sequences of 64": {"max_seq_length": 64},
     "15% targets": {"mlm_probability": 0.15},
     "Whole words": {"masking": "whole_word"},
 }
 TAGGING_RUNS: dict[str, dict[str, Any]] = {
     "The defaults": {},
-    "Cased": {"lowercase": False},
-    "No auxiliary objective": {"pair_task": "none"},
-    "Both": {"lowercase": False, "pair_task": "none"},
+    "No shared spelling and no endings": {"embedding_updates": "adamw", "ending_loss_weight": 0},
 }
 SCARCE_ARTICLES = {"train_files": ("train/part-0.jsonl.gz", 4), "eval_files": ("dev.jsonl.gz", 20)}
 SCARCE_RUNS: dict[str, dict[str, Any]] = {
@@ -78,17 +79,20 @@ def _unseen(bench: Bench, model: Any) -> Row:
     return task_scores(bench, model, UNSEEN, 1, with_vectors=False)
 
 
-def _on_wikipedia(bench: Bench, seconds: int) -> Row:
-    row = _trained(bench, name := f"tasks-{seconds}", bench.data.train, seconds)
-    return row | task_scores(bench, bench.work / name, SUITE, SEEDS) | _unseen(bench, bench.work / name)
-
-
 def tasks(bench: Bench) -> Iterator[Row]:
-    yield _on_wikipedia(bench, 300)
+    row, model = _trained(bench, "tasks", bench.data.train, 300), bench.work / "tasks"
+    yield row | task_scores(bench, model, SUITE, SEEDS) | _unseen(bench, model)
 
 
-def tasks_long(bench: Bench) -> Iterator[Row]:
-    yield _on_wikipedia(bench, 1800)
+def ladder(bench: Bench) -> Iterator[Row]:
+    """What each fourfold of time buys, also by measures that are far from their ceiling."""
+    texts = [bench.data.train, *filter(Path.exists, [bench.data.path("novels")])]
+    for seconds in RUNGS:
+        row, model = _trained(bench, f"rung-{seconds}", texts, seconds), bench.work / f"rung-{seconds}"
+        pairs = bench.command("evaluate", model, minimal_pairs=bench.data.path("tasks/blimp"))
+        few = [task_row(bench, str(model), task, tunes=False)["scikit-learn"] for task in FEW_LABEL_TASKS]
+        row |= {"Loss": pairs["eval_mlm_loss"], "BLiMP": 100 * pairs["minimal_pair_accuracy"]}
+        yield row | {"Ten labels": statistics.mean(few)} | task_scores(bench, model, SUITE, SEEDS)
 
 
 def baselines(bench: Bench) -> Iterator[Row]:
@@ -114,9 +118,9 @@ def defaults(bench: Bench) -> Iterator[Row]:
 
 
 def tagging(bench: Bench) -> Iterator[Row]:
-    """What the defaults cost a tagger of Russian."""
+    """What spelling is worth to a tagger of Russian."""
     text = bench.data.path("other") / OTHER_TEXT["ud_russian"]
-    common = SMALL_RUN | {"train_files": text, "max_tokens": 2_500_000}
+    common = SMALL_RUN | {"train_files": text}
     for number, (label, keys) in enumerate(TAGGING_RUNS.items()):
         bench.product(name := f"tagging-{number}", **common | keys)
         yield {"Run": label} | task_scores(bench, bench.work / name, ["ud_russian"], 1, with_vectors=False)

@@ -21,8 +21,15 @@ FINDINGS_VERSION, COMPARISON_VERSION = 1, 1
 PREPARING_VERSION, TOKENIZER_VERSION = 2, 3
 
 # What a recipe up to version 2 meant by leaving a key out.
-SECOND_DEFAULTS: Keys = {"embedding_updates": "adamw", "ending_loss_weight": 0.0}
+SECOND_DEFAULTS: Keys = {"embedding_updates": "adamw", "ending_loss_weight": 0.0, "ready_layers": False}
 
+SECOND_NEW_TOKENIZER: Keys = {  # for a trained model
+    "optim": "adamw_torch_fused",
+    "lr_scheduler_type": "linear",
+    "weight_decay": 0.01,
+    "ready_for_finetuning": False,
+    "lowercase": False,
+}
 TOKENIZER_ORIGINS = ("tokenizer_name", "model_name_or_path", "teacher_name_or_path")
 
 # What a version 1 recipe meant by leaving a key out.
@@ -59,6 +66,8 @@ def _from_second_recipe(keys: Keys, has_tokenizer_name: bool = False) -> Keys:
     """A new model's new tokenizer was in lower case, which is also what asks for WordPiece."""
     is_given = has_tokenizer_name or any(keys.get(key) for key in TOKENIZER_ORIGINS)
     is_open = keys.get("lowercase") is None and keys.get("tokenizer_type") != "character"
+    is_relearning = keys.get("model_name_or_path") and (keys.get("tokenizer_type") or keys.get("vocab_size"))
+    keys = SECOND_NEW_TOKENIZER | keys if is_relearning else keys
     return SECOND_DEFAULTS | keys | ({"lowercase": True} if is_open and not is_given else {})
 
 

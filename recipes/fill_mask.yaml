@@ -13,4 +13,4 @@ attention_init: neighbours
 embedding_init: counts
 ready_for_finetuning: false
 
-pair_task: none  # which also leaves out copies and contrast
+pair_task: none  # which also leaves out copies, contrast and endings

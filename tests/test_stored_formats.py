@@ -38,8 +38,18 @@ def stored(request):
 
 def test_a_prepared_corpus_is_reused(command, stored):
     recipe, run = stored
-    outcome = command("prepare", recipe, "--json", output_dir="elsewhere")
-    assert "Reusing" in outcome.err and outcome.json["token_digest"] == read(run, "run.json")["token_digest"]
+    version = {} if "recipe_version" in Path(recipe).read_text() else {"recipe_version": 2}
+    for outcome in (
+        command("prepare", recipe, "--json", output_dir="new", **version),
+        command("prepare", recipe, "--json"),
+    ):
+        assert "Reusing" in outcome.err
+        assert outcome.json["token_digest"] == read(run, "run.json")["token_digest"]
+
+
+def test_a_new_run_never_gets_a_lossy_tokenizer_from_the_cache(command):
+    restore("second-release")
+    assert "Training a lossless" in command("prepare", "recipe.yaml", output_dir="new").err
 
 
 def test_a_damaged_corpus_with_no_checksum_is_not_reused(command):

@@ -136,7 +136,6 @@ def _estimated_text(recipe: Recipe, options: PlanOptions) -> TextEstimate:
         raise RecipeError("corpus_tokens and corpus_megabytes cannot be set together. Keep one of them.")
     # A run for a cluster may be planned where its text is not. A Hub data set is not fetched for this.
     if tokens and not has_local_text(recipe):
-        log.info("With no sample in --train_files, the text is taken to be like English.")
         return assumed_text(recipe, tokens)
     if not (recipe.train_files or recipe.corpora or recipe.dataset_name):
         raise RecipeError(

@@ -93,6 +93,8 @@ def plan(recipe: str | None, keys: dict[str, Any], options: PlanOptions, as_json
             + f" The sample can teach only {measured:,} tokens, so expect fewer pieces."
             * bool(is_rough)
         )
+    else:
+        yield "Text: taken to be like English. To measure yours, give a sample in --train_files."
     shape = f"{count(found['layers'], 'layer')} of {found['width']}"
     yield f"Model: {found['model_type']}, {shape}, {found['parameters']:,} parameters."
     settings = ", ".join(f"{key} {found[key]}" for key in SHOWN_KEYS[1:] if found[key] is not None)

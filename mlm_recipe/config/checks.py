@@ -32,6 +32,10 @@ def check_recipe(recipe: Recipe) -> None:
         )
     if recipe.muon_learning_rate is not None and recipe.optim != "muon":
         raise RecipeError(f"muon_learning_rate does nothing with optim {recipe.optim}. Remove one of them.")
+    if recipe.embedding_updates == "spelling" and recipe.optim != "muon":
+        raise RecipeError(
+            f"embedding_updates spelling needs optim muon, not {recipe.optim}. Remove one of them."
+        )
     if "optim_args" in recipe.trainer_options and recipe.optim in ("muon", "lamb"):
         raise RecipeError(f"optim {recipe.optim} takes no optim_args. Remove them.")
 

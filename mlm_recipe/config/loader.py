@@ -38,16 +38,18 @@ REPLACES: dict[str, tuple[str, ...]] = {
     "max_seq_length": ("seq_length_phases",),
     "objective": (*RTD_KEYS, "bidirectional_clm", *SHARE_KEYS),
     "pair_task": SHARE_KEYS,
-    "optim": ("muon_learning_rate", "optim_args"),
+    "optim": ("muon_learning_rate", "embedding_updates", "optim_args"),
     "lr_scheduler_type": ("decay_steps", "lr_scheduler_kwargs"),
 }
-STILL_USED = {("optim", "muon"): ("muon_learning_rate",), ("streaming", "False"): ("static_mask_copies",)}
+STILL_USED = {
+    ("optim", "muon"): ("muon_learning_rate", "embedding_updates"),
+    ("streaming", "False"): ("static_mask_copies",),
+}
 # Defaults that differ for a trained model, whose weights large or orthogonalised steps would undo.
 ADAPTING: dict[str, Any] = {
     "attention_init": "stock",
     "embedding_init": "stock",
     "optim": "adamw_torch_fused",
-    "embedding_updates": "adamw",
     "lr_scheduler_type": "linear",
     "warmup_steps": 0.06,
     "weight_decay": 0.01,
@@ -55,6 +57,8 @@ ADAPTING: dict[str, Any] = {
     "start_at_sentences": False,
     "ready_for_finetuning": False,
 }
+# With a tokenizer that is trained for it, a model has nearly as much to learn as a new one, and keeps these.
+RELEARNED = ("optim", "lr_scheduler_type", "weight_decay", "ready_for_finetuning")
 
 
 def bundled_recipes() -> dict[str, Path]:
@@ -151,7 +155,7 @@ def _special_defaults(values: dict[str, Any]) -> dict[str, Any]:
     chooses_tokens = changes_tokenizer or values.get("new_words") or values.get("new_words_file")
     return (
         defaults
-        | ADAPTING
+        | {key: value for key, value in ADAPTING.items() if not (trains_tokenizer and key in RELEARNED)}
         | {"copy_share": None if gets_auxiliaries and not changes_tokenizer else 0.0, "contrast_share": 0.0}
         | {"ending_loss_weight": None if gets_auxiliaries and trains_tokenizer else 0.0}
         | {"mined_words": 0 if chooses_tokens else None}

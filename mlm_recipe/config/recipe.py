@@ -165,6 +165,9 @@ class Recipe:
         None,
         "Save the final model with dropout and small embeddings. If unset, unless you give dropout or tying.",
     )
+    ready_layers: bool = option(
+        True, "With that, also give a ModernBERT small matrices, and dropout on its embeddings."
+    )
     attn_implementation: Literal["auto", "eager", "sdpa", "flex_attention"] = setting(
         "auto", "How attention is computed."
     )
@@ -286,8 +289,8 @@ class Recipe:
         "muon (beside AdamW), lamb, or a Trainer optimizer such as adamw_torch_fused.",
         section="Optimizer",
     )
-    embedding_updates: Literal["spelling", "rows", "adamw"] = option(
-        "spelling", "Under muon, a token's row moves when a step meets it and, with spelling, with its like."
+    embedding_updates: Literal["spelling", "adamw"] | None = option(
+        None, "Under muon, spelling moves a token's row along with those spelt like it. Chosen if unset."
     )
     learning_rate: float | None = option(
         None, "Peak learning rate of all but Muon's matrices. Chosen if unset.", least=0

@@ -68,7 +68,7 @@ def build_model(
     """
     model_config, generator_config = dict(model_config or {}), dict(generator_config or {})
     unchecked = ("model_type", "model_config", "generator_config", "max_seq_length")
-    recipe = recipe_from_arguments(locals(), unchecked).replace(embedding_updates="adamw")
+    recipe = recipe_from_arguments(locals(), unchecked)
     if (recipe.embedding_init != "stock") != (corpus is not None):
         raise RecipeError(
             "embedding_init 'counts' and 'topics' count the tokens of `corpus`. Give both, or neither."
@@ -95,9 +95,8 @@ def initialise(
     """`texts` holds each corpus's ids and weight."""
     model.note_counts(token_counts)
     if recipe.embedding_init != "stock":
-        is_spelt = recipe.embedding_updates == "spelling"
-        traits = Traits(model.objective.tokenizer, model.config.vocab_size) if is_spelt else None
-        start_from_counts(model.networks[-1], texts, token_counts, recipe.embedding_init == "topics", traits)
+        traits = Traits(model.objective.tokenizer, model.config.vocab_size)
+        start_from_counts(model.networks[-1], texts, token_counts, traits, recipe.embedding_init == "topics")
     for network in model.networks if recipe.attention_init != "stock" else ():
         look_at_neighbours(network)
     if recipe.attention_init == "matching" and not has_few_tokens(model.objective.tokenizer):

@@ -24,12 +24,13 @@ NEGLIGIBLE_EPSILON = 1e-10  # a norm with a larger one would notice that its inp
 
 @torch.no_grad()
 def ready_for_finetuning(model: PretrainingModel) -> None:
+    has_layers = model.objective.fills_masks and model.backbone.rotary and model.recipe.ready_layers
     if model.objective.fills_masks and not model.backbone.is_general:
         _shrink_embeddings(model)
-        if model.backbone.rotary:
-            _shrink_matrices(model.stock.base_model)
+    if has_layers:
+        _shrink_matrices(model.stock.base_model)
     # Fresh text needs no dropout, but a few thousand labelled examples are soon learned by heart.
-    for name in (*model.backbone.dropout_fields, "embedding_dropout", "classifier_dropout"):
+    for name in (*model.backbone.dropout_fields, "classifier_dropout", *["embedding_dropout"] * has_layers):
         if getattr(model.config, name, None) == 0:
             setattr(model.config, name, DROPOUT)
 

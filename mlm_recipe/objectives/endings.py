@@ -19,7 +19,7 @@ from mlm_recipe.objectives.base import WEIGHTS_FADE_FROM, Arrays, AuxiliaryObjec
 LETTERS, CLASSES = 3, 128  # endings are hashed to classes, so no language needs a list
 ASKED_ONE_IN = 4  # of a sequence's positions
 CUT_WORDS_FIRST = 0.5  # added to a draw from 0 to 1, of which the highest are asked
-USUAL_WEIGHT = 0.6
+USUAL_WEIGHT = 1.0
 FEWEST_OPENERS = 0.2  # of the vocabulary. With fewer, as in Chinese and DNA, spaces do not mark the words
 
 

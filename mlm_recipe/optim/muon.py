@@ -56,7 +56,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
     A group with `table=True` holds the token embeddings alone, which `optim/table.py` moves.
     """
 
-    traits: Traits | None = None
+    traits: Traits  # of the tokens in that table
     table_grad: Tensor | None = None  # as `take_table_grad` leaves it
 
     found_inf: Tensor | None = None  # as in PyTorch's fused optimizers: where it is 1, a step does nothing

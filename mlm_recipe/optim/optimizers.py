@@ -116,17 +116,16 @@ def recipe_optimizer(model: torch.nn.Module, recipe: Recipe, precision: str) -> 
     optimizer = create_optimizer(
         model, recipe.optim, precision=precision, **{key: getattr(recipe, key) for key in keys}
     )
-    if isinstance(optimizer, MuonWithAdamW) and recipe.embedding_updates != "adamw":
-        _set_table_apart(optimizer, model, recipe)
+    if isinstance(optimizer, MuonWithAdamW) and recipe.embedding_updates == "spelling":
+        _set_table_apart(optimizer, model)
     return optimizer
 
 
-def _set_table_apart(optimizer: MuonWithAdamW, model: Any, recipe: Recipe) -> None:
+def _set_table_apart(optimizer: MuonWithAdamW, model: Any) -> None:
     table, first = model.stock.get_input_embeddings().weight, optimizer.param_groups[0]
     first["params"] = [matrix for matrix in first["params"] if matrix is not table]
     optimizer.add_param_group({"params": [table], "table": True, "weight_decay": first["weight_decay"]})
-    if recipe.embedding_updates == "spelling":
-        optimizer.traits = Traits(model.objective.tokenizer, len(table), table.device)
+    optimizer.traits = Traits(model.objective.tokenizer, len(table), table.device)
 
 
 def with_quicker_embeddings(model: Any, arguments: Any, factor: float) -> torch.optim.Optimizer:

@@ -33,32 +33,29 @@ def step_table(
     grad: Tensor,
     state: dict[str, Any],
     group: dict[str, Any],
-    traits: Traits | None,
+    traits: Traits,
     taken: Any,
 ) -> None:
     """Where `taken` is a tensor that holds 0, no row moves."""
     rows, slopes = by_row(grad)
     if not state:
-        state.update(steps=0, row_squares=slopes.new_zeros(len(table)))
+        state.update(steps=0, waiting=torch.zeros_like(table))
+        state.update(row_squares=slopes.new_zeros(len(table)), trait_squares=slopes.new_zeros(traits.count))
     state["steps"] += 1
     steps, beta, rate = state["steps"], group["betas"][1], group["lr"] * taken
     slopes = (slopes * taken).nan_to_num_(0, 0, 0) if isinstance(taken, Tensor) else slopes
-    sizes = _running_sizes(state["row_squares"], rows, slopes, beta, steps) + group["eps"]
-    _add(table, rows, slopes * (-OWN_RATE * rate / sizes)[:, None])
-    if traits is not None:
-        if "waiting" not in state:
-            state.update(waiting=torch.zeros_like(table), trait_squares=slopes.new_zeros(traits.count))
-        _add(state["waiting"], rows, slopes)
+    sizes = _running_sizes(state["row_squares"], rows, slopes, beta, steps)
+    _add(table, rows, slopes * (-OWN_RATE * rate / (sizes + group["eps"]))[:, None])
+    _add(state["waiting"], rows, slopes)
     if steps % PERIOD:
         return
+    sums = traits.gathered(by_row(state["waiting"])[1])
+    sizes = _running_sizes(state["trait_squares"], None, sums, beta**PERIOD, steps // PERIOD)
+    # So many steps in no common direction would have gone this far.
+    distances = -TRAIT_RATE * rate * PERIOD**0.5 * traits.rates / (sizes + group["eps"])
     table.mul_(1 - PERIOD * rate * group["weight_decay"])
-    if traits is not None:
-        sums = traits.gathered(by_row(state["waiting"])[1])
-        sizes = _running_sizes(state["trait_squares"], None, sums, beta**PERIOD, steps // PERIOD)
-        # So many steps in no common direction would have gone this far.
-        distances = -TRAIT_RATE * rate * PERIOD**0.5 * traits.rates / (sizes + group["eps"])
-        _add(table, None, traits.spread(sums.mul_(distances[:, None])))
-        state["waiting"].zero_()
+    _add(table, None, traits.spread(sums.mul_(distances[:, None])))
+    state["waiting"].zero_()
 
 
 def _running_sizes(squares: Tensor, rows: Tensor | None, slopes: Tensor, beta: float, steps: int) -> Tensor:

@@ -14,7 +14,7 @@ from mlm_recipe.collation.sampler import StreamSize
 from mlm_recipe.config.objectives import auxiliary_classes
 from mlm_recipe.config.recipe import BUDGET_KEYS, EPOCHS_A_PASS, Recipe
 from mlm_recipe.corpus.tokenization.sizes import CHARACTERS_PER_TOKEN
-from mlm_recipe.corpus.tokenization.vocabulary import id_count
+from mlm_recipe.corpus.tokenization.vocabulary import has_few_tokens, id_count
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import backbone_of, layer_weights, shape_of
 from mlm_recipe.optim.optimizers import BASE_ADAM_ONLY_LEARNING_RATE, learning_rates, width_scale
@@ -46,6 +46,7 @@ LENGTH_BOUND_KEYS = (
 )
 # In a shorter run, half-learned words serve worse than their old pieces. A wider model has more to lose.
 FEWEST_MINING_TOKENS, MINING_WIDTH = 2e6, 128
+MOST_SPELLING_TOKENS = 5e8
 EVALUATION_SHARE, MOST_EVALUATIONS, FEWEST_STEERING_EVALUATIONS = 0.015, 20, 5
 
 
@@ -100,7 +101,8 @@ def choose_open_keys(recipe: Recipe, workload: Workload) -> Recipe:
     forecast = _largest_affordable(recipe, workload)
     chosen = _with_auxiliaries(forecast.recipe, workload.tokenizer, forecast.config, forecast.tokens)
     pinned = chosen.model_config if recipe.config_name else recipe.model_config
-    chosen = with_regularisation(chosen, pinned, forecast.tokens / workload.stream.tokens)
+    epochs, backbone = forecast.tokens / workload.stream.tokens, backbone_of(forecast.config.model_type)
+    chosen = with_regularisation(chosen, pinned, epochs, backbone)
     if recipe.max_flops:
         chosen = chosen.replace(max_flops=None, max_tokens=math.ceil(forecast.tokens))
     assert chosen.global_batch_size is not None
@@ -119,6 +121,9 @@ def choose_open_keys(recipe: Recipe, workload: Workload) -> Recipe:
     if recipe.load_best_model_at_end or recipe.tasks:
         evaluations = max(evaluations, FEWEST_STEERING_EVALUATIONS)
     choices: dict[str, Any] = learning_rates(recipe.optim, scale)
+    choices["embedding_updates"] = (
+        "spelling" if _shares_spelling(recipe, workload, forecast.tokens) else "adamw"
+    )
     if recipe.teacher and recipe.optim == "muon":
         choices["learning_rate"] = learning_rates(recipe.optim, STUDENT_EMBEDDING_RATE * scale)[
             "learning_rate"
@@ -131,6 +136,13 @@ def choose_open_keys(recipe: Recipe, workload: Workload) -> Recipe:
     if recipe.initial_batch_size or "initial_batch_size" in choices:
         choices["batch_growth_steps"] = math.ceil(GROWTH_SHARE * steps)
     return chosen.replace(**{key: value for key, value in choices.items() if getattr(recipe, key) is None})
+
+
+def _shares_spelling(recipe: Recipe, workload: Workload, tokens: float) -> bool:
+    """It serves rare tokens. A long run has none, and a trained model or a teacher knows them."""
+    is_new = workload.is_retokenized or not (workload.trained_configs or recipe.teacher)
+    has_rare_tokens = tokens <= MOST_SPELLING_TOKENS and not has_few_tokens(workload.tokenizer)
+    return recipe.optim == "muon" and is_new and has_rare_tokens
 
 
 def forecast_for(planned: Recipe, workload: Workload) -> Forecast:

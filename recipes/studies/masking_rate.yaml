@@ -21,6 +21,7 @@ lowercase: false
 start_at_sentences: false
 attention_init: neighbours
 embedding_init: counts
+embedding_updates: adamw
 ready_for_finetuning: false
 pair_task: none
 epoch_limit: 0

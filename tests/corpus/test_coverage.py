@@ -57,7 +57,7 @@ def test_adapting_tells_of_stripped_marks_and_its_advice_works(command):
     for outcome in (command("prepare", "adapt", **keys), command("train", "adapt", **keys, max_steps=1)):
         assert outcome.code == 0
         assert "40% of the letters lose one" in outcome.err
-        assert "--tokenizer_type wordpiece" in outcome.err
-    swapped = command("prepare", "adapt", "--json", **keys, tokenizer_type="wordpiece")
+        assert "--tokenizer_type lossless" in outcome.err
+    swapped = command("prepare", "adapt", "--json", **keys, tokenizer_type="lossless")
     assert swapped.json["stripped_share"] == 0
     assert "strips marks" not in swapped.err

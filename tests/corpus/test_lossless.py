@@ -15,7 +15,9 @@ from mlm_recipe.corpus.tokenization.trainer import train_tokenizer
 from mlm_recipe.finetune.windows import WindowCutter
 
 REPORTS = Path(__file__).parents[3] / "shared/inputs/reports"
-AWKWARD = st.sampled_from([" ", "  ", "\t", "\n", "The", "the", "Ġ", "▁", "##", "<0x41>", "中", "😀", "e\u0301", "'s"])
+AWKWARD = st.sampled_from(
+    [" ", "  ", "\t", "\n", "The", "the", "Ġ", "▁", "##", "<0x41>", "中", "😀", "e\u0301", "'s"]
+)
 TEXTS = st.lists(st.one_of(AWKWARD, st.text(max_size=4)), max_size=8).map("".join)
 
 
@@ -49,7 +51,9 @@ def test_any_text_comes_back(saved, kind, text):
 def test_reported_texts_come_back_under_default_keys(name):
     if not REPORTS.is_dir():
         pytest.skip("needs the shared inputs")
-    tokenizer = AutoTokenizer.from_pretrained(mlm_recipe.train_tokenizer(train_files=REPORTS / name)["folder"])
+    tokenizer = AutoTokenizer.from_pretrained(
+        mlm_recipe.train_tokenizer(train_files=REPORTS / name)["folder"]
+    )
     lines = (REPORTS / name).read_text("utf-8").splitlines()
     assert [round_trip(tokenizer, line) for line in lines] == lines
 
@@ -76,7 +80,12 @@ def test_a_corpus_and_a_tagger_get_the_stock_tokens(saved, words):
 
 @pytest.mark.parametrize(
     ("language", "text", "lower"),
-    [("tr", "SINIR İz", "sınır iz"), ("az-AZ", "I", "ı"), ("el", "ΟΔΟΣ ΣΟΥ", "οδος σου"), (None, "SINIR", "sinir")],  # noqa: RUF001
+    [
+        ("tr", "SINIR İz", "sınır iz"),
+        ("az-AZ", "I", "ı"),
+        ("el", "ΟΔΟΣ ΣΟΥ", "οδος σου"),
+        (None, "SINIR", "sinir"),
+    ],
 )
 def test_lower_case_follows_the_language(language, text, lower):
     Path("text.txt").write_text(f"{text} {lower} and so on, to make a text of words.\n" * 30, "utf-8")

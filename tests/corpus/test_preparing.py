@@ -268,4 +268,4 @@ def test_the_tokenizer_command_trains_what_a_run_would(command, text_file, kind)
         AutoTokenizer.from_pretrained("runs/tokenizer").get_vocab() == prepared(**keys).tokenizer.get_vocab()
     )
     assert "characters on average" in command("tokenizer", **keys).out
-    command("tokenizer", **keys, lowercase=kind == "character").refuses("another tokenizer")
+    command("tokenizer", **keys, lowercase=True).refuses("another tokenizer")

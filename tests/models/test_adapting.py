@@ -133,9 +133,9 @@ def test_new_words_start_from_their_pieces(command, flags, trained_tokenizers, k
     assert {len(new), len(after), len(output.weight), len(output.bias), model.config.vocab_size} == {
         len(old) + 3
     }
-    assert torch.equal(after[: len(old)], before) and new.tokenize("the estoppels") == old.tokenize(
-        "the estoppels"
-    )
+    assert torch.equal(after[: len(old)], before)
+    longer = ["▁the", "▁estoppel", "s"] if "▁the" in old.get_vocab() else old.tokenize("the estoppels")
+    assert new.tokenize("the estoppels") == longer
     for word in words:
         [_, index] = new.encode(f"the {word}", add_special_tokens=False)[-2:]
         pieces = before[old.encode(f" {word}", add_special_tokens=False)].mean(0)

@@ -11,6 +11,7 @@ from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.objectives import copy_detection
 from mlm_recipe.planning.estimate import estimate_run
 from mlm_recipe.planning.hardware import named_hardware
+from mlm_recipe.planning.sample import TextEstimate
 from tests.helpers import weights
 from tests.models.test_adapting import loaded_whole, save_stock
 from tests.training.test_resume import interrupt
@@ -41,7 +42,9 @@ def test_who_gets_them(tokenizer, model_type, change, keys, share):
     if change == "embedder":
         Path("origin/modules.json").write_text("[]")
     keys = {"model_name_or_path": "origin", "max_tokens": 3_000_000} | keys
-    recipe, _ = estimate_run(load_recipe(None, **keys), named_hardware("h100", 1, "bf16"), 10**9)
+    recipe, _ = estimate_run(
+        load_recipe(None, **keys), named_hardware("h100", 1, "bf16"), TextEstimate(None, 0, 10**9)
+    )
     assert (recipe.copy_share, recipe.contrast_share) == (share, 0)
 
 

@@ -21,7 +21,9 @@ def assert_same(ours, theirs, *inputs):
     for function, dtype in ((ours, None), (theirs, torch.float64)):
         leaves = [each.to(dtype).detach().requires_grad_() for each in inputs]
         output = function(*leaves)
-        slopes = (0.5 + torch.arange(output.numel()).sin()).view_as(output).to(inputs[0].dtype).to(output.dtype)
+        slopes = (
+            (0.5 + torch.arange(output.numel()).sin()).view_as(output).to(inputs[0].dtype).to(output.dtype)
+        )
         found.append([output, *torch.autograd.grad(output, leaves, slopes)])
     for own, exact in zip(*found, strict=True):
         assert (own - exact).norm() <= tolerance * exact.norm()

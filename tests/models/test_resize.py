@@ -54,7 +54,7 @@ def test_a_new_tokenizer_starts_near_the_unigram_baseline(command, flags, tokeni
     assert results["initial_eval_mlm_loss"] < results["word_frequency_loss"] + 1
 
 
-@pytest.mark.parametrize("keys", [{"tokenizer_type": "bpe"}, {"vocab_size": 60, "objective": "rtd"}])
+@pytest.mark.parametrize("keys", [{"tokenizer_type": "bpe"}, {"vocab_size": 300, "objective": "rtd"}])
 def test_a_run_with_a_new_tokenizer_resumes_and_loads(command, flags, tokenizer, keys):
     save_stock("roberta", tokenizer)
     assert "gets a new tokenizer" in command("train", **flags, **keys, save_steps=3).err

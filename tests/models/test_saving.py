@@ -37,6 +37,21 @@ def test_small_embeddings_and_dropout_change_no_logit(tokenizer, model_type, is_
     assert not torch.equal(after.train()(IDS).logits, after(IDS).logits)
 
 
+@pytest.mark.parametrize("norm_eps", [1e-12, 1e-2])
+@pytest.mark.parametrize("has_biases", [True, False])
+def test_small_matrices_change_no_hidden_state(tokenizer, norm_eps, has_biases):
+    fields = dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias"), has_biases) | {"norm_eps": norm_eps}
+    model = build_model("modernbert", tokenizer, model_config=tiny_config("modernbert") | fields).eval()
+    body = model.stock.model
+    for weight in body.parameters():
+        torch.nn.init.normal_(weight, std=0.045 if weight is body.get_input_embeddings().weight else 0.16)
+    before = body(IDS)[0]
+    ready_for_finetuning(model)
+    torch.testing.assert_close(body(IDS)[0], before)
+    sizes = [float(matrix.weight.detach().std()) for matrix in (body.layers[1].mlp.Wi, body.layers[1].mlp.Wo)]
+    assert sizes == pytest.approx([0.02, 0.02 if norm_eps < 1e-10 else 0.16], rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("keys", "is_readied"),
     [

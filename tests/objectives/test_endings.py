@@ -44,5 +44,7 @@ def test_only_a_text_of_words_gets_them(command, small_run, speeches, tmp_path, 
     genome = "\n\n".join("".join(np.random.default_rng(n).choice(list("ACGT"), 200)) for n in range(40))
     (tmp_path / "genome").write_text(genome)
     flags = {key: value for key, value in small_run.items() if key != "tokenizer_name"}
-    results = command("train", "--json", **flags | {"train_files": speeches[-1] if has_endings else text}).json
+    results = command(
+        "train", "--json", **flags | {"train_files": speeches[-1] if has_endings else text}
+    ).json
     assert ("ending_loss" in results) == has_endings

@@ -18,29 +18,32 @@ def spelt():
     return Traits(tokenizer, len(tokenizer)), lambda word: tokenizer.get_vocab()[f"Ġ{word}"], len(tokenizer)
 
 
-def moved(grads, traits=None, taken=1, **group):
+def moved(grads, traits, taken=1, **group):
     table, state = torch.zeros(grads[0].shape), {}
     for grad in grads:
         step_table(table, grad, state, GROUP | group, traits, taken)
     return table
 
 
-def test_a_row_follows_rmsprop():
-    """With one column, a row's size is its one number's. Only the first steps' bias is corrected besides."""
+def test_a_row_follows_rmsprop(spelt):
+    """With one column, a row's size is its one number's."""
+    traits, _, size = spelt
     torch.manual_seed(0)
-    grads = [torch.randn(5, 1) * (torch.rand(5, 1) < 0.5) for _ in range(40)]
-    weight = torch.zeros(5, 1, requires_grad=True)
+    grads = [torch.randn(size, 1) * (torch.rand(size, 1) < 0.5) for _ in range(PERIOD - 1)]
+    weight = torch.zeros(size, 1, requires_grad=True)
     stock = torch.optim.Adam([weight], GROUP["lr"] * module.OWN_RATE, betas=(0.0, 0.98))
     for weight.grad in grads:
         stock.step()
-    torch.testing.assert_close(moved(grads), weight.detach())
+    torch.testing.assert_close(moved(grads, traits), weight.detach())
 
 
 def test_sparse_gradients_move_it_as_dense_ones_do(spelt):
     traits, _, size = spelt
     torch.manual_seed(0)
     sparse = [
-        torch.sparse_coo_tensor(torch.randint(size, (1, 90)), torch.randn(90, 8), (size, 8), check_invariants=True)
+        torch.sparse_coo_tensor(
+            torch.randint(size, (1, 90)), torch.randn(90, 8), (size, 8), check_invariants=True
+        )
         for _ in range(2 * PERIOD + 3)
     ]
     dense = [each.to_dense() for each in sparse]
@@ -54,7 +57,7 @@ def test_a_token_takes_along_those_that_are_spelt_like_it(spelt):
     went = moved([grad] * PERIOD, traits)[:, 0]
     order = [float(went[id_of(word)]) for word in ("walking", "Walking", "talking", "bread", "Bread")]
     assert order == sorted(set(order), reverse=True) and order[-1] == 0 == went[id_of("1984")]
-    assert moved([grad] * PERIOD).count_nonzero() == 4
+    assert moved([grad] * (PERIOD - 1), traits).count_nonzero() == 4
 
 
 def test_a_skipped_step_moves_nothing(spelt):

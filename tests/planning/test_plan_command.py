@@ -1,4 +1,5 @@
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -114,3 +115,35 @@ def test_a_chosen_length_is_trained_at_and_kept_when_the_budget_grows(command, s
     assert "already finished" in command("train", **again, per_device_train_batch_size=2).err
     assert json.loads(Path("run/run.json").read_text())["chosen"]["max_seq_length"] == 160
     assert len(command("preview", "--json", **flags, max_tokens=3000).lines[0]["input_ids"]) == 160
+
+
+@pytest.fixture
+def hindi():
+    """Made-up words in Devanagari, whose letters take three bytes each."""
+    rng, letters = random.Random(0), [chr(code) for code in range(0x915, 0x939)]
+    words = ["".join(rng.choices(letters, k=rng.randint(2, 7))) for _ in range(300)]
+    lines = (" ".join(rng.choices(words, k=40)) for _ in range(400))
+    Path("hindi.txt").write_text("\n\n".join(lines), "utf-8")
+    return {"train_files": "hindi.txt", "device": "h100"}
+
+
+def test_a_plan_of_a_text_agrees_with_preparing_it(command, hindi):
+    found = command("plan", "fast", "--json", **hindi, num_train_epochs=1).json
+    made = command("prepare", "fast", "--json", train_files="hindi.txt").json
+    assert found["corpus_tokens"] == pytest.approx(made["tokens"], rel=0.05)
+    assert found["pieces_per_word"] == pytest.approx(made["pieces_per_word"], rel=0.05)
+    assert found["tokenizer_type"] == "lossless" and found["tokens_per_megabyte"] < 150_000
+    tenfold = Path("hindi.txt").stat().st_size / 1e5
+    larger = command("plan", "fast", "--json", **hindi, corpus_megabytes=tenfold).json
+    assert 5 < larger["corpus_tokens"] / found["corpus_tokens"] < 11
+
+
+def test_the_vocabulary_grows_with_the_corpus_and_the_model(command, hindi):
+    def size(**keys):
+        return plan(command, **hindi | keys).json["vocab_size"]
+
+    narrow = size(model_config={"hidden_size": 256})
+    assert size(corpus_tokens="1e7") < narrow < size() < size(corpus_tokens="1e12") <= 2**17
+    assert size(max_tokens="1e7") == 24576 + 256 < 50_000 < size()
+    assert "pieces a word" in command("plan", "fast", **hindi, corpus_tokens="5e9").out
+    plan(command, corpus_megabytes=5).refuses("corpus_tokens and corpus_megabytes")

@@ -47,7 +47,7 @@ def test_repeated_text_gets_more_weight_decay_and_dropout(keys, weight_decay, dr
 
 def test_a_million_tokens_bound_the_shape_however_often_they_are_read():
     config = planned(corpus=1e6, num_train_epochs=1000).model_config
-    assert (config["num_hidden_layers"], config["hidden_size"]) == (4, 256)
+    assert (config["num_hidden_layers"], config["hidden_size"]) == (4, 320)
 
 
 @pytest.mark.parametrize(("machine", "key"), [(LAPTOP, "max_tokens"), (GPU, "max_seconds")])
@@ -81,12 +81,12 @@ def test_dna_gets_single_bases_and_no_pair_task(command):
     assert command("train", train_files="genes.fasta", max_steps=1, output_dir="run").code == 0
     vocabulary = json.loads(Path("run/tokenizer.json").read_text())["model"]["vocab"]
     recipe = yaml.safe_load(Path("run/recipe.yaml").read_text())
-    assert sorted(token for token in vocabulary if token[0] != "[") == list("ACGT")
+    assert sorted(token for token in vocabulary if token[0] not in "[<") == list("ACGT")
     assert (recipe["copy_share"], recipe["contrast_share"]) == (0, 0)
 
 
-@pytest.mark.parametrize(("keys", "is_cased"), [({}, False), ({"lowercase": False}, True)])
-def test_a_new_tokenizer_writes_in_lower_case_unless_told_otherwise(command, text_file, keys, is_cased):
+@pytest.mark.parametrize(("keys", "is_cased"), [({}, True), ({"lowercase": True}, False)])
+def test_a_new_tokenizer_keeps_case_unless_told_otherwise(command, text_file, keys, is_cased):
     assert command("train", train_files=text_file, max_steps=1, output_dir="run", **keys).code == 0
     tokenizer = AutoTokenizer.from_pretrained("run")
     assert (tokenizer("W1 W2").input_ids != tokenizer("w1 w2").input_ids) == is_cased

@@ -66,7 +66,7 @@ def mine_words(texts: Iterable[str], tokenizer: Any, wanted: int | None) -> list
 
 
 def with_words(tokenizer: Any, words: list[str]) -> Any:
-    """A copy. A new word never splits a longer one, and it decodes with the space before it."""
+    """A copy. A new word never cuts up a known one, and it decodes with the space before it."""
     vocabulary, words = tokenizer.get_vocab(), list(dict.fromkeys(map(_normaliser(tokenizer), words)))
     described = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
     # Where a token holds the space before its word, an added token would have to drop that space.

@@ -38,14 +38,15 @@ def train_tokenizer(
     train = kinds.get(kind, partial(lossless_backend, specials=SPECIALS))
     backend = interruptible(lambda: train(texts, vocab_size, normalizer))
     if backend.get_vocab_size() > vocab_size:
-        raise _too_small(vocab_size, backend.get_vocab_size())
+        other = ", or give --tokenizer_type wordpiece, which knows only your text's" * (kind == "lossless")
+        raise _too_small(vocab_size, backend.get_vocab_size(), other)
     return _wrap(backend, takes_space=kind != "character")
 
 
-def _too_small(vocab_size: int, needed: int) -> RecipeError:
+def _too_small(vocab_size: int, needed: int, other: str = "") -> RecipeError:
     return RecipeError(
         f"vocab_size {vocab_size:,} is too small: single characters and special tokens alone take "
-        f"{needed:,}. Raise it."
+        f"{needed:,}. Raise it{other}."
     )
 
 

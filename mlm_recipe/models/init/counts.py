@@ -20,8 +20,8 @@ MOST_TOKENS, BLOCK = 20_000_000, 100_000
 MOST_CONTEXTS, MOST_CELLS = 1024, 2**25
 EMBEDDING_LENGTH, TOPIC_SHARE, TOPIC_DIMENSIONS = 2.25, 0.5, 5 / 8
 BIAS_DIMENSION_SCALE, FINAL_NORM_GAIN = 6.0, 0.3
-TRUSTED_COUNT = 3  # a token seen this often is half counts and half noise
-SPELT_COUNT, NOISE_SHARE = 20, 0.3
+TRUSTED_COUNT = 20  # a token seen this often is half its own counts and half its spelling
+NOISE_SHARE = 0.3  # of the stock weights, which keeps like tokens apart
 PASSAGE, ROUNDS = 256, 2
 
 
@@ -30,20 +30,17 @@ def start_from_counts(
     model: Network,
     texts: Sequence[tuple[np.ndarray, float]],
     token_counts: np.ndarray,
+    traits: Traits,
     with_topics: bool,
-    traits: Traits | None = None,
 ) -> None:
     """`texts` holds each corpus's ids and weight. Most of a borrowed vocabulary may never occur in them."""
     embeddings, decoder = model.stock.get_input_embeddings().weight, model.stock.get_output_embeddings()
     size, width = embeddings.shape
     counts = smoothed_counts(token_counts, size)
     kept, seen, vectors = counted_vectors(texts, size, width, with_topics, traits)
-    if traits is not None:
-        spelt = spelt_vectors(traits, kept, seen, vectors, size)
-        embeddings.mul_(NOISE_SHARE).add_(spelt, alpha=EMBEDDING_LENGTH)
-    else:
-        trust = torch.from_numpy(seen / (seen + TRUSTED_COUNT)).float()[:, None]
-        embeddings[kept] = embeddings[kept].lerp_(vectors * EMBEDDING_LENGTH, trust)
+    embeddings.mul_(NOISE_SHARE).add_(
+        spelt_vectors(traits, kept, seen, vectors, size), alpha=EMBEDDING_LENGTH
+    )
     log_probabilities = torch.from_numpy(np.log(counts / counts.sum()))
     if decoder.bias is not None:
         decoder.bias.copy_(log_probabilities)
@@ -86,7 +83,7 @@ def counted_vectors(
 def spelt_vectors(traits: Traits, kept: np.ndarray, seen: np.ndarray, vectors: Tensor, size: int) -> Tensor:
     """For every id. The rarer a token is, the more it leans on those that are spelt like it."""
     trust, counted = torch.zeros(size), torch.zeros(size, vectors.shape[1])
-    trust[kept], counted[kept] = torch.from_numpy(seen / (seen + SPELT_COUNT)).float(), vectors
+    trust[kept], counted[kept] = torch.from_numpy(seen / (seen + TRUSTED_COUNT)).float(), vectors
     return traits.explained(counted, trust).lerp_(counted, trust[:, None])
 
 

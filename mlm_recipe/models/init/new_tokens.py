@@ -25,8 +25,7 @@ def place_new_tokens(
 ) -> None:
     stock = model.networks[-1].stock
     embeddings, output = stock.get_input_embeddings().weight, stock.get_output_embeddings()
-    is_spelt = model.recipe.embedding_updates == "spelling"
-    traits = Traits(model.objective.tokenizer, len(embeddings)) if is_spelt else None
+    traits = Traits(model.objective.tokenizer, len(embeddings)) if model.is_retokenized else None
     found, seen, vectors = counted_vectors(texts, len(embeddings), embeddings.shape[1], True, traits)
     ids, is_new = torch.from_numpy(found), torch.from_numpy(np.isin(found, model.new_ids))
     if is_new.all() or not is_new.any():

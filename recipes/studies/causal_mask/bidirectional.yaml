@@ -20,6 +20,7 @@ vocab_size: 8192
 lowercase: false
 start_at_sentences: false
 ready_for_finetuning: false
+embedding_updates: adamw
 pair_task: none
 epoch_limit: 0
 weight_decay: 0.05
