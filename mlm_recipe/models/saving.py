@@ -19,23 +19,31 @@ from mlm_recipe.models.portability import restate
 from mlm_recipe.models.resize import scale_head
 
 DROPOUT, EMBEDDING_SIZE, MATRIX_SIZE = 0.1, 0.045, 0.02  # about those of the published BERTs
+BASE_WIDTH, WIDEST_SMALL = 128, 384
 NEGLIGIBLE_EPSILON = 1e-10  # a norm with a larger one would notice that its input has shrunk
 
 
 @torch.no_grad()
 def ready_for_finetuning(model: PretrainingModel) -> None:
     has_layers = model.objective.fills_masks and model.backbone.rotary and model.recipe.ready_layers
+    scale = _size_scale(model.config) if has_layers else 1
     if model.objective.fills_masks and not model.backbone.is_general:
-        _shrink_embeddings(model)
+        _shrink_embeddings(model, scale * EMBEDDING_SIZE)
     if has_layers:
-        _shrink_matrices(model.stock.base_model)
+        _shrink_matrices(model.stock.base_model, scale * MATRIX_SIZE)
     # Fresh text needs no dropout, but a few thousand labelled examples are soon learned by heart.
     for name in (*model.backbone.dropout_fields, "classifier_dropout", *["embedding_dropout"] * has_layers):
         if getattr(model.config, name, None) == 0:
             setattr(model.config, name, DROPOUT)
 
 
-def _shrink_embeddings(model: PretrainingModel) -> None:
+def _size_scale(config: Any) -> float:
+    """A wider model is fine-tuned at a lower rate. One that is still small has as much to learn then."""
+    is_small = config.hidden_size <= WIDEST_SMALL and config.norm_eps <= NEGLIGIBLE_EPSILON
+    return float(min(1, BASE_WIDTH / config.hidden_size) ** 1.25) if is_small else 1.0
+
+
+def _shrink_embeddings(model: PretrainingModel, wanted: float) -> None:
     """Fine-tuning takes steps of a fixed size, which move small embeddings further.
 
     A norm follows the embeddings, so the body does not notice. A tied head's own norm makes up for the rest,
@@ -43,9 +51,9 @@ def _shrink_embeddings(model: PretrainingModel) -> None:
     """
     stock, body = model.stock, set(model.stock.base_model.modules())
     words, decoder = stock.get_input_embeddings().weight, stock.get_output_embeddings()
-    if not EMBEDDING_SIZE * 2**0.5 < words.std() < math.inf:
+    if not wanted * 2**0.5 < words.std() < math.inf:
         return
-    factor = 2 ** round(math.log2(words.std() / EMBEDDING_SIZE))  # a power of two rounds nothing
+    factor = 2 ** round(math.log2(words.std() / wanted))  # a power of two rounds nothing
     if model.backbone.tasks_reuse_head and decoder.weight is words:
         decoder.weight, stock.config.tie_word_embeddings = nn.Parameter(decoder.weight.clone()), False
         log.info(
@@ -58,16 +66,16 @@ def _shrink_embeddings(model: PretrainingModel) -> None:
         scale_head(stock, factor)
 
 
-def _shrink_matrices(body: Any) -> None:
+def _shrink_matrices(body: Any, wanted: float) -> None:
     """Muon leaves them large, so that fine-tuning's steps would hardly move them. For a ModernBERT.
 
     A norm's gain makes up for the matrix that reads it. Those that write to the residual stream shrink
     together with that stream, which the next norm undoes.
     """
     size = torch.stack([layer.mlp.Wi.weight.std() for layer in body.layers]).mean()
-    if not MATRIX_SIZE * 2**0.5 < size < math.inf:
+    if not wanted * 2**0.5 < size < math.inf:
         return
-    factor = 2 ** round(math.log2(size / MATRIX_SIZE))
+    factor = 2 ** round(math.log2(size / wanted))
     for layer in body.layers:
         for norm, reader in ((layer.attn_norm, layer.attn.Wqkv), (layer.mlp_norm, layer.mlp.Wi)):
             if isinstance(norm, nn.LayerNorm):

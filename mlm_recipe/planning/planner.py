@@ -25,9 +25,9 @@ from mlm_recipe.planning.shapes import SHAPES, STUDENT_SHAPES, with_shape
 DEFAULT_SECONDS, MOST_DEFAULT_EPOCHS = 600.0, 40.0
 ADAPTING_LEARNING_RATE, ADAPTING_WIDTH = 1.67e-4, 768  # the rate at that width
 RETOKENIZED_FACTOR = 2  # new embeddings have more to learn, and there is less to forget
-TOKENS_PER_WEIGHT = 7  # a shape is affordable if the budget trains it on this many
+TOKENS_PER_WEIGHT = 8  # a shape is affordable if the budget trains it on this many
 WEIGHTS_OVERTRAINED_FROM = 1e6  # larger models get more, as published ones do, since they cost more to use
-OVERTRAINING, CORPUS_TOKENS_PER_WEIGHT = 0.8, 0.2
+OVERTRAINING, CORPUS_TOKENS_PER_WEIGHT = 0.75, 0.2
 STUDENT_TOKENS_PER_WEIGHT = 1.5
 STUDENT_SHARE = 1 / 16  # of the weights of the teacher's layers. A small model gains only half that in speed
 STUDENT_EMBEDDING_RATE = 0.4  # so that the tokens of its text stay comparable with those that it never sees

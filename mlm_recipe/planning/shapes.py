@@ -10,7 +10,7 @@ from mlm_recipe.models.pretrained import pretrained_configs, stored_config
 
 # Layers and width.
 SHAPES = [
-    (1, 96), (2, 96), (2, 128), (3, 128), (3, 160), (3, 192), (3, 256), (4, 256), (4, 320), (6, 384),
+    (1, 96), (2, 96), (2, 128), (3, 128), (3, 160), (3, 192), (4, 192), (4, 256), (6, 256), (6, 384),
     (8, 512), (12, 512), (12, 768), (22, 768), (28, 1024),
 ]  # fmt: skip
 # A student knows more for its size, so it needs the width to hold that.

@@ -47,7 +47,7 @@ def test_repeated_text_gets_more_weight_decay_and_dropout(keys, weight_decay, dr
 
 def test_a_million_tokens_bound_the_shape_however_often_they_are_read():
     config = planned(corpus=1e6, num_train_epochs=1000).model_config
-    assert (config["num_hidden_layers"], config["hidden_size"]) == (4, 320)
+    assert (config["num_hidden_layers"], config["hidden_size"]) == (6, 256)
 
 
 @pytest.mark.parametrize(("machine", "key"), [(LAPTOP, "max_tokens"), (GPU, "max_seconds")])
