@@ -31,7 +31,7 @@ EFFICIENCY = {
     "cpu": {"fp32": 0.55, "bf16": 0.2, "fp16": 0.25},
     "gpu": {"fp32": 0.55, "bf16": 0.5, "fp16": 0.35},
 }
-FILLING_WIDTH = 768  # a narrower model leaves a GPU's matrix units waiting for memory
+FILLING_WIDTH, CPU_FILLING_WIDTH = 768, 192  # a narrower model leaves the matrix units waiting for memory
 SECONDS_PER_LAYER = 0.002  # to launch its kernels, however small the batch
 
 
@@ -48,6 +48,8 @@ class Hardware:
         efficiency = EFFICIENCY["cpu" if self.device == "cpu" else "gpu"][self.precision]
         if self.device != "cpu":
             efficiency *= min(1, width / FILLING_WIDTH) ** 0.7
+        elif self.precision == "bf16":
+            efficiency *= min(1, width / CPU_FILLING_WIDTH)
         return self.flops_per_second * efficiency * self.processes
 
     def least_step_seconds(self, layers: int) -> float:

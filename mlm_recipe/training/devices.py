@@ -19,6 +19,7 @@ from mlm_recipe.models.kernels.pointwise import has_fast_bf16
 from mlm_recipe.planning.hardware import OLD_GPU_ADVICE, Hardware
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+MOST_FLOPS_A_THREAD = 5e11  # AMX multiplies faster, but a step then only waits for memory
 PROBE_SECONDS = 0.004  # a product that takes this long is large enough to show the top speed
 
 
@@ -106,7 +107,10 @@ def choose_precision(asked: str, device: str) -> str:
 
 def measure_hardware(device: str, precision: str, processes: int) -> Hardware:
     can_compile = device == "cuda" and find_spec("triton") is not None  # on a CPU, inductor is the slower
-    return Hardware(device, precision, processes, matrix_speed(torch.device(device), precision), can_compile)
+    speed = matrix_speed(torch.device(device), precision)
+    if device == "cpu":
+        speed = min(speed, MOST_FLOPS_A_THREAD * torch.get_num_threads())
+    return Hardware(device, precision, processes, speed, can_compile)
 
 
 def matrix_speed(device: torch.device, precision: str) -> float:

@@ -35,7 +35,7 @@ from mlm_recipe.training.metrics import LogInterval, TokenCounter, to_metrics
 from mlm_recipe.training.process_settings import step_settings
 
 LAYOUT_KEYS = ("document_ids", "position_ids")
-CHECKED_STEPS = 8  # a sampled softmax is checked in one of so many, and at least once for each log
+CHECKED_STEPS = 16  # a sampled softmax is checked in one of so many, and at least once for each log
 
 
 class PretrainingTrainer(Trainer):
