@@ -45,7 +45,8 @@ def lost_output(run: Path) -> Path | None:
         needed += [folder / "config.json", folder / "tokenizer_config.json", *folder.glob("tokenizer.json")]
         needed += sorted(folder.glob("model*.safetensors")) or [folder / "model.safetensors"]
     if checkpoints := checkpoints_in(run):  # which shows what else an export holds
-        needed += [run / path.name for path in checkpoints[-1].glob("tokenizer.json")]
+        for pattern in ("tokenizer.json", "*_head.safetensors"):
+            needed += [run / path.name for path in checkpoints[-1].glob(pattern)]
     for path in needed:
         try:
             if path.suffix == ".safetensors":

@@ -79,7 +79,9 @@ def write_stand_ins(speeches, tokenizer):
         return [start + "".join(rng.choices(letters, k=200)) + "\n" for _ in range(40)]
 
     def table(start):
-        return "text,label\n" + "".join(f"case {n} is closed,{n % 2}\n" for n in range(start, start + 40))
+        return "text,label\n" + "".join(
+            f"case {n} is {['at war', 'about taxes'][n % 2]},{n % 2}\n" for n in range(start, start + 40)
+        )
 
     Path("blimp").mkdir()
     files = {

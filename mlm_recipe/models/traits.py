@@ -41,15 +41,16 @@ class Traits:
         shared = [trait for trait, tokens in Counter(trait for _, trait in owned).items() if tokens > 1]
         numbers = {trait: number for number, trait in enumerate(shared)}
         pairs = [(index, numbers[trait]) for index, trait in owned if trait in numbers]
-        tokens, self._traits = torch.tensor(pairs, dtype=torch.long, device=device).view(-1, 2).T.contiguous()
+        tokens, traits = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T.contiguous()
         self.count, first = len(shared), {}
         self.words = np.arange(rows)  # for each token, the first that is a form of the same word
         for index, trait in owned:
             if trait[0] == "word":
                 self.words[index] = first.setdefault(trait, index)
         self.rates = torch.tensor([RATES[kind] for kind, _ in shared], device=device)
-        self._tokens = tokens[self._traits.argsort(stable=True)]
-        self._token_starts, self._trait_starts = _starts(tokens, rows), _starts(self._traits, self.count)
+        self._traits, self._tokens = traits.to(device), tokens[traits.argsort(stable=True)].to(device)
+        self._token_starts = _starts(tokens, rows).to(device)
+        self._trait_starts = _starts(traits, self.count).to(device)
 
     def gathered(self, rows: Tensor) -> Tensor:
         """For each trait, the sum of its tokens' rows."""

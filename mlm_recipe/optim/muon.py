@@ -91,10 +91,11 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
     def _table(self, group: dict[str, Any]) -> None:
         self.take_table_grad()
-        if self.table_grad is not None:
-            table, taken = group["params"][0], 1 if self.found_inf is None else 1 - self.found_inf
-            step_table(table, self.table_grad, self.state[table], group, self.traits, taken)
-            self.table_grad = None
+        table, taken = group["params"][0], 1 if self.found_inf is None else 1 - self.found_inf
+        grad, self.table_grad = self.table_grad, None
+        if grad is None:  # a step that the host skips is counted, as one that the device skips must be
+            grad, taken = torch.zeros_like(table), 0
+        step_table(table, grad, self.state[table], group, self.traits, taken)
 
     def _state(self, parameters: list[Tensor], name: str) -> list[Tensor]:
         for parameter in parameters:

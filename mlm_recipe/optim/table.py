@@ -36,7 +36,7 @@ def step_table(
     traits: Traits,
     taken: Any,
 ) -> None:
-    """Where `taken` is a tensor that holds 0, no row moves."""
+    """Where `taken` is 0, or a tensor that holds it, no row moves."""
     rows, slopes = by_row(grad)
     if not state:
         state.update(steps=0, waiting=torch.zeros_like(table))

@@ -28,7 +28,7 @@ PROBED_SHARE, FP32_SHARE = 0.8, 1 / 12  # of a peak: in large products, and on a
 
 # What is left of the probed speed of matrix products in a whole step.
 EFFICIENCY = {
-    "cpu": {"fp32": 0.55, "bf16": 0.2, "fp16": 0.25},
+    "cpu": {"fp32": 0.55, "bf16": 0.35, "fp16": 0.25},
     "gpu": {"fp32": 0.55, "bf16": 0.5, "fp16": 0.35},
 }
 FILLING_WIDTH, CPU_FILLING_WIDTH = 768, 192  # a narrower model leaves the matrix units waiting for memory

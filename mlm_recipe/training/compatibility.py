@@ -22,6 +22,7 @@ OVERRIDDEN = {
     "create_accelerator_and_postprocess": (),
     "get_train_dataloader": (),
     "get_batch_samples": ("epoch_iterator", "num_batches", "device"),
+    "training_step": ("model", "inputs", "num_items_in_batch"),
     "compute_loss": ("model", "inputs", "return_outputs", "num_items_in_batch"),
     "log": ("logs", "start_time"),
     "evaluate": ("eval_dataset", "ignore_keys", "metric_key_prefix"),

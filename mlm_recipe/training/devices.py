@@ -19,7 +19,7 @@ from mlm_recipe.models.kernels.pointwise import has_fast_bf16
 from mlm_recipe.planning.hardware import OLD_GPU_ADVICE, Hardware
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-MOST_FLOPS_A_THREAD = 5e11  # AMX multiplies faster, but a step then only waits for memory
+MOST_FLOPS_A_THREAD = 2.2e11  # bf16 units multiply faster, but a step then only waits for memory
 PROBE_SECONDS = 0.004  # a product that takes this long is large enough to show the top speed
 
 

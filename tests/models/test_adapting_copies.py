@@ -43,7 +43,7 @@ def test_who_gets_them(tokenizer, model_type, change, keys, share):
         Path("origin/modules.json").write_text("[]")
     keys = {"model_name_or_path": "origin", "max_tokens": 3_000_000} | keys
     recipe, _ = estimate_run(
-        load_recipe(None, **keys), named_hardware("h100", 1, "bf16"), TextEstimate(None, 0, 10**9)
+        load_recipe(None, **keys), named_hardware("h100", 1, "bf16"), TextEstimate(None, 1000, 10**9)
     )
     assert (recipe.copy_share, recipe.contrast_share) == (share, 0)
 

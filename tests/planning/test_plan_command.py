@@ -130,11 +130,12 @@ def hindi():
 def test_a_plan_of_a_text_agrees_with_preparing_it(command, hindi):
     found = command("plan", "fast", "--json", **hindi, num_train_epochs=1).json
     made = command("prepare", "fast", "--json", train_files="hindi.txt").json
+    size = Path("hindi.txt").stat().st_size  # of which a twentieth is held out
     assert found["corpus_tokens"] == pytest.approx(made["tokens"], rel=0.05)
     assert found["pieces_per_word"] == pytest.approx(made["pieces_per_word"], rel=0.05)
-    assert found["tokenizer_type"] == "lossless" and found["tokens_per_megabyte"] < 150_000
-    tenfold = Path("hindi.txt").stat().st_size / 1e5
-    larger = command("plan", "fast", "--json", **hindi, corpus_megabytes=tenfold).json
+    assert found["tokenizer_type"] == "lossless"
+    assert found["tokens_per_megabyte"] == pytest.approx(1e6 * made["tokens"] / (0.95 * size), rel=0.05)
+    larger = command("plan", "fast", "--json", **hindi, corpus_megabytes=10 * size / 1e6).json
     assert 5 < larger["corpus_tokens"] / found["corpus_tokens"] < 11
 
 

@@ -82,7 +82,8 @@ def test_any_key_can_be_pinned():
 @pytest.mark.parametrize("name", ["bert", "roberta", "albert", "modernbert"])
 def test_a_papers_recipe_is_left_as_it_is(name):
     asked, chosen = load_recipe(name), planned(GPU, name=name)
-    assert chosen.replace(model_config=asked.model_config, eval_steps=None) == asked
+    assert chosen.embedding_updates == "adamw"
+    assert chosen.replace(model_config=asked.model_config, eval_steps=None, embedding_updates=None) == asked
     shapes = [
         build_config(name, r.model_config, TOKENIZER, r.max_seq_length).to_dict() for r in (asked, chosen)
     ]

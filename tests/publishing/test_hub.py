@@ -47,7 +47,7 @@ def test_a_clean_export_goes_up_and_its_snippet_runs(command, small_run, hub, tm
         {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"},
     )
     extras = {
-        "mlm": {"copy_head.safetensors", "contrast_head.safetensors"},
+        "mlm": {f"{name}_head.safetensors" for name in ("copy", "contrast", "ending")},
         "rtd": {f"generator/{name}" for name in model},
         "clm": {"generation_config.json"},
     }[objective]

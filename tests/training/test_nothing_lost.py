@@ -126,12 +126,12 @@ def test_evaluate_needs_none_of_a_runs_source(command, small_run):
 def test_ctrl_c_is_heard_while_a_tokenizer_trains(command, text_file, monkeypatch, request):
     release, heard_in = threading.Event(), []
 
-    def deaf(*_):
+    def deaf(*_, **__):
         heard_in.append(threading.current_thread())
         os.kill(os.getpid(), signal.SIGINT)
         release.wait(60)
 
-    monkeypatch.setattr("mlm_recipe.corpus.tokenization.trainer._wordpiece", deaf)
+    monkeypatch.setattr("mlm_recipe.corpus.tokenization.trainer.lossless_backend", deaf)
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     assert command("prepare", train_files=text_file).code == 130
@@ -216,7 +216,7 @@ def test_any_damaged_file_gives_the_same_model_or_a_message(command, small_run):
             name.parent.mkdir(parents=True, exist_ok=True)
             name.write_bytes(content)
         half = files[path][: len(files[path]) // 2]
-        is_weights = path == Path("run/model.safetensors")  # whose numbers no check can tell from others
+        is_weights = path.match("run/*.safetensors")  # whose numbers no check can tell from others
         if damage == "deleted":
             path.unlink()
         else:
