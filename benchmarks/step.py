@@ -88,6 +88,7 @@ def step(bench: Bench) -> Iterator[dict[str, Any]]:
         finally:
             for runner in runners:
                 runner.process.kill()
+                runner.process.wait()
         before, now = (runner.steps_per_second * SEQUENCES * LENGTH for runner in runners)
         flops = now * _flops_per_token(runners[1].metrics.parent)
         share = flops / devices.matrix_speed(torch.device("cpu"), precision)

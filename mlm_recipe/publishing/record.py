@@ -13,7 +13,7 @@ from mlm_recipe.evaluation.examples import FilledMask
 from mlm_recipe.files import damaged, read_json
 from mlm_recipe.messages import RecipeError, summary
 from mlm_recipe.run_outputs import FINDINGS_FILE, METRICS_FILE, RESULTS_FILE
-from mlm_recipe.training.scores import LEARNED_MARGIN, ignores_word_order
+from mlm_recipe.training.scores import ignores_word_order, is_at_baseline
 
 
 def stored_recipe(folder: Path) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class RunRecord:
             return "poor", f"The model sees what it predicts, so its loss of {loss:.2f} is copying."
         figures = f"a held-out loss of {loss:.2f} {objective.judged_at}, "
         figures += f"against {baseline:.2f} for the unigram baseline"
-        if loss > baseline - LEARNED_MARGIN:
+        if is_at_baseline(loss, baseline):
             return "poor", f"The model is no better than the unigram baseline: {figures}."
         if evidence := ignores_word_order(latest):
             return "poor", f"The model is no better than the unigram baseline: {evidence}. It has {figures}."

@@ -20,7 +20,8 @@ from mlm_recipe.planning.hardware import OLD_GPU_ADVICE, Hardware
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 MOST_FLOPS_A_THREAD = 2.2e11  # bf16 units multiply faster, but a step then only waits for memory
-PROBE_SECONDS = 0.004  # a product that takes this long is large enough to show the top speed
+# A product that takes this long shows the top speed, unless the time went in waiting for a busy core.
+PROBE_SECONDS, LONGEST_PROBE_SECONDS = 0.004, 0.04
 
 
 def device_type(recipe: Recipe) -> str:
@@ -123,7 +124,8 @@ def matrix_speed(device: torch.device, precision: str) -> float:
             started = time.perf_counter()
             (matrix @ matrix)[0, 0].item()
             times.append(time.perf_counter() - started)
-        best = max(best, 2 * size**3 / min(times))
-        if min(times) > PROBE_SECONDS:
+        speed = 2 * size**3 / min(times)
+        is_rising, best = speed > 2 * best, max(best, speed)
+        if min(times) > (LONGEST_PROBE_SECONDS if is_rising else PROBE_SECONDS):
             break
     return best

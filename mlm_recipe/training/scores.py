@@ -5,13 +5,18 @@ from typing import Any
 
 from mlm_recipe.config.objectives import losses_of, main_classes, objective_classes
 
-LEARNED_MARGIN = 0.1  # nats below the unigram baseline
+LEARNED_MARGIN, LEARNED_SHARE = 0.1, 0.03  # nats below the unigram baseline, or this share of it
 FORGOTTEN_MARGIN = 0.5
 
 
 def is_closing_summary(entry: dict[str, Any]) -> bool:
     """The Trainer's last log, which holds nothing of ours."""
     return "total_flos" in entry
+
+
+def is_at_baseline(loss: float, baseline: float) -> bool:
+    """With four letters, as in DNA, even a useful model gains only about a tenth of a nat."""
+    return loss > baseline - min(LEARNED_MARGIN, LEARNED_SHARE * baseline)
 
 
 def ignores_word_order(metrics: dict[str, Any]) -> str | None:

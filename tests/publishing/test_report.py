@@ -15,6 +15,7 @@ from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.publishing.card import render_card
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.training.callbacks.health import Health
+from mlm_recipe.training.scores import is_at_baseline
 from tests.helpers import logged
 from tests.processes import Forked
 from tests.training.test_resume import interrupt
@@ -271,3 +272,11 @@ def test_a_warning_is_part_of_the_one_verdict():
     assert (record.verdict()[0], warned.verdict()[0]) == ("good", "near")
     Path("config.json").write_text('{"model_type": "bert"}')
     assert "The run is overfitting." in render_card(Path(), warned)
+
+
+@pytest.mark.parametrize(
+    ("loss", "baseline", "is_stuck"),
+    [(1.30, 1.386, False), (1.37, 1.386, True), (7.52, 7.6, True), (7.45, 7.6, False)],
+)
+def test_the_lead_that_counts_as_learning_suits_the_alphabet(loss, baseline, is_stuck):
+    assert is_at_baseline(loss, baseline) == is_stuck

@@ -126,3 +126,20 @@ def test_a_gpu_that_torch_has_no_kernels_for_gets_one_message(command, small_run
     assert not Path("run").exists() and devices.device_type(load_recipe(use_cpu=True)) == "cpu"
     planned = command("plan", "fast", device="v100", corpus_tokens=1e9, max_tokens=1e9)
     assert planned.err.count("no kernels for a V100") == 1
+
+
+@pytest.mark.parametrize("waiting", [0, 0.008])
+def test_the_probe_finds_the_speed_though_each_product_waits_for_a_busy_core(monkeypatch, waiting):
+    clock, speed = SimpleNamespace(now=0.0, size=0), 4e11
+
+    def matrix(size, *_, **__):
+        clock.size = size
+        return torch.ones(1, 1)
+
+    def read():
+        clock.now += waiting + 2 * clock.size**3 / speed
+        return clock.now
+
+    monkeypatch.setattr(torch, "randn", matrix)
+    monkeypatch.setattr(devices, "time", SimpleNamespace(perf_counter=read))
+    assert devices.matrix_speed.__wrapped__(torch.device("cpu"), "fp32") == pytest.approx(speed, rel=0.2)

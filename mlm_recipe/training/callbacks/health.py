@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.messages import log
 from mlm_recipe.planning.budget import Budget
-from mlm_recipe.training.scores import LEARNED_MARGIN, ignores_word_order
+from mlm_recipe.training.scores import ignores_word_order, is_at_baseline
 
 SMOOTHED_LOGS, LOGS_KEPT = 5, 2000
 DIVERGED_RISE, OVERFIT_RISE, OVERFIT_GAP = 1.0, 0.05, 0.75
@@ -66,7 +66,7 @@ class Health(TrainerCallback):
         loss = self.objective.loss_to_judge(fresh) or loss
         # A model that copies needs no word order, and no budget would change that. Its verdict says so.
         evidence = None if self.objective.sees_its_targets else ignores_word_order(fresh)
-        if loss > self.baseline - LEARNED_MARGIN:
+        if is_at_baseline(loss, self.baseline):
             evidence = f"a loss of {loss:.2f} against {self.baseline:.2f}"
         is_due = (fresh or not self.evaluates) if progress >= 1 else (progress >= 0.4 and step >= 100)
         if not (is_due and evidence and self.objective.names_tokens):
