@@ -136,7 +136,8 @@ def test_a_plan_of_a_text_agrees_with_preparing_it(command, hindi):
     assert found["tokenizer_type"] == "lossless"
     assert found["tokens_per_megabyte"] == pytest.approx(1e6 * made["tokens"] / (0.95 * size), rel=0.05)
     larger = command("plan", "fast", "--json", **hindi, corpus_megabytes=10 * size / 1e6).json
-    assert 5 < larger["corpus_tokens"] / found["corpus_tokens"] < 11
+    assert larger["vocab_size"] > found["vocab_size"]  # and enough for nearly every word to be one token
+    assert larger["corpus_tokens"] == pytest.approx(10 * 400 * 40, rel=0.15)
 
 
 def test_the_vocabulary_grows_with_the_corpus_and_the_model(command, hindi):
