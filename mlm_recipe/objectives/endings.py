@@ -14,12 +14,12 @@ from mlm_recipe.collation.randomness import Purpose, below, uniform
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenization.vocabulary import Spelling, folded
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.objectives.base import WEIGHTS_FADE_FROM, Arrays, AuxiliaryObjective, Loss, Sums, summed
+from mlm_recipe.objectives.base import Arrays, AuxiliaryObjective, Loss, Sums, summed
 
 LETTERS, CLASSES = 3, 128  # endings are hashed to classes, so no language needs a list
 ASKED_ONE_IN = 4  # of a sequence's positions
 CUT_WORDS_FIRST = 0.5  # added to a draw from 0 to 1, of which the highest are asked
-USUAL_WEIGHT = 1.0
+USUAL_WEIGHT, FADES_FROM = 1.6, 1e7  # tokens
 FEWEST_OPENERS = 0.2  # of the vocabulary. With fewer, as in Chinese and DNA, spaces do not mark the words
 
 
@@ -45,7 +45,7 @@ class Endings(AuxiliaryObjective):
             return self.recipe
         suits = not self._rival and not backbone_of(config.model_type).is_general
         suits = suits and Spelling.of(self.tokenizer).opener_share >= FEWEST_OPENERS
-        weight = USUAL_WEIGHT * min(1, WEIGHTS_FADE_FROM / tokens) ** 0.5 if suits else 0
+        weight = USUAL_WEIGHT * min(1, FADES_FROM / tokens) ** 0.5 if suits else 0
         return self.recipe.replace(ending_loss_weight=float(f"{weight:.2g}"))
 
     @property
