@@ -72,27 +72,32 @@ def task_scores(bench: Bench, model: Any, tasks: Sequence[str], seeds: int, with
 
 def _trained(bench: Bench, name: str, text: Any, seconds: int) -> Row:
     results = bench.product(name, train_files=text, max_seconds=seconds)
-    return {"Model": f"fast, {seconds} s", "Shape": bench.shape(name), "Tokens": results["train_tokens"]}
+    row = {"Model": f"fast, {seconds} s", "Shape": bench.shape(name)}
+    return row | {"Tokens": results["train_tokens"], "Loss": results["eval_mlm_loss"]}
 
 
 def _unseen(bench: Bench, model: Any) -> Row:
     return task_scores(bench, model, UNSEEN, 1, with_vectors=False)
 
 
+def _english(bench: Bench) -> list[Path]:
+    return [bench.data.train, *filter(Path.exists, [bench.data.path("novels")])]
+
+
 def tasks(bench: Bench) -> Iterator[Row]:
-    row, model = _trained(bench, "tasks", bench.data.train, 300), bench.work / "tasks"
+    row, model = _trained(bench, "tasks", _english(bench), 300), bench.work / "tasks"
     yield row | task_scores(bench, model, SUITE, SEEDS) | _unseen(bench, model)
 
 
 def ladder(bench: Bench) -> Iterator[Row]:
     """What each fourfold of time buys, also by measures that are far from their ceiling."""
-    texts = [bench.data.train, *filter(Path.exists, [bench.data.path("novels")])]
     for seconds in RUNGS:
-        row, model = _trained(bench, f"rung-{seconds}", texts, seconds), bench.work / f"rung-{seconds}"
+        name = f"rung-{seconds}"
+        row, model = _trained(bench, name, _english(bench), seconds), bench.work / name
         pairs = bench.command("evaluate", model, minimal_pairs=bench.data.path("tasks/blimp"))
         few = [task_row(bench, str(model), task, tunes=False)["scikit-learn"] for task in FEW_LABEL_TASKS]
-        row |= {"Loss": pairs["eval_mlm_loss"], "BLiMP": 100 * pairs["minimal_pair_accuracy"]}
-        yield row | {"Ten labels": statistics.mean(few)} | task_scores(bench, model, SUITE, SEEDS)
+        row |= {"BLiMP": 100 * pairs["eval_minimal_pair_accuracy"], "Ten labels": statistics.mean(few)}
+        yield row | task_scores(bench, model, SUITE, SEEDS)
 
 
 def baselines(bench: Bench) -> Iterator[Row]:

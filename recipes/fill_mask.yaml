@@ -11,6 +11,11 @@ start_at_sentences: false
 
 attention_init: neighbours
 embedding_init: counts
+embedding_updates: adamw
 ready_for_finetuning: false
+
+# Every target is a mask, as it will be in use. Fine-tuning is better served by 80/10/10.
+mask_replace_prob: 1.0
+eval_mask_replace_prob: 1.0
 
 pair_task: none  # which also leaves out copies, contrast and endings

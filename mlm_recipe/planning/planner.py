@@ -28,6 +28,7 @@ RETOKENIZED_FACTOR = 2  # new embeddings have more to learn, and there is less t
 TOKENS_PER_WEIGHT = 8  # a shape is affordable if the budget trains it on this many
 WEIGHTS_OVERTRAINED_FROM = 1e6  # larger models get more, as published ones do, since they cost more to use
 OVERTRAINING, CORPUS_TOKENS_PER_WEIGHT = 0.75, 0.2
+UNDERTRAINING = 0.25  # smaller ones get fewer, since most of their step's time does not depend on the size
 STUDENT_TOKENS_PER_WEIGHT = 1.5
 STUDENT_SHARE = 1 / 16  # of the weights of the teacher's layers. A small model gains only half that in speed
 STUDENT_EMBEDDING_RATE = 0.4  # so that the tokens of its text stay comparable with those that it never sees
@@ -158,7 +159,8 @@ def _largest_affordable(recipe: Recipe, workload: Workload) -> Forecast:
         if recipe.model_config.get("hidden_size", width) < width // 2:
             break  # a pinned width should not get the depth of a far wider model
         forecast = _forecast(recipe, workload, layers, width)
-        extra = max(1, forecast.weights / WEIGHTS_OVERTRAINED_FROM) ** OVERTRAINING
+        size = forecast.weights / WEIGHTS_OVERTRAINED_FROM
+        extra = size ** (OVERTRAINING if size > 1 else UNDERTRAINING)
         if forecast.weights > min(forecast.tokens / (TOKENS_PER_WEIGHT * extra), most_weights):
             break
         best = forecast
