@@ -120,8 +120,6 @@ def speeches(bench: Bench) -> Iterator[Row]:
         "weight_decay": 0.01,
     }
     for number, (label, seconds, keys) in enumerate([("fill_mask", 30, {}), ("stock settings", 90, stock)]):
-        results = bench.product(
-            f"speeches-{number}", "fill_mask", **text, max_seconds=seconds, **keys
-        )
+        results = bench.product(f"speeches-{number}", "fill_mask", **text, max_seconds=seconds, **keys)
         yield {"Run": label, "Seconds": seconds, "Loss": results["eval_mlm_loss"]}
     yield {"Run": "unigram baseline", "Loss": results["word_frequency_loss"]}
