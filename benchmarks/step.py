@@ -20,7 +20,7 @@ from mlm_recipe.training import devices
 
 RELEASE, ROOT = "8c24112", Path(__file__).resolve().parents[1]
 SEQUENCES, LENGTH, TURN_SECONDS, POLL_SECONDS = 32, 128, 1.0, 0.05
-SHAPE, VOCAB_SIZE = {"num_hidden_layers": 3, "hidden_size": 192}, 24576
+SHAPE, VOCAB_SIZE, CANDIDATES = {"num_hidden_layers": 3, "hidden_size": 192}, 24576, 512
 FIRST_STEP, TIMED_SEQUENCES, LOGGING_STEPS = 40, 6400, 20
 
 
@@ -70,7 +70,7 @@ def step(bench: Bench) -> Iterator[dict[str, Any]]:
     keys: dict[str, Any] = {"train_files": bench.data.train, "tokenizer_name": tokenizer.absolute()}
     keys |= {"max_steps": 10**5, "logging_steps": LOGGING_STEPS, "max_seq_length": LENGTH}
     keys |= {"model_config": json.dumps(SHAPE), "global_batch_size": SEQUENCES, "copy_share": 0.15}
-    keys |= {"softmax_candidates": 512, "eval_strategy": "no", "save_strategy": "no"}
+    keys |= {"softmax_candidates": CANDIDATES, "eval_strategy": "no", "save_strategy": "no"}
     keys |= {"learning_rate": 0.004, "muon_learning_rate": 0.01, "warmup_steps": 20}
     for asked in ("auto", "fp32"):
         precision = devices.choose_precision(asked, "cpu")
@@ -98,4 +98,4 @@ def step(bench: Bench) -> Iterator[dict[str, Any]]:
 def _flops_per_token(run: Path) -> float:
     recipe = load_recipe(run / "recipe.yaml")
     config = AutoConfig.for_model(recipe.model_type, **recipe.model_config, vocab_size=VOCAB_SIZE)
-    return float(recipe.main_objective.flops_per_token([config], LENGTH, 2 * recipe.softmax_candidates))
+    return float(recipe.main_objective.flops_per_token([config], LENGTH, 2 * CANDIDATES))

@@ -186,7 +186,8 @@ class CorpusRequest:
             sample = training_sample(corpus_splits, pruning.SAMPLE_CHARACTERS, self.workers)
             return pruning.pruned(tokenizer, sample, self._prompts, self.recipe.vocab_size)
         if tokenizer is None or self.mined_words != 0:
-            recipe, characters = self.recipe, sum(each.train.cost for each in corpus_splits if each.train)
+            recipe = self.recipe
+            characters: float = sum(each.train.cost for each in corpus_splits if each.train)
             if recipe.streaming and any(train and train.is_sample for train, _ in self.sources):
                 characters = self.text_bytes or STREAM_CHARACTERS
             size = recipe.vocab_size or (0 if tokenizer else grown_size(recipe, characters))

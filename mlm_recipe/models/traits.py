@@ -42,7 +42,7 @@ class Traits:
         numbers = {trait: number for number, trait in enumerate(shared)}
         pairs = [(index, numbers[trait]) for index, trait in owned if trait in numbers]
         tokens, traits = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T.contiguous()
-        self.count, first = len(shared), {}
+        self.count, first = len(shared), dict[Any, int]()
         self.words = np.arange(rows)  # for each token, the first that is a form of the same word
         for index, trait in owned:
             if trait[0] == "word":

@@ -18,13 +18,12 @@ SAMPLED_TEXTS, SAMPLED_CHARACTERS = 100, 10_000
 
 def chosen_settings(recipe: Recipe, texts: Sequence[str], characters: float) -> tuple[str, int, bool]:
     """The kind, the size and whether to lower-case. `texts` sample a corpus of so many characters."""
-    kind, lowercase = recipe.tokenizer_type, bool(recipe.lowercase)
+    kind, lowercase = usual_kind(recipe), bool(recipe.lowercase)
     glimpse = "".join(text[:SAMPLED_CHARACTERS] for text in texts[:: 1 + len(texts) // SAMPLED_TEXTS])
-    if kind is None and recipe.vocab_size is None and _has_no_words(glimpse):
+    if recipe.tokenizer_type is None and recipe.vocab_size is None and _has_no_words(glimpse):
         if lowercase:
             log.info("This text has no words, so case is kept unless tokenizer_type is given.")
         kind, lowercase = "character", False
-    kind = kind or usual_kind(recipe)
     if recipe.vocab_size:
         return kind, recipe.vocab_size, lowercase
     sampled = sum(map(sample_cost, texts))

@@ -96,7 +96,7 @@ class NativeMLP(ModernBertMLP):
 
 
 def set_pointwise_kernels(model: nn.Module, keeps_bfloat16: bool, is_native: bool) -> None:
-    norms = [[nn.LayerNorm, Bfloat16Norm], [NativeNorm, NativeBfloat16Norm]]
+    norms: list[list[type[nn.LayerNorm]]] = [[nn.LayerNorm, Bfloat16Norm], [NativeNorm, NativeBfloat16Norm]]
     for module in model.modules():
         if type(module) in (*norms[0], *norms[1]):
             module.__class__ = norms[is_native][keeps_bfloat16]
