@@ -14,7 +14,6 @@ from mlm_recipe.corpus.tokenization.new_words import pieces_of, with_words
 from mlm_recipe.corpus.tokenization.trainer import train_tokenizer
 from mlm_recipe.finetune.windows import WindowCutter
 
-REPORTS = Path(__file__).parents[3] / "shared/inputs/reports"
 AWKWARD = st.sampled_from(
     [" ", "  ", "\t", "\n", "The", "the", "Ġ", "▁", "##", "<0x41>", "中", "😀", "e\u0301", "'s"]
 )
@@ -47,14 +46,12 @@ def test_any_text_comes_back(saved, kind, text):
     assert unicodedata.normalize("NFC", back) == unicodedata.normalize("NFC", text)
 
 
-@pytest.mark.parametrize("name", ["dotted-i/turkish.txt", "smiles-case/molecules.txt"])
-def test_reported_texts_come_back_under_default_keys(name):
-    if not REPORTS.is_dir():
-        pytest.skip("needs the shared inputs")
-    tokenizer = AutoTokenizer.from_pretrained(
-        mlm_recipe.train_tokenizer(train_files=REPORTS / name)["folder"]
-    )
-    lines = (REPORTS / name).read_text("utf-8").splitlines()
+@pytest.mark.parametrize(
+    "lines", [["SINIR kapısı açık.", "Bu sinir ince.", "İzmir ILIK."], ["C1CCCCC1", "c1ccccc1", "CC(=O)Cl"]]
+)
+def test_texts_whose_case_is_their_meaning_come_back_under_default_keys(lines):
+    Path("text.txt").write_text("\n".join(lines * 40), "utf-8")
+    tokenizer = AutoTokenizer.from_pretrained(mlm_recipe.train_tokenizer(train_files="text.txt")["folder"])
     assert [round_trip(tokenizer, line) for line in lines] == lines
 
 
