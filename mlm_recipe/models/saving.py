@@ -43,6 +43,11 @@ def _size_scale(config: Any) -> float:
     return float(min(1, BASE_WIDTH / config.hidden_size) ** 1.25) if is_small else 1.0
 
 
+def _excess(size: torch.Tensor, wanted: float) -> int:
+    """By how much to divide: a power of two, which rounds nothing."""
+    return int(2 ** round(math.log2(size / wanted))) if wanted * 2**0.5 < size < math.inf else 1
+
+
 def _shrink_embeddings(model: PretrainingModel, wanted: float) -> None:
     """Fine-tuning takes steps of a fixed size, which move small embeddings further.
 
@@ -51,9 +56,8 @@ def _shrink_embeddings(model: PretrainingModel, wanted: float) -> None:
     """
     stock, body = model.stock, set(model.stock.base_model.modules())
     words, decoder = stock.get_input_embeddings().weight, stock.get_output_embeddings()
-    if not wanted * 2**0.5 < words.std() < math.inf:
+    if (factor := _excess(words.std(), wanted)) == 1:
         return
-    factor = 2 ** round(math.log2(words.std() / wanted))  # a power of two rounds nothing
     if model.backbone.tasks_reuse_head and decoder.weight is words:
         decoder.weight, stock.config.tie_word_embeddings = nn.Parameter(decoder.weight.clone()), False
         log.info(
@@ -73,9 +77,8 @@ def _shrink_matrices(body: Any, wanted: float) -> None:
     together with that stream, which the next norm undoes.
     """
     size = torch.stack([layer.mlp.Wi.weight.std() for layer in body.layers]).mean()
-    if not wanted * 2**0.5 < size < math.inf:
+    if (factor := _excess(size, wanted)) == 1:
         return
-    factor = 2 ** round(math.log2(size / wanted))
     for layer in body.layers:
         for norm, reader in ((layer.attn_norm, layer.attn.Wqkv), (layer.mlp_norm, layer.mlp.Wi)):
             if isinstance(norm, nn.LayerNorm):

@@ -22,6 +22,11 @@ COMMON = 1e-3  # a token of this frequency has half the weight of a rare one
 WEIGHTS_FADE_FROM = 3e6  # tokens
 
 
+def faded(weight: float, tokens: float, fades_from: float) -> float:
+    """An auxiliary loss's weight in a run of so many tokens, to two figures."""
+    return float(f"{weight * min(1, fades_from / tokens) ** 0.5:.2g}")
+
+
 class Loss(NamedTuple):
     """It is summed as NAME_loss_sum, NAME_correct and NAME_count, and logged as NAME_loss and so on."""
 
@@ -300,7 +305,7 @@ class SequenceShare(AuxiliaryObjective):
             suits = not self._rival and not has_few_tokens(self.tokenizer)
             share = self.usual_share(config, tokens) if suits else 0.0
         if share and not weight:
-            weight = float(f"{self.usual_weight * min(1, WEIGHTS_FADE_FROM / tokens) ** 0.5:.2g}")
+            weight = faded(self.usual_weight, tokens, WEIGHTS_FADE_FROM)
         return self.recipe.replace(**{self.key: share, self.weight_key: weight})
 
     @property

@@ -14,7 +14,7 @@ from mlm_recipe.collation.randomness import Purpose, below, uniform
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenization.vocabulary import Spelling, folded
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.objectives.base import Arrays, AuxiliaryObjective, Loss, Sums, summed
+from mlm_recipe.objectives.base import Arrays, AuxiliaryObjective, Loss, Sums, faded, summed
 
 LETTERS, CLASSES = 3, 128  # endings are hashed to classes, so no language needs a list
 ASKED_ONE_IN = 4  # of a sequence's positions
@@ -45,8 +45,8 @@ class Endings(AuxiliaryObjective):
             return self.recipe
         suits = not self._rival and not backbone_of(config.model_type).is_general
         suits = suits and Spelling.of(self.tokenizer).opener_share >= FEWEST_OPENERS
-        weight = USUAL_WEIGHT * min(1, FADES_FROM / tokens) ** 0.5 if suits else 0
-        return self.recipe.replace(ending_loss_weight=float(f"{weight:.2g}"))
+        weight = faded(USUAL_WEIGHT, tokens, FADES_FROM) if suits else 0.0
+        return self.recipe.replace(ending_loss_weight=weight)
 
     @property
     def loss_weights(self) -> dict[str, float]:

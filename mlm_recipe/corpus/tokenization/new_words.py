@@ -12,11 +12,11 @@ from tokenizers import AddedToken, Tokenizer
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.readers.decoding import read_lines, tidy
 from mlm_recipe.corpus.tokenization.lossless import phrase_pattern
+from mlm_recipe.corpus.tokenization.trainer import DOTLESS_I
 from mlm_recipe.corpus.tokenization.vocabulary import UNSPACED, after_other_text, id_count
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError, count, log
 
-DOTLESS_I = str.maketrans("I\u0130", "\u0131i")
 UNLIKELY = -100.0  # as the log-probability of a Unigram piece
 LEAST_COUNT, SHORTEST, LONGEST = 5, 4, 40
 WORDS_FOR_A_NEW_ONE, FEWEST_NEW, MOST_NEW_SHARE = 100, 200, 0.2  # the share is of the vocabulary
@@ -44,7 +44,8 @@ def _normaliser(tokenizer: Any) -> Callable[[str], str]:
     if pieces_of("The", tokenizer) != pieces_of("the", tokenizer):
         return str
     is_dotless = pieces_of("I", tokenizer) != pieces_of("i", tokenizer)
-    return (lambda text: text.translate(DOTLESS_I).lower()) if is_dotless else str.lower
+    casing = str.maketrans(dict(DOTLESS_I) if is_dotless else {})
+    return lambda text: text.translate(casing).lower()
 
 
 def mine_words(texts: Iterable[str], tokenizer: Any, wanted: int | None) -> list[str]:
