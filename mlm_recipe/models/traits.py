@@ -1,6 +1,7 @@
 """What the spelling of a token has in common with others: its word, its stem, its endings and its shape."""
 
 from collections import Counter
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -32,22 +33,27 @@ def traits_of(text: str) -> list[tuple[str, Any]]:
     return found + [("ending", word[-size:]) for size in ENDINGS if len(word) + (not opens) > size]
 
 
+@lru_cache(maxsize=1)  # a run asks several times
+def _shared_traits(spelling: Spelling) -> tuple[Tensor, Tensor, list[float], dict[int, int]]:
+    """The pairs of a token and a trait's number, each trait's rate, and each token's first form."""
+    texts = enumerate(spelling.texts)
+    owned = [(index, x) for index, text in texts if text.strip(" \ufffd") for x in traits_of(text)]
+    shared = [trait for trait, tokens in Counter(trait for _, trait in owned).items() if tokens > 1]
+    numbers, first = {trait: number for number, trait in enumerate(shared)}, dict[Any, int]()
+    pairs = [(index, numbers[trait]) for index, trait in owned if trait in numbers]
+    tokens, traits = torch.from_numpy(np.array(pairs, np.int64).reshape(-1, 2).T.copy())
+    words = {index: first.setdefault(trait, index) for index, trait in owned if trait[0] == "word"}
+    return tokens, traits, [RATES[kind] for kind, _ in shared], words
+
+
 class Traits:
     """Those that at least two tokens have, by number."""
 
     def __init__(self, tokenizer: Any, rows: int, device: Any = None) -> None:
-        texts = enumerate(Spelling.of(tokenizer).texts)
-        owned = [(index, x) for index, text in texts if text.strip(" \ufffd") for x in traits_of(text)]
-        shared = [trait for trait, tokens in Counter(trait for _, trait in owned).items() if tokens > 1]
-        numbers = {trait: number for number, trait in enumerate(shared)}
-        pairs = [(index, numbers[trait]) for index, trait in owned if trait in numbers]
-        tokens, traits = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T.contiguous()
-        self.count, first = len(shared), dict[Any, int]()
-        self.words = np.arange(rows)  # for each token, the first that is a form of the same word
-        for index, trait in owned:
-            if trait[0] == "word":
-                self.words[index] = first.setdefault(trait, index)
-        self.rates = torch.tensor([RATES[kind] for kind, _ in shared], device=device)
+        tokens, traits, rates, words = _shared_traits(Spelling.of(tokenizer))
+        self.count, self.rates = len(rates), torch.tensor(rates, device=device)
+        # For each token, the first that is a form of the same word.
+        self.words = np.array([words.get(index, index) for index in range(rows)])
         self._traits, self._tokens = traits.to(device), tokens[traits.argsort(stable=True)].to(device)
         self._token_starts = _starts(tokens, rows).to(device)
         self._trait_starts = _starts(traits, self.count).to(device)

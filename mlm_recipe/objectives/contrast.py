@@ -14,7 +14,8 @@ from mlm_recipe.config.recipe import CONTRAST_LOSS_WEIGHT, Recipe
 from mlm_recipe.objectives.base import Arrays, Loss, SequenceShare, Sums, summed
 
 SHARPNESS = 20.0  # turns a cosine into a logit
-SPAN, ALIGNMENT_WEIGHT = 8, 8.0
+SPAN, ALIGNMENT_WEIGHT = 8, 16.0
+RIDGE = 1.0  # of the mean variance, so that the weakest directions are not blown up
 HIDDEN_SHARE = 1 / 16
 
 
@@ -40,9 +41,13 @@ class Contrast(SequenceShare):
         }
 
     def new_head(self, model: Any) -> Any:
-        from torch import nn, zeros
+        from torch import nn, tensor, zeros
+
+        from mlm_recipe.models.traits import Traits
 
         head, embeddings = nn.Module(), model.stock.get_input_embeddings()
+        words = Traits(self.tokenizer, embeddings.num_embeddings).words
+        head.register_buffer("words", tensor(words), persistent=False)
         head.log_weights = nn.Parameter(zeros(embeddings.num_embeddings))
         head.projection = projection = nn.Linear(embeddings.embedding_dim, model.config.hidden_size)
         nn.init.eye_(projection.weight)
@@ -76,7 +81,7 @@ class Contrast(SequenceShare):
         return summed(self.name, losses, logits.argmax(1) == 0, batch["contrast_labels"] != UNSCORED)
 
     def _misalignment(self, head: Any, table: Any, batch: Batch, hidden: Any) -> Any:
-        """How far the mean of each short span points from the weighted sum of its own tokens' embeddings.
+        """How far the mean of each short span points from the weighted sum of its own words' embeddings.
 
         Finding the crop soon becomes easy. This goes on pressing the mean to keep the rare words of a text as
         short as a sentence. There the first and last tokens weigh much, so they join every span.
@@ -87,16 +92,31 @@ class Contrast(SequenceShare):
         def by_span(values: Any) -> Any:
             return pad(values, (0, 0, 0, -values.shape[1] % SPAN)).unflatten(1, (-1, SPAN)).sum(2)
 
+        def weighted(ids: Any, is_kept: Any) -> Any:
+            return embedding(ids, table) * (head.log_weights[ids].exp() * is_kept)[..., None]
+
         ids, is_in = batch["input_ids"], batch["document_ids"] == 1
         place = is_in.cumsum(1)
         is_edge = is_in & ((place == 1) | (place == place[:, -1:]))
         is_inner = (is_in & ~is_edge)[..., None]
         sums = by_span(hidden * is_inner) + is_edge[:, None].to(hidden.dtype) @ hidden
         with no_grad():
-            weights = (head.log_weights[ids].exp() * (ids != self.tokenizer.mask_token_id))[..., None]
-            wanted = by_span(weights * is_inner * embedding(ids, table))
+            wanted = by_span(
+                weighted(head.words[ids], is_inner[..., 0] & (ids != self.tokenizer.mask_token_id))
+            )
+            negatives = batch["negative_ids"].flatten()
+            wanted = wanted @ _whitening(weighted(negatives, negatives != self.tokenizer.pad_token_id))
             if wanted.shape != sums.shape:  # embeddings of another width, as in ALBERT
                 wanted = head.projection(normalize(wanted, dim=2))
         sizes = by_span(is_inner)[..., 0]
         distances = 1 - cosine_similarity(sums.float(), wanted.float(), dim=2)
         return (distances * sizes).sum(1) / sizes.sum(1).clamp(min=1)
+
+
+def _whitening(rows: Any) -> Any:
+    """Damps the directions that many of the rows share. They tell of grammar, and would rule every cosine."""
+    import torch
+
+    moments = (rows.T @ rows).float()
+    moments /= moments.diagonal().mean().clamp(min=torch.finfo().tiny)
+    return torch.linalg.inv_ex(moments + RIDGE * torch.eye(len(moments), device=rows.device)).inverse

@@ -9,6 +9,7 @@ from torch.nn import functional
 from transformers import AutoModelForMaskedLM
 
 from mlm_recipe import PretrainingCollator, RecipeError, build_model
+from mlm_recipe.corpus.tokenization.trainer import train_tokenizer
 from mlm_recipe.models.init.counts import topic_vectors
 from tests.helpers import CLS, MASK, MODEL_TYPES, PAD, SEP, TINY, logged, tiny_config, weights, word_tokenizer
 from tests.training.test_resume import interrupt
@@ -47,24 +48,41 @@ def test_the_losses_are_those_of_a_loop_over_the_stock_model(tokenizer, pooling)
         error = functional.mse_loss(copy_head.match(states)[:, 0], matches * copy_head.log_weights[ids].exp())
         copy_losses.append(2 * error - (share * guess.log() + (1 - share) * (1 - guess).log()) / 4)
     crops = torch.stack([crop_vector(ids) for ids in batch["nearby_ids"].unique(dim=0)])
+    rows = torch.stack([bag(each[None]) for each in batch["negative_ids"].flatten() if each != PAD])
+    _, sizes, directions = torch.linalg.svd(rows, full_matrices=False)
+    whitening = directions.T / (1 + sizes**2 / sizes.square().mean()) @ directions
     for sequence in (batch["contrast_labels"] >= 0).nonzero()[:, 0]:
         states, ids = hidden(sequence, 0), part("input_ids", sequence, 0)
         mean, own, distances = states.mean(0), crop_vector(batch["nearby_ids"][sequence]), []
         for at in range(1, len(ids) - 1):  # each token counts its stretch once
             stretch = [n for n in range(1, len(ids) - 1) if n // 8 == at // 8]
-            wanted = bag(ids[stretch][ids[stretch] != MASK])
+            wanted = bag(ids[stretch][ids[stretch] != MASK]) @ whitening
             distances.append(
                 1 - functional.cosine_similarity(states[[0, *stretch, -1]].sum(0), wanted, dim=0)
             )
         logits = 20 * functional.cosine_similarity(mean, crops, dim=-1)
         finding = logits.logsumexp(0) - 20 * functional.cosine_similarity(mean, own, dim=0)
-        contrast_losses.append(finding + 8 * sum(distances) / max(1, len(distances)))
+        contrast_losses.append(finding + 16 * sum(distances) / max(1, len(distances)))
     masked, weight = output.sums["mlm_loss_sum"] / output.sums["mlm_count"], model.loss_weights
     expected = (
         weight["copy"] * torch.stack(copy_losses).mean()
         + weight["contrast"] * torch.stack(contrast_losses).mean()
     )
     torch.testing.assert_close(output.loss - masked, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_span_is_aligned_with_the_same_vector_in_any_case():
+    tokenizer = train_tokenizer(["Bread rises. bread falls, and BREAD keeps. " * 20], "lossless", 400, False)
+    model = build_model("modernbert", tokenizer, model_config=tiny_config("modernbert"), contrast_share=1)
+    collator = PretrainingCollator(tokenizer, packing=True, max_seq_length=16, contrast_share=1)
+    batch = model.with_targets(collator(["bread rises and bread falls, and keeps"] * 2))
+    hidden = torch.randn(*batch["input_ids"].shape, model.config.hidden_size)
+
+    def loss(word):
+        batch["input_ids"][:, 1] = tokenizer.get_vocab()[f"Ġ{word}"]
+        return model.objectives[-1].sums(model, batch, hidden)["contrast_loss_sum"]
+
+    assert loss("bread") == loss("Bread") == loss("BREAD") != loss("falls")
 
 
 @pytest.mark.parametrize("task", SHARES)
