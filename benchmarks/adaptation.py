@@ -22,9 +22,9 @@ def adapting(bench: Bench) -> Iterator[Row]:
 
 def new_tokenizer(bench: Bench) -> Iterator[Row]:
     common = {"train_files": bench.data.path("other") / OTHER_TEXT["ud_russian"], "max_seconds": SECONDS}
-    bench.product("from-nothing", **common)
+    bench.product("ud_russian", **common)  # the run of `other_text`, if that came first
     bench.product("swapped", **common, model_name_or_path=BERT_TINY, tokenizer_type="lossless")
-    models = {"BERT-tiny": BERT_TINY, "From nothing": bench.work / "from-nothing"}
+    models = {"BERT-tiny": BERT_TINY, "From nothing": bench.work / "ud_russian"}
     for label, model in (models | {"BERT-tiny with a new tokenizer": bench.work / "swapped"}).items():
         yield {"Model": label} | task_scores(bench, model, ["ud_russian"], SEEDS, with_vectors=False)
 

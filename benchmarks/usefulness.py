@@ -85,7 +85,8 @@ def _english(bench: Bench) -> list[Path]:
 
 
 def tasks(bench: Bench) -> Iterator[Row]:
-    row, model = _trained(bench, "tasks", _english(bench), 300), bench.work / "tasks"
+    name = "rung-300"  # which the ladder then finds finished
+    row, model = _trained(bench, name, _english(bench), 300), bench.work / name
     yield row | task_scores(bench, model, SUITE, SEEDS) | _unseen(bench, model)
 
 
