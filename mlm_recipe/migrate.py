@@ -21,7 +21,12 @@ FINDINGS_VERSION, COMPARISON_VERSION = 1, 1
 PREPARING_VERSION, TOKENIZER_VERSION = 2, 3
 
 # What a recipe up to version 2 meant by leaving a key out.
-SECOND_DEFAULTS: Keys = {"embedding_updates": "adamw", "ending_loss_weight": 0.0, "ready_layers": False}
+SECOND_DEFAULTS: Keys = {
+    "embedding_updates": "adamw",
+    "ending_loss_weight": 0.0,
+    "ready_layers": False,
+    "whiten_contrast": False,
+}
 
 SECOND_NEW_TOKENIZER: Keys = {  # for a trained model
     "optim": "adamw_torch_fused",

@@ -194,6 +194,7 @@ class Recipe:
     contrast_loss_weight: float | None = option(
         None, "The weight of that task. If unset, 0.3 or less in a long run.", above=0
     )
+    whiten_contrast: bool = option(True, "Whether that task also takes case and grammar out of the vectors.")
     ending_loss_weight: float | None = option(
         None,
         "The weight of naming each word's ending. Chosen unless pair_task is given.",

@@ -14,7 +14,7 @@ from mlm_recipe.config.recipe import CONTRAST_LOSS_WEIGHT, Recipe
 from mlm_recipe.objectives.base import Arrays, Loss, SequenceShare, Sums, summed
 
 SHARPNESS = 20.0  # turns a cosine into a logit
-SPAN, ALIGNMENT_WEIGHT = 8, 16.0
+SPAN, ALIGNMENT_WEIGHT, WHITENED_ALIGNMENT_WEIGHT = 8, 8.0, 16.0
 RIDGE = 1.0  # of the mean variance, so that the weakest directions are not blown up
 HIDDEN_SHARE = 1 / 16
 
@@ -77,7 +77,8 @@ class Contrast(SequenceShare):
             own, others = (anchors * vectors[: len(nearby)]).sum(1), anchors @ vectors[len(nearby) :].T
         is_own = (nearby[:, None] == negatives).all(2)
         logits = torch.cat([own[:, None], others.masked_fill(is_own, -torch.inf)], 1)
-        losses = logits.logsumexp(1) - own + ALIGNMENT_WEIGHT * self._misalignment(head, table, batch, hidden)
+        weight = WHITENED_ALIGNMENT_WEIGHT if self.recipe.whiten_contrast else ALIGNMENT_WEIGHT
+        losses = logits.logsumexp(1) - own + weight * self._misalignment(head, table, batch, hidden)
         return summed(self.name, losses, logits.argmax(1) == 0, batch["contrast_labels"] != UNSCORED)
 
     def _misalignment(self, head: Any, table: Any, batch: Batch, hidden: Any) -> Any:
@@ -101,11 +102,11 @@ class Contrast(SequenceShare):
         is_inner = (is_in & ~is_edge)[..., None]
         sums = by_span(hidden * is_inner) + is_edge[:, None].to(hidden.dtype) @ hidden
         with no_grad():
-            wanted = by_span(
-                weighted(head.words[ids], is_inner[..., 0] & (ids != self.tokenizer.mask_token_id))
-            )
-            negatives = batch["negative_ids"].flatten()
-            wanted = wanted @ _whitening(weighted(negatives, negatives != self.tokenizer.pad_token_id))
+            is_shown = is_inner[..., 0] & (ids != self.tokenizer.mask_token_id)
+            wanted = by_span(weighted(head.words[ids] if self.recipe.whiten_contrast else ids, is_shown))
+            if self.recipe.whiten_contrast:
+                negatives = batch["negative_ids"].flatten()
+                wanted = wanted @ _whitening(weighted(negatives, negatives != self.tokenizer.pad_token_id))
             if wanted.shape != sums.shape:  # embeddings of another width, as in ALBERT
                 wanted = head.projection(normalize(wanted, dim=2))
         sizes = by_span(is_inner)[..., 0]
@@ -117,6 +118,7 @@ def _whitening(rows: Any) -> Any:
     """Damps the directions that many of the rows share. They tell of grammar, and would rule every cosine."""
     import torch
 
-    moments = (rows.T @ rows).float()
-    moments /= moments.diagonal().mean().clamp(min=torch.finfo().tiny)
-    return torch.linalg.inv_ex(moments + RIDGE * torch.eye(len(moments), device=rows.device)).inverse
+    width = rows.shape[1]
+    rows = torch.nn.functional.normalize(rows, dim=(0, 1))  # first, or the sums could overflow fp16
+    moments = width * (rows.T @ rows).float()
+    return torch.linalg.inv_ex(moments + RIDGE * torch.eye(width, device=rows.device)).inverse

@@ -52,8 +52,10 @@ def test_fill_mask_has_no_auxiliary_objective():
 def test_papers_and_studies_state_all_that_version_1_implied(path):
     assert "recipe_version" not in path.read_text()
     recipe = load_recipe(path)
-    idle = {"ready_layers": False} | ({} if recipe.optim == "muon" else {"embedding_updates": "adamw"})
-    assert not recipe.ready_for_finetuning and recipe.replace(**idle) == load_recipe(path, recipe_version=1)
+    idle = {"ready_layers": False, "whiten_contrast": False}
+    idle |= {} if recipe.optim == "muon" else {"embedding_updates": "adamw"}
+    assert not (recipe.ready_for_finetuning or recipe.contrast_share)
+    assert recipe.replace(**idle) == load_recipe(path, recipe_version=1)
 
 
 def test_a_recipe_that_states_version_1_gets_that_releases_defaults():
