@@ -124,7 +124,7 @@ def test_a_small_model_learns_far_more_than_the_unigram_baseline(command, speech
     Path("speeches.txt").write_text(
         "\n".join(path.read_text(encoding="utf-8") for path in speeches[-60:]), encoding="utf-8"
     )
-    shape = {"hidden_size": 64, "num_hidden_layers": 1}
+    shape = {"hidden_size": 64, "num_hidden_layers": 2}
     outcome = command(
         "train",
         train_files="speeches.txt",

@@ -119,6 +119,6 @@ def _whitening(rows: Any) -> Any:
     import torch
 
     width = rows.shape[1]
-    rows = torch.nn.functional.normalize(rows, dim=(0, 1))  # first, or the sums could overflow fp16
+    rows = rows / rows.norm().clamp(min=1e-12)  # first, or the sums could overflow fp16
     moments = width * (rows.T @ rows).float()
     return torch.linalg.inv_ex(moments + RIDGE * torch.eye(width, device=rows.device)).inverse

@@ -11,6 +11,7 @@ from transformers import AutoModelForMaskedLM
 from mlm_recipe import PretrainingCollator, RecipeError, build_model
 from mlm_recipe.corpus.tokenization.trainer import train_tokenizer
 from mlm_recipe.models.init.counts import topic_vectors
+from mlm_recipe.objectives.contrast import _whitening
 from tests.helpers import CLS, MASK, MODEL_TYPES, PAD, SEP, TINY, logged, tiny_config, weights, word_tokenizer
 from tests.training.test_resume import interrupt
 from tests.training.test_trainer import trainer_for
@@ -83,6 +84,14 @@ def test_a_span_is_aligned_with_the_same_vector_in_any_case():
         return model.objectives[-1].sums(model, batch, hidden)["contrast_loss_sum"]
 
     assert loss("bread") == loss("Bread") == loss("BREAD") != loss("falls")
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+def test_whitening_is_the_same_in_fp16_at_any_size_of_embeddings(scale):
+    rows = torch.randn(500, 16, generator=torch.Generator().manual_seed(0)) + 1
+    expected = _whitening(rows)
+    with torch.autocast("cpu", torch.float16):
+        torch.testing.assert_close(_whitening(scale * rows), expected, atol=1e-2, rtol=0)
 
 
 @pytest.mark.parametrize("task", SHARES)
