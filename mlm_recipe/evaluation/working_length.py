@@ -10,7 +10,7 @@ from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
 from mlm_recipe.models.model import PretrainingModel
 
-TOKENS, TARGET_EVERY, MOST_RISE = 2**14, 7, 0.1
+TOKENS, BATCH_TOKENS, TARGET_EVERY, MOST_RISE = 2**14, 2**11, 7, 0.1
 
 
 @torch.no_grad()
@@ -30,12 +30,13 @@ def working_length(model: PretrainingModel, corpus: Corpus, recipe: Recipe) -> i
     device, was_training = next(model.parameters()).device, model.training
 
     def loss(length: int) -> float:
-        sums = []
-        for start in range(0, len(ids), room := template.room(length)):
-            piece = [*template.start, *inputs[start : start + room], *template.end]
-            edges = len(template.start), len(template.end)
-            wanted = np.pad(labels[start : start + room], edges, constant_values=UNSCORED)
-            shown, true = (torch.from_numpy(np.array([each])).to(device) for each in (piece, wanted))
+        room, edges = template.room(length), (len(template.start), len(template.end))
+        *whole, last = (slice(start, start + room) for start in range(0, len(ids), room))
+        size, sums = max(1, BATCH_TOKENS // length), []
+        for cuts in (*(whole[at : at + size] for at in range(0, len(whole), size)), [last]):
+            pieces = [[*template.start, *inputs[cut], *template.end] for cut in cuts]
+            wanted = [np.pad(labels[cut], edges, constant_values=UNSCORED) for cut in cuts]
+            shown, true = (torch.from_numpy(np.array(each)).to(device) for each in (pieces, wanted))
             sums.append(
                 model.predict(model.with_targets({"input_ids": shown, "labels": true})).scores.loss_sum
             )

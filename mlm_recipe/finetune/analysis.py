@@ -39,11 +39,11 @@ def _scorer(task: Task, guesses: Guesses, metric: str) -> Callable[[np.ndarray],
         return Counter(name if metric == "macro_f1" else "" for _, name in claims) or Counter({"": 0})
 
     table = DictVectorizer()
-    sizes = table.fit_transform(tallies([*a, *b]) for a, b in pairs)
-    hits = table.transform(tallies(a & b) for a, b in pairs)
+    sizes = table.fit_transform(tallies([*a, *b]) for a, b in pairs).T
+    hits = table.transform(tallies(a & b) for a, b in pairs).T
 
     def score(rows: np.ndarray) -> float:
-        found, named = (np.bincount(rows, minlength=len(pairs)) @ each for each in (hits, sizes))
+        found, named = (each @ np.bincount(rows, minlength=len(pairs)) for each in (hits, sizes))
         return float(np.mean(2 * found[named > 0] / named[named > 0])) if named.any() else 0.0
 
     return score
