@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from transformers import AutoModelForMaskedLM
 
 from tests.helpers import ROOT, logged, snapshot, weights
@@ -18,6 +19,7 @@ RUNS = [
     ("v1", "recipe.yaml", "run"),
     ("second-release", "recipe.yaml", "run"),
     ("second-release", "version-1.yaml", "version-1-run"),
+    ("third-release", "recipe.yaml", "run"),
 ]
 
 
@@ -38,7 +40,8 @@ def stored(request):
 
 def test_a_prepared_corpus_is_reused(command, stored):
     recipe, run = stored
-    version = {} if "recipe_version" in Path(recipe).read_text() else {"recipe_version": 2}
+    begun_with = yaml.safe_load(Path(run, "recipe.yaml").read_text())["recipe_version"]
+    version = {} if "recipe_version" in Path(recipe).read_text() else {"recipe_version": begun_with}
     for outcome in (
         command("prepare", recipe, "--json", output_dir="new", **version),
         command("prepare", recipe, "--json"),
@@ -143,12 +146,30 @@ def test_a_comparison_gives_a_variants_first_defaults_to_its_further_seeds(comma
     assert "attention_init: matching" in Path("out/recipe/seed-43/recipe.yaml").read_text()
 
 
-def test_a_task_model_predicts_what_it_did(command):
-    restore("second-release")
-    expected = [json.loads(line) for line in Path("task/predictions.jsonl").read_text().splitlines()]
-    found = command("predict", "task", files="held_out.jsonl").lines
+@pytest.mark.parametrize(
+    ("release", "model", "predictions"),
+    [
+        ("second-release", "task", "task/predictions.jsonl"),
+        ("third-release", "task", "task/predictions.jsonl"),
+        ("third-release", "export", "task/predictions.jsonl"),
+        ("third-release", "student", "student-predictions.jsonl"),
+    ],
+)
+def test_a_task_model_predicts_what_it_did(command, release, model, predictions):
+    restore(release)
+    expected = [json.loads(line) for line in Path(predictions).read_text().splitlines()]
+    found = command("predict", model, files="held_out.jsonl", text_column="note").lines
     assert [each["prediction"] for each in found] == [each["prediction"] for each in expected]
     assert [each["score"] for each in found] == pytest.approx([each["score"] for each in expected], abs=1e-3)
+
+
+def test_a_student_is_recognised_and_resumes_to_the_same_end(command):
+    restore("third-release")
+    expected = weights("student")
+    assert "already finished" in command("train", "student.yaml").err
+    interrupt("student", 3)
+    assert "Resuming from student/checkpoint-3" in command("train", "student.yaml").err
+    torch.testing.assert_close(weights("student"), expected, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
