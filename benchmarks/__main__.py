@@ -22,7 +22,7 @@ from benchmarks import (
 from benchmarks.data import Data
 from benchmarks.harness import Bench, describe_hardware, markdown_table
 from benchmarks.plot import plot_losses
-from mlm_recipe.files import write_json, write_text
+from mlm_recipe.storage.drafts import write_json, write_text
 
 PARTS = {
     "tasks": usefulness.tasks,

@@ -17,7 +17,7 @@ from benchmarks.harness import Bench
 STAGES = {
     "preparing": "cache/.corpus-*.partial",
     "saving": "run/.checkpoint-*.partial",
-    "exporting": "run/.export.partial",
+    "exporting": "run/.output.*.partial/draft/config.json",
 }
 PRELOADED = ["mlm_recipe.pretrain", "mlm_recipe.cli", "mlm_recipe.commands.train"]
 PRELOADED += ["transformers.models.electra.modeling_electra", "transformers.models.auto.tokenization_auto"]

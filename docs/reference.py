@@ -14,6 +14,7 @@ from mlm_recipe.config.values import without_none
 COMMON_KEYS = """
     train_files eval_files dataset_name corpora general_files text_column document_separator language
     deduplicate streaming validation_split_percentage max_seq_length cache_dir tokenizer_name tokenizer_type
+    min_token_contexts report_examples
     vocab_size lowercase new_words mined_words model_type model_config model_name_or_path objective pair_task
     masking mlm_probability max_steps num_train_epochs max_tokens max_seconds global_batch_size
     max_micro_batch_size precision optim learning_rate muon_learning_rate warmup_steps weight_decay output_dir
@@ -33,7 +34,10 @@ KEYS_OPENING = """
 ## Keys
 
 Each key is also a flag, and an unknown one is an error. An unfinished run resumes with other values of those
-marked †, as long as they lead to the same text, tokenizer and starting model."""
+marked †, as long as they lead to the same text, tokenizer and starting model.
+
+The commands that take a recipe also take `--trust_recipe_code`, which lets a recipe file \
+[run the Python that it names](python.md#your-own-masking-scheme). It is no key, so a file cannot set it."""
 
 TABLE_HEAD = "| Key | Default | Meaning |\n|---|---|---|"
 

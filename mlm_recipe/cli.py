@@ -19,6 +19,7 @@ from mlm_recipe.api.calls import borrowed_process
 from mlm_recipe.config import command_options as options
 from mlm_recipe.config.keys import KEY_TYPES, check_key
 from mlm_recipe.config.loader import bundled_recipes
+from mlm_recipe.config.own_scheme import TRUST_FLAG, TRUST_HELP
 from mlm_recipe.config.recipe import OPTIONS
 from mlm_recipe.config.task_options import FinetuneOptions, PredictOptions
 from mlm_recipe.config.trainer_keys import PASSED_ON, TRANSLATED
@@ -117,6 +118,15 @@ def build_parser() -> Parser:
         for word, number in command.positionals.items():
             own.add_argument(word, nargs=number, metavar=word.upper(), help=POSITIONAL_HELP[word])
         own.add_argument("--json", dest="as_json", action="store_true", help="Print only JSON.")
+        if command.keys is KEY_TYPES:
+            own.add_argument(
+                f"--{TRUST_FLAG}",
+                nargs="?",
+                const="true",
+                default=argparse.SUPPRESS,
+                metavar="BOOL",
+                help=TRUST_HELP,
+            )
         fields = _own_fields(command)
         _add_flags(own, {key: field.type for key, field in fields.items()}, fields)
         _add_flags(own, {key: KEY_TYPES[key] for key in command.keys if key not in fields}, OPTIONS)

@@ -12,9 +12,10 @@ from mlm_recipe.corpus.shards import text_hash
 from mlm_recipe.evaluation.held_out import MASK_KEYS, held_out_scores, with_own_text
 from mlm_recipe.evaluation.scorer import Scorer
 from mlm_recipe.evaluation.summaries import Summary, is_clear, summarised, with_deviation
-from mlm_recipe.files import read_json, user_path, write_json
+from mlm_recipe.files import read_json, user_path
 from mlm_recipe.finetune.run_tasks import compared_tasks, finished_run_score
 from mlm_recipe.migrate import COMPARISON_VERSION
+from mlm_recipe.storage.drafts import write_json
 
 SCORES_FILE = "scores.json"
 # From a run's results. Losses compare only between variants that are scored on the same targets.
@@ -119,7 +120,7 @@ def _finding(key: str, best: str, margins: dict[str, bool | None]) -> dict[str, 
         text = f"{key}: {best} is ahead, but with one seed that may be chance."
     elif close:
         rivals = " and ".join(close)
-        text = f"{key}: {best} is ahead, but within the standard deviation over seeds of {rivals}."
+        text = f"{key}: {best} is ahead, but by a 95% interval over seeds it may be level with {rivals}."
     else:
-        text = f"{key}: {best} is best, by more than the standard deviation over seeds."
+        text = f"{key}: {best} is best, by a 95% interval over seeds."
     return {"metric": key, "best": best, "is_clear": not close, "text": text}

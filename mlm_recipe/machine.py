@@ -1,15 +1,21 @@
-"""What this machine lets a process use, and how a worker process ends."""
+"""What this machine lets a process use, and how a process ends."""
 
 import multiprocessing
 import os
 import signal
+import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# A scheduler sends the first, and a terminal that is closed the second. Windows has no SIGHUP.
+TERMINATING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+ECHO_SECONDS = 2  # a launcher passes on a signal that the process has already been sent
 CPU_QUOTA_FILE, MEMORY_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max"), Path("/sys/fs/cgroup/memory.max")
 SIZE_VARIABLES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
@@ -39,6 +45,41 @@ def memory_quota() -> int | None:
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, core_quota() or cores)
+
+
+class _Terminated(BaseException):
+    """Unwinds the stack, as `KeyboardInterrupt` does for Ctrl-C."""
+
+
+@contextmanager
+def unwinding_on_termination() -> Iterator[None]:
+    """Lets the block delete its drafts before a signal ends the process.
+
+    Python would otherwise die at once, and leave them behind. The process still ends by that signal. A
+    signal that the caller handles or ignores is left alone.
+    """
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    taken = [
+        each for each in TERMINATING_SIGNALS if is_main_thread and signal.getsignal(each) == signal.SIG_DFL
+    ]
+    received, received_at = 0, 0.0
+
+    def unwind(number: int, _frame: Any) -> None:
+        nonlocal received, received_at
+        if not received or time.monotonic() - received_at > ECHO_SECONDS:
+            received, received_at = number, time.monotonic()
+            raise _Terminated
+
+    for number in taken:
+        signal.signal(number, unwind)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received)
+            sys.exit(128 + received)  # the first process of a container survives its own signal
 
 
 def follow_parent(*ignored: signal.Signals) -> None:

@@ -3,6 +3,7 @@
 No file is rewritten. A change to a format takes a new number here, and a step from the one before.
 """
 
+import itertools
 import json
 from contextlib import suppress
 from pathlib import Path
@@ -12,14 +13,17 @@ import yaml
 
 from mlm_recipe.files import damaged, digest, read_json
 from mlm_recipe.messages import RecipeError
+from mlm_recipe.scripts import scripts_of
 
 Keys = dict[str, Any]
 
-RECIPE_VERSION, RUN_VERSION, CHECKPOINT_VERSION, CORPUS_VERSION, TASK_VERSION = 3, 2, 1, 1, 1
-FINDINGS_VERSION, COMPARISON_VERSION = 1, 1
+RECIPE_VERSION, RUN_VERSION, CHECKPOINT_VERSION, CORPUS_VERSION, TASK_VERSION = 4, 2, 2, 1, 2
+FINDINGS_VERSION, COMPARISON_VERSION, LEDGER_VERSION = 1, 1, 1
 # In a prepared corpus's name: how text is held out and sentences are found; and how a tokenizer is trained.
 PREPARING_VERSION, TOKENIZER_VERSION = 2, 3
 
+# What a recipe up to version 3 meant by leaving a key out. With these, a run's own recipe still repeats it.
+THIRD_DEFAULTS: Keys = {"min_token_contexts": 0, "skip_non_text": False}
 # What a recipe up to version 2 meant by leaving a key out.
 SECOND_DEFAULTS: Keys = {
     "embedding_updates": "adamw",
@@ -64,7 +68,8 @@ def recipe_keys(keys: Keys) -> Keys:
             "Upgrade mlm-recipe."
         )
     keys = _from_first_recipe(keys) if version == 1 else keys
-    return (_from_second_recipe(keys) if version <= 2 else keys) | {"recipe_version": RECIPE_VERSION}
+    keys = _from_second_recipe(keys) if version <= 2 else keys
+    return (THIRD_DEFAULTS | keys if version <= 3 else keys) | {"recipe_version": RECIPE_VERSION}
 
 
 def _from_second_recipe(keys: Keys, has_tokenizer_name: bool = False) -> Keys:
@@ -126,6 +131,8 @@ def run_record(run: Path) -> Keys | None:
     if stored["recipe_version"] <= 2:
         is_given = any(map(_run_recipe(run).get, TOKENIZER_ORIGINS))
         stored |= {part: _from_second_recipe(stored[part], is_given) for part in ("asked", "chosen")}
+    if stored["recipe_version"] <= 3:
+        stored |= {part: THIRD_DEFAULTS | stored[part] for part in ("asked", "chosen")}
     return stored
 
 
@@ -166,6 +173,8 @@ def checkpoint_manifest(path: Path) -> Keys | None:
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
     _refuse_newer(path.parent, version, CHECKPOINT_VERSION)
+    if version == 1 and isinstance(stored.get("progress"), dict):
+        stored["progress"]["initial_losses"] = []
     return dict(stored)
 
 
@@ -214,7 +223,24 @@ def task_results(stored: Any, path: Path) -> Keys:
     if not isinstance(stored, dict) or not isinstance(version := stored.get("format_version", 1), int):
         raise damaged(path)
     _refuse_newer(path.parent, version, TASK_VERSION)
+    if version == 1:
+        stored = {"scripts": _scripts_of_held_out(path.with_name("predictions.jsonl"))} | stored
     return stored | {"format_version": TASK_VERSION}
+
+
+def _scripts_of_held_out(predictions: Path) -> list[str]:
+    """Version 1 did not record the scripts of its training text. Its held-out text has the same."""
+    with suppress(OSError, ValueError, KeyError), predictions.open("rb") as lines:
+        return scripts_of(json.loads(line)["text"] for line in itertools.islice(lines, 1000))
+    return []
+
+
+def written_files(stored: Any, path: Path) -> Keys:
+    """Returns the checksums in a parsed ledger of outputs, or none if it is damaged."""
+    if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
+        return {}
+    _refuse_newer(path, stored["format_version"], LEDGER_VERSION)
+    return dict(stored.get("files", {}))
 
 
 def _refuse_newer(folder: Path, version: int, newest: int) -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import uuid
 from functools import cached_property
 from typing import Any, Protocol, Self
@@ -14,9 +13,11 @@ from mlm_recipe.config.loader import dump_recipe
 from mlm_recipe.config.mixture import corpus_recipes
 from mlm_recipe.config.own_scheme import absolute_scheme, scheme_identity
 from mlm_recipe.config.recipe import BUDGET_KEYS, OPTIONS, PACKAGE_PREFIX, RECIPE_FILE, RUN_FILE, Recipe
-from mlm_recipe.files import check_writable, read_json, user_path, write_json, write_text
+from mlm_recipe.files import read_json, user_path
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.run_outputs import METRICS_FILE, RESULTS_FILE, checkpoints_in, keep_finished, lost_output
+from mlm_recipe.storage.drafts import remove_abandoned_drafts, write_json, write_text
+from mlm_recipe.storage.outputs import KEPT_FOLDER, check_writable, output_folder
 
 FILE_KEYS = ("train_files", "eval_files", "general_files", "tasks")
 MODEL_KEYS = (
@@ -154,7 +155,9 @@ class RunFolder:
         others = [
             entry
             for entry in self.path.iterdir()
-            if entry.name not in ours and not entry.name.startswith(".")
+            if entry.name not in ours
+            and not entry.name.startswith(".")
+            and not KEPT_FOLDER.fullmatch(entry.name)
         ]
         metrics = self.path / METRICS_FILE
         return bool(others) or (metrics.exists() and metrics.stat().st_size > 0)
@@ -197,7 +200,8 @@ class RunFolder:
         )
 
     def finish(self, results: dict[str, Any]) -> None:
-        write_json(self.path / RESULTS_FILE, results)
+        with output_folder(self.path) as draft:
+            write_json(draft / RESULTS_FILE, results)
 
     def earlier_choices(self) -> dict[str, Any]:
         """What was chosen for the keys that the recipe leaves open, if there is work to resume."""
@@ -228,8 +232,7 @@ class RunFolder:
                 "changed. Restore the prepared corpus, or the releases of mlm-recipe and "
                 "tokenizers that made it."
             )
-        for leftover in self.path.glob(".*.partial/"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        remove_abandoned_drafts(self.path)
         if self.stored and checkpoints_in(self.path):
             self._take_up(self.stored, chosen, prepared)
         if not can_pack:  # so that either value names this run, one as asked and one as chosen
@@ -275,4 +278,5 @@ class RunFolder:
             masking=absolute_scheme(chosen.masking),
             corpora={name: keys | _portable(keys) for name, keys in chosen.corpora.items()},
         )
-        write_text(self.path / RECIPE_FILE, dump_recipe(portable))
+        with output_folder(self.path) as draft:
+            write_text(draft / RECIPE_FILE, dump_recipe(portable))

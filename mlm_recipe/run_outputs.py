@@ -8,7 +8,10 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from mlm_recipe import migrate
-from mlm_recipe.files import atomic_folder, read_json, user_path, writing
+from mlm_recipe.files import read_json, user_path
+from mlm_recipe.storage.drafts import atomic_folder, writing
+from mlm_recipe.storage.ledger import Ledger
+from mlm_recipe.storage.outputs import files_in
 
 TASK_FILE = "task_results.json"  # of a task model
 METRICS_FILE, RESULTS_FILE, FINDINGS_FILE = "metrics.jsonl", "all_results.json", "findings.json"
@@ -18,7 +21,7 @@ GRAPH_FILES = {
     "int8": "onnx/model_quantized.onnx",
 }  # as transformers.js names them
 GENERATOR_FOLDER = "generator"
-NOT_KEPT = re.compile(r"\..*|checkpoint-\d+|finished-\d+|wandb|tensorboard")
+NOT_KEPT = re.compile(r"\..*|checkpoint-\d+|finished-\d+|kept-\d+|wandb|tensorboard")
 
 
 def task_record(model: str | Path) -> dict[str, Any]:
@@ -65,4 +68,7 @@ def keep_finished(run: Path) -> Path:
         with writing(kept), atomic_folder(kept) as draft:
             for entry in (last, *(each for each in run.iterdir() if not NOT_KEPT.fullmatch(each.name))):
                 (shutil.copytree if entry.is_dir() else shutil.copy)(entry, draft / entry.name)
+    # What has a copy there is safe to replace, also if the user has edited it.
+    copies = {name: path for name, path in files_in(kept).items() if not name.startswith(f"{last.name}/")}
+    Ledger.of_folder(run).note(copies)
     return kept

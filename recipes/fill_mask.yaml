@@ -1,4 +1,4 @@
-# The lowest masked loss in a given time, for a model whose job is to fill in masks.
+# The lowest loss at [MASK] positions in a given time, for a model whose job is to fill in masks.
 #
 #   mlm-recipe train fill_mask --train_files TEXT --max_seconds 300
 #

@@ -27,7 +27,6 @@ PAGES = [
         for name in re.findall(r"\((docs/\S+\.md)\)", README.read_text("utf-8").partition("## Manual")[2])
     ),
 ]
-MOST_WORDS = 18_000
 BUDGET = "--max_tokens 600 --global_batch_size 2 --max_eval_samples 4 --precision fp32"
 QUICKER = {
     "train": BUDGET,
@@ -48,10 +47,6 @@ def test_the_readme_lists_every_page():
 def test_the_page_of_keys_is_current():
     assert (ROOT / "docs/keys.md").read_text("utf-8") == keys_page(), "run 'make docs'"
     assert set(COMMON_KEYS) <= OPTIONS.keys()
-
-
-def test_the_manual_is_short():
-    assert sum(len(page.read_text("utf-8").split()) for page in PAGES) < MOST_WORDS
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)

@@ -62,6 +62,7 @@ def test_the_papers_recipes_run_with_their_own_tokenizers(command, speeches, nam
         "max_steps": 3,
         "global_batch_size": 2,
         "vocab_size": 500,
+        "min_token_contexts": 0,  # one speech earns fewer tokens
     }
     outcome = command("train", name, "--json", **flags, max_eval_samples=2, precision="fp32")
     assert outcome.json["eval_mlm_loss"] == pytest.approx(math.log(500), abs=0.2)
@@ -138,7 +139,11 @@ def test_a_small_model_learns_far_more_than_the_unigram_baseline(command, speech
     results = command("train", "runs/default/recipe.yaml", "--json").json
     assert results["eval_mlm_loss"] < results["word_frequency_loss"] - 1.1
     assert results["copy_accuracy"] > 0.6 and results["contrast_accuracy"] > 0.25  # chance is 1/2 and 1/32
-    assert outcome.out.count("[MASK]") - 1 == outcome.out.count("guesses: ") == 5
+    assert (
+        outcome.out.count("[MASK]") - outcome.out.count("[MASK] positions")
+        == outcome.out.count("guesses: ")
+        == 5
+    )
 
 
 def test_an_epoch_trains_on_each_token_once(command, small_run):

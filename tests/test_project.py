@@ -7,10 +7,11 @@ from mlm_recipe.config.keys import KEY_TYPES
 from mlm_recipe.config.objectives import MAIN_OBJECTIVES, losses_of, objective_classes
 from tests.helpers import ROOT
 
-STAGES = ["messages", "files", "machine", "migrate", "run_outputs", "config", "run_folder", "corpus"]
-STAGES += ["collation", "models", "optim", "objectives", "planning", "training"]
+STAGES = ["messages", "evidence", "scripts", "files", "machine", "migrate", "storage", "run_outputs"]
+STAGES += ["config", "run_folder"]
+STAGES += ["corpus", "collation", "models", "optim", "objectives", "planning", "training"]
 STAGES += ["evaluation", "publishing", "finetune"]
-STAGES += ["pretrain", "comparison", "onnx_export", "api", "commands", "cli", "__main__"]
+STAGES += ["pretrain", "comparison", "export_texts", "onnx_export", "api", "commands", "cli", "__main__"]
 
 
 def imports():

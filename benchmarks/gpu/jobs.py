@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.harness import markdown_table
-from mlm_recipe.files import write_json, write_text
 from mlm_recipe.messages import summary
+from mlm_recipe.storage.drafts import write_json, write_text
 
 Row = dict[str, Any]
 SHORTEST_JOB = 5  # seconds

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from mlm_recipe.machine import unwinding_on_termination
 from mlm_recipe.messages import RecipeError, log
 
 
@@ -20,7 +21,7 @@ class LogFormatter(logging.Formatter):
 @contextmanager
 def borrowed_process(shows_log: bool = False) -> Iterator[None]:
     """Unless told, it shows the log only where the caller has not set up logging."""
-    with ExitStack() as undo:
+    with unwinding_on_termination(), ExitStack() as undo:
         undo.callback(_restore_environment, dict(os.environ))
         undo.callback(random.setstate, random.getstate())
         undo.callback(csv.field_size_limit, csv.field_size_limit())

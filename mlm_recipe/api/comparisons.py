@@ -12,15 +12,19 @@ from mlm_recipe.config.command_options import CompareOptions, split_options
 from mlm_recipe.config.recipe import RUN_FILE, Recipe
 from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.evaluation.variants import budget_of, folder_name, variants
-from mlm_recipe.files import read_json, write_json, write_text
+from mlm_recipe.files import read_json
 from mlm_recipe.machine import world_size
 from mlm_recipe.messages import RecipeError, count, log
 from mlm_recipe.migrate import COMPARISON_VERSION, begun_with
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import REPORT_FILE, render_report
 from mlm_recipe.run_folder import RunFolder
+from mlm_recipe.storage.drafts import write_json, write_text
+from mlm_recipe.storage.outputs import KEPT_FOLDER, check_unedited, output_folder
 from mlm_recipe.training.preflight import check_run
 from mlm_recipe.training.process_settings import borrowed_torch
+
+JSON_FILE, MARKDOWN_FILE = "comparison.json", "comparison.md"
 
 
 @borrowed_process()
@@ -63,10 +67,11 @@ def compare(*recipes: str | Path, **keys: Any) -> dict[str, Any]:
         f"{count(options.seeds, 'seed')}." + (tasks if options.tasks else "")
     )
     comparison = {"format_version": COMPARISON_VERSION, "output_dir": str(folder)} | comparison
-    write_json(folder / "comparison.json", comparison)
-    write_text(folder / "comparison.md", _markdown(comparison))
-    records = [RunRecord.read(recipe.folder, label) for label, recipe in runs]
-    write_text(folder / REPORT_FILE, render_report(records, comparison))
+    report = render_report([RunRecord.read(recipe.folder, label) for label, recipe in runs], comparison)
+    with output_folder(folder) as draft:
+        write_json(draft / JSON_FILE, comparison)
+        write_text(draft / MARKDOWN_FILE, _markdown(comparison))
+        write_text(draft / REPORT_FILE, report)
     return comparison
 
 
@@ -76,12 +81,12 @@ def _check_folder(folder: Path) -> None:
         raise RecipeError(f"{folder} holds a run. Choose another --output_dir for the comparison.")
     ours: tuple[str, ...] = ()
     with suppress(OSError, ValueError, AttributeError):
-        if {"variants", "findings"} <= read_json(folder / "comparison.json").keys():
-            ours = ("comparison.json", "comparison.md", REPORT_FILE)
+        if {"variants", "findings"} <= read_json(folder / JSON_FILE).keys():
+            ours = (JSON_FILE, MARKDOWN_FILE, REPORT_FILE)
+    check_unedited(folder, ours, "--output_dir")
     for entry in sorted(folder.glob("[!.]*")):
-        if entry.name not in ours and not (
-            entry.is_dir() and (any(entry.glob("seed-*")) or not any(entry.iterdir()))
-        ):
+        holds_runs = entry.is_dir() and (any(entry.glob("seed-*")) or not any(entry.iterdir()))
+        if not (entry.name in ours or holds_runs or KEPT_FOLDER.fullmatch(entry.name)):
             raise RecipeError(
                 f"{folder} holds {entry.name}, which is no part of a comparison. Choose another --output_dir."
             )

@@ -14,9 +14,10 @@ from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.corpus.samples import training_sample
 from mlm_recipe.corpus.tokenization.tokenizer import as_text
 from mlm_recipe.corpus.workers import ALONE
-from mlm_recipe.files import check_writable, filling, read_json
+from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.portability import restate
+from mlm_recipe.storage.outputs import check_writable, new_output_folder
 from mlm_recipe.training.distributed import ProcessGroup
 
 SEQUENCES_AT_ONCE = 256
@@ -102,8 +103,7 @@ def train_tokenizer(recipe: str | Path | None = "fast", **keys: Any) -> dict[str
         trained = request.tokenizer(splits)
         sample = training_sample(splits, SAMPLE_CHARACTERS, request.workers)
     if not present:
-        folder.mkdir(parents=True, exist_ok=True)
-        with filling(folder) as draft:
+        with new_output_folder(folder) as draft:
             trained.save_pretrained(draft)
             restate(draft)
     elif json.loads(trained.backend_tokenizer.to_str()) != read_json(folder / "tokenizer.json"):

@@ -5,12 +5,18 @@ from typing import Any
 
 from mlm_recipe.api.calls import borrowed_process, model_name
 from mlm_recipe.config.command_options import ExportOptions, PushOptions, ReportOptions, split_options
-from mlm_recipe.files import check_unused, new_folder, user_path, write_text
+from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError
+from mlm_recipe.storage.outputs import (
+    check_unedited,
+    check_unused,
+    new_output_folder,
+    output_file,
+    output_folder,
+)
 
-OUR_TITLE_END = " · mlm-recipe</title>".encode()
 
-
+@borrowed_process()
 def report(*runs: Any, **keys: Any) -> Path:
     """Writes one HTML page for one run or several, and returns its path.
 
@@ -30,10 +36,14 @@ def report(*runs: Any, **keys: Any) -> Path:
     page = user_path(options.output or (folders[0] if len(folders) == 1 else Path()) / REPORT_FILE)
     if page.suffix.lower() not in (".html", ".htm"):
         raise RecipeError(f"--output must name an .html file, not '{page}'.")
-    if page.exists() and (earlier := page.read_bytes()) and OUR_TITLE_END not in earlier:
-        raise RecipeError(f"{page} exists, and is no report of ours. Choose another --output, or delete it.")
-    page.parent.mkdir(parents=True, exist_ok=True)
-    write_text(page, render_report(records))
+    content = render_report(records).encode()
+    if page.name == REPORT_FILE and page.parent.resolve() in [folder.resolve() for folder in folders]:
+        check_unedited(page.parent, [REPORT_FILE], "--output")
+        with output_folder(page.parent) as draft:
+            (draft / REPORT_FILE).write_bytes(content)
+    else:
+        with output_file(page) as draft:
+            draft.write_bytes(content)
     return page
 
 
@@ -56,7 +66,7 @@ def export(model: Any, **keys: Any) -> dict[str, Any]:
         from mlm_recipe.training.process_settings import borrowed_torch
 
         check_installed("onnx", "onnxruntime")
-        with borrowed_torch(), new_folder(folder) as draft:
+        with borrowed_torch(), new_output_folder(folder) as draft:
             return export_onnx(name, options, draft) | {"output_dir": str(folder)}
 
 
@@ -69,11 +79,13 @@ def push(model: Any, repo_id: str, **keys: Any) -> dict[str, Any]:
         **keys: The command's flags, `public` and `dry_run`.
     """
     from mlm_recipe.publishing.hub import checked_name, push_model
+    from mlm_recipe.publishing.own_tokens import longest_own_tokens
     from mlm_recipe.publishing.upload import files_to_upload
 
     with borrowed_process():
         options, folder = split_options("push", PushOptions, keys)[0], user_path(model_name(model))
         files = files_to_upload(folder, checked_name(repo_id))
         sizes = {name: len(x) if isinstance(x, bytes) else x.stat().st_size for name, x in files.items()}
+        review = {"longest_tokens": longest_own_tokens(folder)} if options.dry_run else {}
         url = None if options.dry_run else push_model(folder, repo_id, options.public)
-    return {"repo_id": repo_id, "private": not options.public, "files": sizes, "url": url}
+    return {"repo_id": repo_id, "private": not options.public, "files": sizes, "url": url} | review

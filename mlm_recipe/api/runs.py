@@ -29,7 +29,7 @@ class TrainResult:
     _saved_in: Path | None  # absolute; a dry run has none
 
     def __repr__(self) -> str:
-        losses = {key: self.metrics[key] for key in ("loss", "eval_loss") if key in self.metrics}
+        losses = {key: self.metrics[key] for key in ("train_loss", "eval_loss") if key in self.metrics}
         return f"TrainResult(output_dir='{self.output_dir}', metrics={losses or self.metrics}, ...)"
 
     @cached_property

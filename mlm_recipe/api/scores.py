@@ -14,6 +14,7 @@ from mlm_recipe.config.command_options import (
     split_options,
 )
 from mlm_recipe.config.loader import load_recipe
+from mlm_recipe.corpus.readers.decoding import SURROGATE
 from mlm_recipe.corpus.readers.locating import find_files
 from mlm_recipe.evaluation.search_collection import read_collection
 from mlm_recipe.messages import RecipeError
@@ -69,7 +70,9 @@ def fill_mask(model: Any, text: str, **keys: Any) -> list[list[dict[str, Any]]]:
     if not scorer.model.objective.fills_masks:
         raise RecipeError(f"'{name}' is a decoder, which fills no masks. Choose an encoder.")
     tokenizer = scorer.tokenizer
-    text = re.sub(r"\[MASK\]|<mask>", lambda _: tokenizer.mask_token, text, flags=re.IGNORECASE)
+    text = re.sub(
+        r"\[MASK\]|<mask>", lambda _: tokenizer.mask_token, SURROGATE.sub("\ufffd", text), flags=re.IGNORECASE
+    )
     ids = torch.tensor([tokenizer.encode(text, verbose=False)], device=scorer.device)
     if tokenizer.mask_token_id not in ids:
         raise RecipeError("The text has no [MASK]. Put one where the model should guess.")

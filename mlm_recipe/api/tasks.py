@@ -11,12 +11,14 @@ from mlm_recipe.api.calls import borrowed_process, model_name
 from mlm_recipe.config.command_options import split_options
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.config.task_options import FinetuneOptions, PredictOptions
-from mlm_recipe.files import atomic_file, check_unused, check_writable, user_path
+from mlm_recipe.files import user_path
 from mlm_recipe.finetune import outputs
 from mlm_recipe.finetune.reading import load_task
 from mlm_recipe.finetune.rows import python_rows
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.run_outputs import task_record
+from mlm_recipe.storage.drafts import remove_abandoned_drafts
+from mlm_recipe.storage.outputs import check_unused, output_file
 from mlm_recipe.training.distributed import ProcessGroup
 
 
@@ -82,6 +84,7 @@ def _claim(folder: Path, encoder: str, held: ExitStack) -> None:
         ) from None
     held.callback(tidy_up)
     check()
+    remove_abandoned_drafts(folder)
 
 
 def predict(model: Any, data: Any = None, **keys: Any) -> list[dict[str, Any]] | None:
@@ -94,15 +97,15 @@ def predict(model: Any, data: Any = None, **keys: Any) -> list[dict[str, Any]] |
             they come, and not returned.
     """
     name, stream = model_name(model), keys.pop("output") if hasattr(keys.get("output"), "write") else None
-    with borrowed_process():
+    with borrowed_process(), ExitStack() as held:
         options, _ = split_options("predict", PredictOptions, keys)
         if bool(options.files) == (data is not None):
             raise RecipeError("Name the texts to label with --files or, in Python, with data.")
         if path := user_path(options.output) if options.output else None:
             delimiter = outputs.delimiter_for(str(options.output), "" if path.is_dir() else path.suffix)
-            check_writable(path.parent)
+            draft = held.enter_context(output_file(path))
 
-        from mlm_recipe.finetune.inputs import Source, file_source, input_files
+        from mlm_recipe.finetune.inputs import Source, file_sources
         from mlm_recipe.finetune.predictor import Predictor
         from mlm_recipe.models.pretrained import published_task_record
         from mlm_recipe.training.process_settings import borrowed_torch
@@ -110,7 +113,7 @@ def predict(model: Any, data: Any = None, **keys: Any) -> list[dict[str, Any]] |
         record = published_task_record(name)
         trained = record.get("text_columns", [])
         if options.files:
-            sources = [file_source(each, options, trained) for each in input_files(options, path)]
+            sources = file_sources(options, trained, output=path)
         else:
             is_pair = len(trained) == 2 or (isinstance(data, list) and all(type(x) is tuple for x in data))
             columns = trained if len(trained) == 2 else ["text", "text_pair"][: 1 + (is_pair and not trained)]
@@ -119,12 +122,12 @@ def predict(model: Any, data: Any = None, **keys: Any) -> list[dict[str, Any]] |
         with borrowed_torch():
             names, rows = Predictor(name, record, options).predictions(sources)
             if path:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with atomic_file(path) as file:
+                with draft.open("wb") as file:
                     lines = (
                         outputs.table_lines(names, rows, delimiter) if delimiter else outputs.json_lines(rows)
                     )
                     file.writelines(piece.encode(errors="backslashreplace") for piece in lines)
+                held.close()
                 log.info(f"The predictions are in {path}")
             elif stream:
                 stream.writelines(outputs.json_lines(rows, is_ascii=True))

@@ -104,7 +104,7 @@ def training_stream(
 def held_out_streams(
     store: TokenStore, tokenizer: Any, recipe: Recipe, can_pack: bool = True
 ) -> list[ShuffledStream]:
-    """Sequences for the masked loss, which are the same whatever the task, then any pairs."""
+    """Sequences for the MLM loss, which are the same whatever the task, then any pairs."""
     if not store.documents:
         return []
     length = recipe.max_seq_length

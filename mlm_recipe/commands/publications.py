@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from mlm_recipe.api import publications
-from mlm_recipe.commands.terminal import aligned
+from mlm_recipe.commands.terminal import aligned, printable
 from mlm_recipe.config.command_options import ExportOptions, PushOptions, ReportOptions
 
 
@@ -35,5 +35,8 @@ def push(model: str, repo_id: str, options: PushOptions, as_json: bool) -> Itera
     if sent["url"]:
         yield f"Uploaded to {sent['url']}"
     else:
+        if tokens := sent["longest_tokens"]:
+            yield "\nThe vocabulary goes too. Check that its longest tokens from your text are not private:"
+            yield printable(f"  {' '.join(tokens)}") + "\n"
         visibility = "public" if options.public else "private"
         yield f"These would go to the {visibility} repository {repo_id}. Nothing was sent."

@@ -51,6 +51,7 @@ def _estimates(found: dict[str, Any]) -> str:
 
 def _changes(results: dict[str, Any], record: RunRecord) -> Iterator[str]:
     """By corpus and position, with what the loss was before the first step if that was measured."""
+    name = record.objective.losses[0].label
     texts = (*record.recipe.get("corpora", ()), GENERAL)
     labels = {f"eval_{name}_{record.objective.name}_loss": f"on the {name} text" for name in texts}
     starts = (re.fullmatch(r"eval_from_position_(\d+)_loss", key) for key in results)
@@ -59,7 +60,7 @@ def _changes(results: dict[str, Any], record: RunRecord) -> Iterator[str]:
         if key in results:
             after = f"{results[key]:.3f}"
             loss = after if before is None else f"{before:.3f} before, {after} after"
-            yield f"Loss {label}: {loss}."
+            yield f"{name[0].upper()}{name[1:]} loss {label}: {loss}."
 
 
 def _summary(folder: Path, results: dict[str, Any]) -> Iterator[str]:
@@ -68,6 +69,7 @@ def _summary(folder: Path, results: dict[str, Any]) -> Iterator[str]:
     if "eval_loss" in results:
         yield f"Held-out {describe_scores(results, 'eval_', is_judged=True)}."
     yield from _changes(results, record)
+    yield f"Signal density: {results['signal_density']:.2f} of the training tokens were scored."
     for example in record.held_out_examples[:SHOWN_EXAMPLES]:
         yield "\n  " + printable(example.text)
         yield "  " + printable(f"guesses: {example.guess_list}; answer: {example.answer}")

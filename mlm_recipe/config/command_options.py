@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from mlm_recipe.config.checks import check_encoding
 from mlm_recipe.config.keys import checked_field
-from mlm_recipe.config.recipe import DATASET_KEYS, READING_KEYS, option
+from mlm_recipe.config.recipe import DATASET_KEYS, READING_KEYS, Separator, option
 from mlm_recipe.messages import RecipeError, suggestion
 
 TEXT_KEYS = (
@@ -106,10 +106,11 @@ class ExportOptions:
     files: list[str] | None = option(None, "Your texts, to check it on. They are read as predict reads them.")
     text_column: str | None = option(None, "The text, or the list of words.")
     text_pair_column: str | None = option(None, "The second text of a pair.")
+    document_separator: Separator = option("auto", "What ends a text in a text file, as for predict.")
     encoding: str | None = option(None, "Encoding of files with no byte-order mark. UTF-8 if unset.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PushOptions:
     public: bool = option(False, "Let anyone see the repository.")
-    dry_run: bool = option(False, "List what would go, and send nothing.")
+    dry_run: bool = option(False, "List the files and the longest tokens from your text, and send nothing.")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mlm_recipe.config.own_scheme import checked_scheme
+from mlm_recipe.config.own_scheme import TRUST_FLAG, checked_scheme
 from mlm_recipe.config.recipe import DATASET_KEYS, OPTIONS, READING_KEYS
 from mlm_recipe.config.trainer_keys import AT_LEAST_ONE, PASSED_ON, REFUSED
 from mlm_recipe.config.values import coerce, guess_types, without_none
@@ -26,6 +26,8 @@ TRACKERS = ("none", "wandb", "tensorboard")
 
 
 def check_key(key: str, where: str = "") -> None:
+    if key == TRUST_FLAG:
+        raise RecipeError(f"{key}{where} has no effect there. Remove it, and give --{key} yourself.")
     if key in REFUSED:
         raise RecipeError(f"{key}{where} is not supported. {REFUSED[key]}")
     if key not in KEY_TYPES:

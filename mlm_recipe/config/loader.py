@@ -11,9 +11,10 @@ from mlm_recipe.config.branches import check_branch, inherited, parent_records
 from mlm_recipe.config.checks import TOKENIZER_TRAINING_KEYS, check_recipe
 from mlm_recipe.config.keys import check_key, checked_value
 from mlm_recipe.config.objectives import MAIN_OBJECTIVES, main_class
+from mlm_recipe.config.own_scheme import TRUST_FLAG, refuse_code_in_file
 from mlm_recipe.config.recipe import BUDGET_KEYS, DATASET_KEYS, RECIPE_FILE, RTD_KEYS, SHARE_KEYS, Recipe
 from mlm_recipe.config.trainer_keys import PASSED_ON, translated
-from mlm_recipe.config.values import parse_yaml
+from mlm_recipe.config.values import coerce, parse_yaml
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError, log, suggestion
 
@@ -69,7 +70,11 @@ def bundled_recipes() -> dict[str, Path]:
 
 
 def load_recipe(recipe: str | Path | None = None, run_name: str | None = None, /, **overrides: Any) -> Recipe:
-    """A checked recipe from a path or a bundled name. Overrides beat the file, as flags do."""
+    """Returns a checked recipe from a path or a bundled name. Overrides beat the file, as flags do.
+
+    A file may come from a stranger, so any code that it names needs the override `trust_recipe_code`.
+    """
+    is_trusted = coerce(TRUST_FLAG, overrides.pop(TRUST_FLAG, False), bool)
     path = None if recipe is None else _find(str(recipe))
     from_file = {} if path is None else _read(path)
     overrides = _typed(overrides, "")
@@ -84,6 +89,9 @@ def load_recipe(recipe: str | Path | None = None, run_name: str | None = None, /
         from_file |= migrate.unrecorded_keys(path, user_path(folder)) if path else {}
         values = migrate.recipe_keys(migrate.begun_with(user_path(folder)) | _merge(from_file, overrides))
         values["resume_from_checkpoint"] = None
+    if not is_trusted and "masking" not in overrides:
+        source = records / RECIPE_FILE if records and "masking" not in from_file else path
+        refuse_code_in_file(values.get("masking", Recipe.masking), source)
     values["output_dir"] = folder
     if "objective" not in values and values.get("model_name_or_path"):
         values["objective"] = _objective_for(values["model_name_or_path"], user_path(folder))
@@ -97,6 +105,11 @@ def load_recipe(recipe: str | Path | None = None, run_name: str | None = None, /
     )
     check_recipe(result)
     return result
+
+
+def recorded_recipe(run: Path) -> Recipe:
+    """Returns a run's own recipe, only to look its keys up. Nothing may run the code that it names."""
+    return load_recipe(run / RECIPE_FILE, trust_recipe_code=True)
 
 
 def dump_recipe(recipe: Recipe) -> str:

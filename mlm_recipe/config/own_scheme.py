@@ -5,14 +5,24 @@ import hashlib
 import importlib
 import inspect
 import runpy
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from mlm_recipe.config.recipe import SCHEMES
 from mlm_recipe.files import user_path
-from mlm_recipe.messages import RecipeError, log, suggestion, summary
+from mlm_recipe.messages import RecipeError, suggestion, summary
+
+TRUST_FLAG = "trust_recipe_code"
+TRUST_HELP = "Let a recipe file run the Python code that it names. Read that code first."
+
+
+def refuse_code_in_file(name: str, file: Path | None) -> None:
+    if name not in SCHEMES:
+        raise RecipeError(
+            f"{file} names Python code to run: masking is '{name}'. If you have read that code and trust it, "
+            f"add --{TRUST_FLAG}."
+        )
 
 
 def checked_scheme(name: str | Callable[..., Any]) -> str:
@@ -38,8 +48,6 @@ def load_scheme(name: str) -> Callable[..., Any]:
         if place.endswith(".py"):
             names = _run_file(place, Path(place).stat().st_mtime_ns)
         else:
-            if place not in sys.modules:
-                _announce(place)
             names = vars(importlib.import_module(place))
     except Exception as error:
         raise RecipeError(f"Cannot load {place} for masking: {summary(error)}. Correct it.") from None
@@ -52,12 +60,7 @@ def load_scheme(name: str) -> Callable[..., Any]:
 
 @functools.cache
 def _run_file(path: str, _changed: int) -> dict[str, Any]:
-    _announce(path)
     return runpy.run_path(path)
-
-
-def _announce(place: str) -> None:
-    log.warning(f"This recipe runs the Python code in {place}, which its masking names.")
 
 
 def absolute_scheme(name: str) -> str:

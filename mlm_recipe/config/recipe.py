@@ -4,13 +4,12 @@ import dataclasses
 import functools
 import itertools
 import math
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from mlm_recipe.config.objectives import MAIN_OBJECTIVES, main_class, objectives_of
-from mlm_recipe.files import user_path
+from mlm_recipe.files import default_cache_folder, user_path
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.migrate import RECIPE_VERSION
 
@@ -26,6 +25,7 @@ READING_KEYS = ("file_format", "text_column", "document_separator", "encoding", 
 DATASET_KEYS = ("dataset_config_name", "dataset_revision", "train_split", "eval_split")
 RTD_KEYS = ("generator_name_or_path", "generator_size", "generator_config", "rtd_loss_weight")
 
+Separator = Literal["auto", "blank_line", "line", "file", "heading"]
 Interval = Literal["no", "steps", "epoch"]
 Schedule = Literal[
     "warmup_stable_decay", "linear", "cosine", "cosine_with_restarts", "cosine_with_min_lr",
@@ -84,11 +84,14 @@ class Recipe:
         "auto", "text", "json", "csv", "parquet", "arrow", "fasta", "wikiextractor", "conll"
     ] = option("auto", "How files are read.")
     text_column: str | None = option(None, "The field that holds the text. Found for you where it is clear.")
-    document_separator: Literal["auto", "blank_line", "line", "file", "heading"] = option(
-        "auto", "What ends a document in a text file."
-    )
+    document_separator: Separator = option("auto", "What ends a document in a text file.")
     encoding: str | None = option(None, "Encoding of files with no byte-order mark. UTF-8 if unset.")
     skip_bad_records: bool = setting(False, "Skip and count records that cannot be read.")
+    skip_non_text: bool = option(
+        True,
+        "Leave out what is not text: a corpus's checksum and metadata files, WikiExtractor's redirects and "
+        "escapes, and the gaps in a sequence. Refuse a folder in which most files cannot be read.",
+    )
     language: str | None = option(None, "A code such as de, for sentences and lowercase. By script if unset.")
     deduplicate: bool = option(False, "Keep only the first of equal documents.")
     streaming: bool = option(False, "Tokenise while training, for text that is too large to prepare.")
@@ -136,6 +139,12 @@ class Recipe:
     new_words_file: str | None = setting(None, "A file of such words, one a line.")
     mined_words: int | None = option(
         0, "Add this many of the words that the tokenizer cuts up most. Chosen for a trained model.", least=0
+    )
+    min_token_contexts: int = option(
+        25,
+        "The different contexts in which a new token or mined word must occur. This keeps passwords and long "
+        "numbers out of the vocabulary. For public text, 0 turns that off.",
+        least=0,
     )
 
     model_type: str | None = option(
@@ -328,6 +337,12 @@ class Recipe:
     eval_steps: float | None = setting(
         None, "Steps or share between evaluations. If unset, as often as is cheap.", above=0
     )
+    interim_eval_samples: int | None = setting(
+        None,
+        "Most held-out sequences to score between the first evaluation and the last. If unset, all of them, "
+        "or as many as a short run can afford.",
+        least=1,
+    )
     per_device_eval_batch_size: int | None = setting(None, "Held-out sequences in a micro-batch.", least=1)
     save_strategy: Interval = setting("steps", "When to save a checkpoint; no saves only when told to stop.")
     save_steps: float | None = setting(
@@ -350,6 +365,9 @@ class Recipe:
     )
     report_to: list[str] | None = setting(
         None, "Trackers to log to: wandb, tensorboard or none.", section="Sharing"
+    )
+    report_examples: bool = setting(
+        False, "Also send the trackers a few sentences of your text, with the model's guesses."
     )
     project: str | None = setting(None, "The Weights & Biases project. mlm-recipe if unset.")
     license: str | None = setting(None, "Such as apache-2.0, for the model card.")
@@ -376,8 +394,7 @@ class Recipe:
 
     @property
     def cache_folder(self) -> Path:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mlm-recipe")
-        return user_path(self.cache_dir or default).absolute()
+        return user_path(self.cache_dir or default_cache_folder()).absolute()
 
     @property
     def phases(self) -> list[tuple[int, float]]:

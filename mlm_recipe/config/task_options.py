@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from mlm_recipe.config.recipe import option
+from mlm_recipe.config.recipe import Separator, option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,9 @@ class FinetuneOptions:
     na_marks: Literal["auto", "label", "unlabelled"] = option(
         "auto", "What labels such as NA, null and - mean."
     )
-    label_case: Literal["auto", "keep", "ignore"] = option("auto", "Whether A and a are two classes or one.")
+    label_case: Literal["auto", "keep", "ignore"] = option(
+        "auto", "Whether A and a, or 1 and True, are two classes or one."
+    )
     decimal_mark: Literal["auto", "point", "comma"] = option("auto", "Settles numbers such as 1,234.")
     encoding: str | None = option(None, "Encoding of files with no byte-order mark. UTF-8 if unset.")
     max_train_samples: int | None = option(None, "Train on a fixed sample of this many.", least=1)
@@ -47,6 +49,7 @@ class FinetuneOptions:
         section="Training",
     )
     unlabelled_files: list[str] | None = option(None, "Text with no labels, to use if it helps.")
+    document_separator: Separator = option("auto", "What ends a text in unlabelled_files, as for train.")
     seeds: int | None = option(
         None, "Repeats, for a standard deviation. If unset, 3 where they are quick.", least=1
     )
@@ -80,8 +83,9 @@ class PredictOptions:
     text_pair_column: str | None = option(None, "The second text of a pair.")
     top_k: int | None = option(None, "Also list this many of the likeliest labels.", least=1)
     min_score: float | None = option(None, "Give no label or entity whose score is lower.", least=0, most=1)
-    document_separator: Literal["line", "blank_line", "file"] = option(
-        "line", "What ends a text in a text file."
+    document_separator: Separator = option(
+        "auto",
+        "What ends a text in a text file. auto reads a folder as train does, and a named file by line.",
     )
     encoding: str | None = option(None, "Encoding of files with no byte-order mark. UTF-8 if unset.")
     per_device_eval_batch_size: int = option(64, "Texts in a batch; fewer if they are long.", least=1)

@@ -22,9 +22,10 @@ from mlm_recipe.corpus.store import TokenStore, array_types
 from mlm_recipe.corpus.tokenization.encoder import DocumentEncoder, in_batches, segments
 from mlm_recipe.corpus.tokenization.vocabulary import id_count
 from mlm_recipe.corpus.workers import Processes, in_workers
-from mlm_recipe.files import atomic_folder, read_json, wait_until_visible, write_json, write_text, writing
+from mlm_recipe.files import read_json, wait_until_visible
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.migrate import CORPUS_VERSION
+from mlm_recipe.storage.drafts import atomic_folder, write_json, write_text, writing
 
 SCRATCH_FOLDER = "shards"
 

@@ -1,5 +1,6 @@
 """A prepared corpus, as a run uses it."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from mlm_recipe import migrate
 from mlm_recipe.config.mixture import Entry
 from mlm_recipe.corpus.readers.digests import FileDigests
 from mlm_recipe.corpus.readers.sources import Source
+from mlm_recipe.corpus.readers.wiki import HTML_ESCAPE
 from mlm_recipe.corpus.statistics import troubles
 from mlm_recipe.corpus.store import TokenStore, array_types
 from mlm_recipe.corpus.tokenization.vocabulary import maskable_table
@@ -120,18 +122,38 @@ def _is_intact(folder: Path, id_type: str) -> bool:
     return is_whole
 
 
-def unigram_loss(corpus: Corpus, never_mask: list[str] | None = None) -> float:
-    """The loss of ignoring context and guessing by the training text's counts: on held-out text, if any."""
+def may_hold_non_text(corpus: Corpus) -> bool:
+    """Returns whether a corpus that was prepared without `skip_non_text` could differ with it.
+
+    Files that are left out change its name already. That leaves sequences, which have no spaces, and
+    WikiExtractor's output, whose JSON form shows only by its escapes.
+    """
+    notes = " ".join(note for text in corpus.texts for note in text.stats["notes"])
+    openings = filter(None, (text.stats["first_document"] for text in corpus.texts))
+    if re.search("FASTA|WikiExtractor", notes) or not all(" " in opening for opening in openings):
+        return True
+    return "JSON" in notes and any(map(HTML_ESCAPE.search, corpus.held_out_documents() or ()))
+
+
+def unigram_losses(corpus: Corpus, never_mask: list[str] | None = None) -> np.ndarray:
+    """Returns, for each id, the loss of ignoring context and guessing by the training text's counts."""
     scored = maskable_table(corpus.tokenizer, never_mask)
-    counts, texts = corpus.token_counts[scored] + 1, [t for t in corpus.trained if t.held_out.documents]
-    if not texts:
-        return float(-(counts * np.log(counts / counts.sum())).sum() / counts.sum())
-    losses = []
+    counts = corpus.token_counts + 1
+    return np.log(counts[scored].sum() / counts)
+
+
+def unigram_loss(corpus: Corpus, never_mask: list[str] | None = None) -> float:
+    """Returns the mean of those losses: over the held-out text, or the training text if there is none."""
+    scored = maskable_table(corpus.tokenizer, never_mask)
+    losses = unigram_losses(corpus, never_mask)[scored]
+    if not (texts := [text for text in corpus.trained if text.held_out.documents]):
+        return float(np.exp(-losses) @ losses)
+    means = []
     for text in texts:
         sample = text.held_out.ids[:: 1 + len(text.held_out.ids) // BASELINE_TOKENS]
         seen = np.bincount(sample, minlength=len(scored))[scored]
-        losses.append(-(seen * np.log(counts / counts.sum())).sum() / max(1, seen.sum()))
-    return float(np.average(losses, weights=[text.weight for text in texts]))
+        means.append(seen @ losses / max(1, seen.sum()))
+    return float(np.average(means, weights=[text.weight for text in texts]))
 
 
 def describe(corpus: Corpus, entries: Sequence[Entry], is_tokenizer_given: bool) -> None:

@@ -16,11 +16,18 @@ from filelock import FileLock
 
 from mlm_recipe import migrate
 from mlm_recipe.config.branches import PARENT_FOLDER
-from mlm_recipe.config.loader import load_recipe
+from mlm_recipe.config.loader import recorded_recipe
 from mlm_recipe.config.mixture import corpus_recipes
-from mlm_recipe.config.recipe import RECIPE_FILE, RUN_FILE, Recipe
+from mlm_recipe.config.recipe import RUN_FILE, Recipe
 from mlm_recipe.corpus.builder import SCRATCH_FOLDER, CorpusBuilder
-from mlm_recipe.corpus.prepared import DIGESTS_FOLDER, Corpus, describe, open_corpus, save_checksum
+from mlm_recipe.corpus.prepared import (
+    DIGESTS_FOLDER,
+    Corpus,
+    describe,
+    may_hold_non_text,
+    open_corpus,
+    save_checksum,
+)
 from mlm_recipe.corpus.readers.digests import FileDigests
 from mlm_recipe.corpus.readers.sources import SampledSource, open_sources, text_bytes
 from mlm_recipe.corpus.samples import training_sample
@@ -31,10 +38,11 @@ from mlm_recipe.corpus.tokenization.sizes import chosen_settings, grown_size
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer, tokenizer_fingerprint
 from mlm_recipe.corpus.tokenization.trainer import own_casing, train_tokenizer
 from mlm_recipe.corpus.workers import ALONE, Processes
-from mlm_recipe.files import damaged, digest, discard, publish, unfinished, user_path
+from mlm_recipe.files import damaged, digest, user_path
 from mlm_recipe.machine import usable_cores
 from mlm_recipe.messages import MachineError, RecipeError, log, summary
 from mlm_recipe.run_folder import STREAMED_TEXT
+from mlm_recipe.storage.drafts import discard, move_folder, remove_abandoned_drafts
 
 SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN = 50_000_000, 2000  # to train a tokenizer on
 STREAM_CHARACTERS = 1e10  # taken for a Hub data set that is streamed
@@ -73,7 +81,7 @@ class CorpusRequest:
         if has_same_text and stored.get("tokenizer") in self.tokenizer_digests:
             self.go_on_from(parent["prepared"], kept)
             return
-        if self.recipe.tokenizer_name not in (None, load_recipe(records / RECIPE_FILE).tokenizer_name):
+        if self.recipe.tokenizer_name not in (None, recorded_recipe(records).tokenizer_name):
             log.warning("A branch keeps its checkpoint's tokenizer, so tokenizer_name is not used.")
         self._take_tokenizer(kept)
         self._forget("_fingerprints")
@@ -123,9 +131,10 @@ class CorpusRequest:
     def _fingerprint(self, training: tuple[Any, ...]) -> dict[str, str]:
         given = self.given_tokenizer
         tokenizer = training if given is None else tokenizer_fingerprint(given)
-        return self.text_fingerprint | {
-            "tokenizer": digest([tokenizer, self.new_words, self.mined_words, *self.cut, *self._prompts])
-        }
+        parts: list[Any] = [tokenizer, self.new_words, self.mined_words, *self.cut, *self._prompts]
+        if (given is None or self.mined_words != 0) and self.recipe.min_token_contexts:
+            parts.append({"min_token_contexts": self.recipe.min_token_contexts})
+        return self.text_fingerprint | {"tokenizer": digest(parts)}
 
     @property
     def _prompts(self) -> list[str]:
@@ -147,9 +156,13 @@ class CorpusRequest:
     @cached_property
     def folder(self) -> Path:
         """Where it is built, unless one that serves is there already."""
+        return self.cache / self._name(self.recipe.skip_non_text)
+
+    def _name(self, skips_non_text: bool) -> str:
         # A larger budget goes on with a run's tokenizer, so the size that this one chose is no part of a run.
         grown = 0 if self.recipe.vocab_size else grown_size(self.recipe, self.text_bytes or math.inf)
-        return self.cache / migrate.corpus_name(self._fingerprint((*self.training, grown)))
+        reading = {"non-text": "skipped"} if skips_non_text else {}
+        return migrate.corpus_name(self._fingerprint((*self.training, grown)) | reading)
 
     @property
     def _lock_file(self) -> Path:
@@ -194,11 +207,10 @@ class CorpusRequest:
             budget = max(SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN * size)
             sample = training_sample(corpus_splits, budget, self.workers)
             if tokenizer is None:
-                tokenizer = train_tokenizer(
-                    sample, *chosen_settings(recipe, sample, characters), recipe.language
-                )
+                settings = chosen_settings(recipe, sample, characters)
+                tokenizer = train_tokenizer(sample, *settings, recipe.language, recipe.min_token_contexts)
             if self.mined_words != 0:
-                mined = mine_words(sample, tokenizer, self.mined_words)
+                mined = mine_words(sample, tokenizer, self.mined_words, recipe.min_token_contexts)
         return with_words(tokenizer, words) if (words := self.new_words + mined) else tokenizer
 
     def mine_no_words(self) -> None:
@@ -239,7 +251,8 @@ class CorpusRequest:
             raise
 
     def _build(self, group: Processes) -> None:
-        draft, lock = unfinished(self.folder), FileLock(self._lock_file)
+        # This draft has a fixed name, so that an interrupted build goes on in it. The lock admits one writer.
+        draft, lock = self.cache / f".{self.folder.name}.partial", FileLock(self._lock_file)
         with ExitStack() as held:
 
             def claim() -> Path | None:
@@ -263,9 +276,11 @@ class CorpusRequest:
 
     def _fill(self, draft: Path, group: Processes) -> None:
         def finish() -> None:
+            for folder in (draft, *draft.glob("[0-9]*")):
+                remove_abandoned_drafts(folder)
             save_checksum(draft)
             discard(draft / SCRATCH_FOLDER)
-            publish(draft, self.folder)
+            move_folder(draft, self.folder)
 
         try:
             builder = CorpusBuilder(draft, self.tokenizer, self._saved_tokenizer)
@@ -288,11 +303,14 @@ class CorpusRequest:
         names = [self._begun_with, self.folder.name] if self._begun_with else [self.folder.name]
         is_same = migrate.is_still_trained_so(recipe.tokenizer_type, recipe.lowercase)
         is_same &= not (recipe.lowercase and own_casing(recipe.language))
+        uncleaned = [] if self._begun_with else [self._name(skips_non_text=False)]
         if not self._begun_with and (is_same or self.tokenizer_name):
-            names += [migrate.first_corpus_name(first), *map(migrate.corpus_name, second)]
+            uncleaned += [migrate.first_corpus_name(first), *map(migrate.corpus_name, second)]
         streamed = [train for train, _ in self.whole]
-        for folder in (self.cache / name for name in dict.fromkeys(names)):
+        for folder in (self.cache / name for name in dict.fromkeys(names + uncleaned)):
             if corpus := open_corpus(folder, self.entries, self._saved_tokenizer, streamed):
+                if recipe.skip_non_text and folder.name not in names and may_hold_non_text(corpus):
+                    continue
                 self.digests.remember()
                 return corpus
             if warn and folder.exists():

@@ -17,8 +17,9 @@ import numpy as np
 from mlm_recipe.corpus.readers.sources import Piece, Source
 from mlm_recipe.corpus.tokenization.encoder import in_batches, segments
 from mlm_recipe.corpus.workers import Processes, in_workers
-from mlm_recipe.files import atomic_file, read_json, wait_until_visible, write_json
+from mlm_recipe.files import read_json, wait_until_visible
 from mlm_recipe.messages import RecipeError
+from mlm_recipe.storage.drafts import atomic_file, write_json
 
 TRAIN, HELD_OUT, SKIPPED = range(3)
 JOBS_PER_WORKER = 2  # with fewer, starting it takes longer than it saves

@@ -142,6 +142,21 @@ def _repetition(train: TokenStore, held_out: TokenStore) -> dict[str, float]:
     }
 
 
+def trained_shares(train: TokenStore, texts: TokenStore) -> np.ndarray:
+    """Returns, for each document of `texts`, the share of its tokens in sentences that `train` holds too."""
+    starts = texts.sentence_starts[:-1]
+    if not len(starts):
+        return np.zeros(texts.documents)
+    asked, sizes = run_hashes(texts.ids, starts), np.diff(texts.sentence_starts)
+    is_seen = np.zeros(len(asked), dtype=bool)
+    for span in train.spans(BLOCK):
+        is_seen |= is_among(asked, np.sort(run_hashes(span.ids, run_starts(span.opens_sentence))))
+    owners = np.searchsorted(texts.document_starts, starts, side="right") - 1
+    return np.bincount(owners, sizes * is_seen, texts.documents) / np.maximum(
+        1, np.diff(texts.document_starts)
+    )
+
+
 def troubles(stats: dict[str, Any], is_tokenizer_given: bool) -> Iterator[str]:
     yield from stats["doubts"]
     if stats["unknown_share"] > LOST_SHARE:

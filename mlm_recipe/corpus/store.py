@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from filelock import FileLock
 
-from mlm_recipe.files import atomic_file, checksum
+from mlm_recipe.files import checksum
+from mlm_recipe.storage.drafts import move_file, sole_draft_for
 
 Blocks = Callable[[], Iterable[np.ndarray]]
 PLACE_WEIGHTS = np.random.PCG64(0).random_raw(4096).view(np.int64) | 1
@@ -154,8 +155,10 @@ def cached_file(store: TokenStore, name: str, blocks: Blocks) -> Path | None:
             return None
         with FileLock(path.with_name(f".{name}.lock")):
             if not is_whole():
-                with atomic_file(path) as file:
-                    file.writelines(block.tobytes() for block in blocks())
+                with sole_draft_for(path) as draft:
+                    with draft.open("wb") as file:
+                        file.writelines(block.tobytes() for block in blocks())
+                    move_file(draft, path)
                 note.write_bytes(repr(checksum(path)).encode())
     return path
 

@@ -12,14 +12,12 @@ from tqdm import tqdm
 from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.sampler import ShuffledStream, held_out_streams
 from mlm_recipe.config.command_options import TEXT_KEYS, EvaluateOptions
-from mlm_recipe.config.loader import load_recipe
+from mlm_recipe.config.loader import recorded_recipe
 from mlm_recipe.config.mixture import corpus_recipes
-from mlm_recipe.config.recipe import RECIPE_FILE
+from mlm_recipe.config.recipe import RECIPE_FILE, Recipe
 from mlm_recipe.corpus.prepared import Corpus, Text, open_corpus
 from mlm_recipe.corpus.request import CorpusRequest
 from mlm_recipe.corpus.samples import held_out_sample
-from mlm_recipe.corpus.statistics import count_tokens
-from mlm_recipe.corpus.tokenization.vocabulary import id_count
 from mlm_recipe.evaluation.likelihood import (
     minimal_pair_scores,
     minimal_pair_tokens,
@@ -31,6 +29,7 @@ from mlm_recipe.evaluation.scorer import Scorer
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.migrate import run_record
+from mlm_recipe.training.held_out import control_metrics
 from mlm_recipe.training.metrics import mixed_metrics
 
 SOURCES = ("eval_files", "train_files", "dataset_name", "corpora")
@@ -52,10 +51,10 @@ def with_own_text(model: str, keys: dict[str, Any]) -> dict[str, Any]:
     path = user_path(model, RECIPE_FILE)
     if any(keys.get(key) for key in SOURCES) or not path.is_file():
         return keys
-    stored = (recipe := load_recipe(path)).to_dict()
+    stored = (recipe := recorded_recipe(path.parent)).to_dict()
     if recipe.main_objective.fills_masks:  # a generator has no pair head
         keys = {"pair_task": stored["pair_task"]} | keys
-    own = (*TEXT_KEYS, *MASK_KEYS, "corpora", "deduplicate", "streaming")
+    own = (*TEXT_KEYS, *MASK_KEYS, "corpora", "deduplicate", "streaming", "skip_non_text")
     return {key: stored[key] for key in own if key in stored} | keys
 
 
@@ -106,12 +105,12 @@ def _affordable(scorer: Scorer, keys: dict[str, Any], sentences: int | None) -> 
     return sentences
 
 
-def _prepared_by(run: Path, scorer: Scorer) -> Corpus | None:
+def prepared_by(run: Path, recipe: Recipe, tokenizer: Any) -> Corpus | None:
     """The corpus that a run was trained on, if the cache still has it. Its source is then not read at all."""
-    cache, entries = scorer.recipe.cache_folder, corpus_recipes(scorer.recipe, needs_training_text=False)
+    cache, entries = recipe.cache_folder, corpus_recipes(recipe, needs_training_text=False)
     with suppress(OSError, RecipeError, KeyError, TypeError):
         stored = run_record(run) or {}
-        corpus = open_corpus(cache / stored["prepared"], entries, lambda _: scorer.tokenizer)
+        corpus = open_corpus(cache / stored["prepared"], entries, lambda _: tokenizer)
         if corpus and corpus.stats["token_digest"] == stored["token_digest"]:
             return corpus
     return None
@@ -123,7 +122,7 @@ def _text_stages(scorer: Scorer, pseudo_sentences: int, run: str | None) -> list
     def request() -> CorpusRequest:  # the weights of a mixture may follow its training texts' sizes
         return CorpusRequest(recipe, only_held_out=not recipe.corpora)
 
-    corpus = (run and _prepared_by(user_path(run), scorer)) or request().prepare()
+    corpus = (run and prepared_by(user_path(run), recipe, tokenizer)) or request().prepare()
     texts = [text for text in corpus.texts if text.held_out.documents]
     if not any(text.weight for text in texts):
         raise RecipeError("There is no held-out text that the tokenizer knows. Give some with --eval_files.")
@@ -147,17 +146,14 @@ def _masked_scores(
     """Those of a mixture are weighted as in training, and each corpus has its own beside them."""
     objectives, collator = scorer.model.objectives, recipe_collator(scorer.tokenizer, scorer.recipe)
     parts = [
-        (text.name, text.weight, scorer.held_out_scorer.text_totals(own, collator))
+        (text.name, text.weight, scorer.held_out_scorer.text_totals(own, collator)[0])
         for text, own in zip(texts, streams, strict=True)
     ]
     metrics = mixed_metrics(parts, objectives)
     metrics["targets"] = int(sum(totals[f"{objectives[0].token_loss}_count"] for *_, totals in parts))
     unknown, weights = [text.stats["unknown_share"] for text in texts], [text.weight for text in texts]
     metrics["unknown_share"] = statistics.fmean(unknown, weights)
-    formers = [each for each in objectives if each.forms_pairs]
     for text, own in zip(texts, streams, strict=True):
-        for objective, pairs in zip(formers, own[1:], strict=False):
-            counts = count_tokens(text.held_out, id_count(scorer.tokenizer))
-            controls = objective.control_metrics(pairs, counts)
-            metrics |= {f"{text.name}_{key}".lstrip("_"): value for key, value in controls.items()}
+        controls = control_metrics(objectives, own, text.held_out)
+        metrics |= {f"{text.name}_{key}".lstrip("_"): value for key, value in controls.items()}
     return metrics

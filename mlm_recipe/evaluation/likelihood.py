@@ -13,6 +13,7 @@ from mlm_recipe.collation.examples import padded
 from mlm_recipe.collation.masking import UNSCORED
 from mlm_recipe.collation.template import Template
 from mlm_recipe.corpus.boundaries.sentences import sentence_starts
+from mlm_recipe.corpus.readers.decoding import tidy
 from mlm_recipe.corpus.readers.labelled import read_records
 from mlm_recipe.corpus.readers.records import named_column
 from mlm_recipe.corpus.shards import text_hash
@@ -112,7 +113,7 @@ def _pairs(files: Sequence[Path], encoding: str | None) -> Iterator[tuple[str, s
             good, bad, kind = (record.get(named_column(record, names) or "") for names in (GOOD, BAD, KIND))
             if not all(isinstance(text, str) and text.strip() for text in (good, bad)):
                 raise RecipeError(f"{path}, line {line}, needs text in {GOOD[0]} and {BAD[0]}. Mend it.")
-            yield str(good).strip(), str(bad).strip(), str(kind or "")
+            yield tidy(str(good)), tidy(str(bad)), str(kind or "")
 
 
 def _chosen_pairs(

@@ -1,6 +1,7 @@
 """nDCG@10 of a model's vectors, of BM25 and of both: for `evaluate`, and for a run that trains vectors."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,10 +12,10 @@ from torch.nn.functional import normalize
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.prepared import Corpus
 from mlm_recipe.evaluation.search_collection import Collection, sentence_collection
+from mlm_recipe.evidence import FEWEST_EXAMPLES, Interval, jackknife_interval
 from mlm_recipe.messages import count, log
 from mlm_recipe.models.embedder import Embedder
 from mlm_recipe.models.model import PretrainingModel
-from mlm_recipe.objectives.base import FEWEST_QUERIES
 from mlm_recipe.planning.hardware import Hardware
 from mlm_recipe.training import devices
 
@@ -61,21 +62,30 @@ def _standard(scores: np.ndarray) -> np.ndarray:
     return (scores - scores.mean()) / (scores.std() + 1e-9)
 
 
-def search_scores(embedder: Embedder, collection: Collection, with_bm25: bool = True) -> dict[str, float]:
+def _query_scores(embedder: Embedder, collection: Collection, with_bm25: bool) -> dict[str, np.ndarray]:
+    """Returns each query's nDCG@10, under the name of each ranking's metric."""
     found: dict[str, list[float]] = {}
     words = _bm25(collection) if with_bm25 else None
     for cosines, gains in zip(_cosines(embedder, collection), collection.relevant, strict=True):
-        rankings = {"ndcg": np.nan_to_num(cosines)}
+        rankings: dict[str, Any] = {"ndcg": cosines}
         if words is not None:
             rankings["bm25_ndcg"] = next(words)
             rankings["both_ndcg"] = sum(map(_standard, rankings.values()))
         for name, scores in rankings.items():
             found.setdefault(f"eval_search_{name}", []).append(ndcg(scores, gains))
+    return {name: np.array(values) for name, values in found.items()}
+
+
+def _summary(by_query: dict[str, np.ndarray], collection: Collection) -> dict[str, float]:
     sizes = {
         "eval_search_queries": len(collection.queries),
         "eval_search_documents": len(collection.documents),
     }
-    return {name: float(np.mean(values)) for name, values in found.items()} | sizes
+    return {name: float(np.mean(values)) for name, values in by_query.items()} | sizes
+
+
+def search_scores(embedder: Embedder, collection: Collection) -> dict[str, float]:
+    return _summary(_query_scores(embedder, collection, with_bm25=True), collection)
 
 
 def model_search_scores(name: str, collection: Collection, recipe: Recipe) -> dict[str, float]:
@@ -100,9 +110,9 @@ def held_out_collection(corpus: Corpus) -> Collection:
 def warn_of_few_queries(recipe: Recipe, corpus: Corpus) -> None:
     """Before a run whose weights would be given up."""
     is_guarded = (recipe.main_objective.search_reference or [None])[0] == "initial"
-    if is_guarded and len(held_out_collection(corpus).queries) < FEWEST_QUERIES:
+    if is_guarded and len(held_out_collection(corpus).queries) < FEWEST_EXAMPLES:
         log.warning(
-            f"The held-out text has fewer than {FEWEST_QUERIES} sentences to judge search by, so this run "
+            f"The held-out text has fewer than {FEWEST_EXAMPLES} sentences to judge search by, so this run "
             "will save the original weights. Give more text, or a larger --validation_split_percentage."
         )
 
@@ -110,30 +120,65 @@ def warn_of_few_queries(recipe: Recipe, corpus: Corpus) -> None:
 def judge_search(
     model: PretrainingModel, tokenizer: Any, corpus: Corpus, hardware: Hardware
 ) -> dict[str, float]:
-    """The scores of a trained model and of its `search_reference`. It may change the model's weights."""
+    """Returns the scores of a trained model and of its `search_reference`.
+
+    A model that was adapted from that reference gets its first weights back, unless it is clearly better.
+    """
     (word, name), collection = model.objective.search_reference, held_out_collection(corpus)
     device, is_guarded = devices.current_device(hardware.device), word == "initial"
     encoder = model.stock.base_model.eval()
     reference = Embedder.load(name, model.recipe.prompts, device)
     has_bm25 = all(map(find_spec, ("bm25s", "sklearn")))  # a prepared corpus trains without them
 
-    def scored(embedder: Embedder) -> dict[str, float]:
+    def scored(embedder: Embedder) -> dict[str, np.ndarray]:
         with devices.autocast(embedder.encoder.device, hardware.precision):
-            return search_scores(embedder, collection, has_bm25) if collection.queries else {}
+            return _query_scores(embedder, collection, has_bm25)
 
-    trained, before = Embedder(encoder, tokenizer, model.pooling_files), scored(reference)
-    scores, found = scored(trained), {f"{word}_{SCORE}": before[SCORE]} if before else {}
+    if not collection.queries:
+        if not is_guarded:
+            return {}
+        _move_towards(encoder, reference.encoder, 1.0)
+        return {"trained_weight_share": 0.0}
+    trained = Embedder(encoder, tokenizer, model.pooling_files)
+    before, after = scored(reference), scored(trained)
+    found = {f"{word}_{SCORE}": float(before[SCORE].mean())}
     if not is_guarded:
-        return scores | found
-    found |= {"trained_search_ndcg": scores[SCORE]} if scores else {}
-    if len(collection.queries) >= FEWEST_QUERIES:
-        if scores[SCORE] > before[SCORE]:
-            return scores | found | {"trained_weight_share": 1.0}
-        _move_towards(encoder, reference.encoder, 0.5)
-        if (scores := scored(trained))[SCORE] > before[SCORE]:
-            return scores | found | {"trained_weight_share": 0.5}
+        share = _paired_interval(lambda own, theirs: own / max(theirs, 1e-9), after, before, collection)
+        return _summary(after, collection) | found | (share.as_metrics("eval_search_share") if share else {})
+
+    found["trained_search_ndcg"] = float(after[SCORE].mean())
+    gain = _paired_interval(operator.sub, after, before, collection)
+    found |= gain.as_metrics("eval_search_gain") if gain else {}
+    if gain and gain.outcome() == "better":
+        return _summary(after, collection) | found | {"trained_weight_share": 1.0}
+    # Half of the way keeps more of what the model knew, and may gain more steadily.
+    _move_towards(encoder, reference.encoder, 0.5)
+    gain = _paired_interval(operator.sub, halfway := scored(trained), before, collection)
+    if gain and gain.outcome() == "better":
+        found |= gain.as_metrics("eval_search_gain")
+        return _summary(halfway, collection) | found | {"trained_weight_share": 0.5}
     _move_towards(encoder, reference.encoder, 1.0)
-    return before | found | {"trained_weight_share": 0.0}
+    return _summary(before, collection) | found | {"trained_weight_share": 0.0}
+
+
+def _paired_interval(
+    compare: Callable[[float, float], float],
+    own: dict[str, np.ndarray],
+    theirs: dict[str, np.ndarray],
+    collection: Collection,
+) -> Interval | None:
+    """Returns the interval of a comparison of two models' mean scores on the same held-out sentences.
+
+    The sentences of one document succeed or fail together, so they are left out together.
+    """
+    documents = np.array([min(gains) for gains in collection.relevant])
+
+    def compared(rows: Any) -> float:
+        return compare(float(own[SCORE][rows].mean()), float(theirs[SCORE][rows].mean()))
+
+    groups = np.unique(documents)
+    without_each = [compared(documents != document) for document in groups] if len(groups) > 1 else []
+    return jackknife_interval(compared(slice(None)), without_each, len(documents))
 
 
 def _move_towards(encoder: Any, original: Any, share: float) -> None:

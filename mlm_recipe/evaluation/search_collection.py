@@ -1,17 +1,26 @@
 """Documents, queries and what each query should find: from files, or made from the documents alone."""
 
+import itertools
 import random
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlm_recipe.config.command_options import EvaluateOptions
 from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.readers.decoding import tidy
 from mlm_recipe.corpus.readers.labelled import read_records
 from mlm_recipe.corpus.readers.locating import find_files
-from mlm_recipe.corpus.readers.records import named_column
+from mlm_recipe.corpus.readers.records import (
+    SAMPLED_RECORDS,
+    BadRecord,
+    choose_column,
+    named_column,
+    plain_name,
+    record_text,
+)
 from mlm_recipe.corpus.readers.sources import FileSource
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError, count, log
@@ -62,9 +71,14 @@ def _parts(text: str) -> list[str]:
 def read_collection(options: EvaluateOptions, recipe: Recipe) -> Collection:
     if not (documents := options.documents):
         raise RecipeError("queries and qrels need the texts to search. Name them with --documents.")
-    queries, folder = options.queries, user_path(documents[0])
-    if laid_out := [*folder.glob("corpus.jsonl*"), *folder.glob("documents.jsonl*")]:
-        documents, queries = [str(laid_out[0])], queries or [*map(str, folder.glob("queries.jsonl*"))][:1]
+    laid_out = [_laid_out(pattern) for pattern in documents]
+    documents = [file for files, _ in laid_out for file in files]
+    queries = options.queries or [own for _, own in laid_out if own]
+    if not options.queries and len(queries) > 1:
+        raise RecipeError(
+            f"{' and '.join(queries)} each belong to a collection of their own. Score one at a time, or name "
+            "the queries to use with --queries."
+        )
     if queries:
         return _judged_collection(documents, queries, options.qrels, recipe)
     if options.qrels:
@@ -79,6 +93,19 @@ def read_collection(options: EvaluateOptions, recipe: Recipe) -> Collection:
     return found
 
 
+def _laid_out(pattern: str) -> tuple[list[str], str | None]:
+    """Returns the documents and any queries of a folder in BEIR's layout, and any other pattern as it is."""
+    folder = user_path(pattern)
+    if not any([*folder.glob("corpus.jsonl*"), *folder.glob("documents.jsonl*")]):
+        return [pattern], None
+    queries = sorted(folder.glob("queries.jsonl*"))
+    files = find_files([pattern], "documents")
+    documents = [
+        path for path in files if path not in queries and "qrels" not in str(path.relative_to(folder))
+    ]
+    return list(map(str, documents)), str(queries[0]) if queries else None
+
+
 class _Record(NamedTuple):
     where: str
     fields: Mapping[str, Any]
@@ -91,21 +118,33 @@ class _Record(NamedTuple):
             raise RecipeError(f"{self.where}, has no '{names[0]}', only: {', '.join(self.fields)}. Add it.")
         return self.get(*names)
 
-    def text(self, *names: str) -> str:
-        parts = [part for part in (self.get("title"), self.need(*names)) if part is not None]
-        return " ".join(map(str, parts)).strip()
-
 
 def _records(patterns: list[str], key: str, recipe: Recipe, columns: Sequence[str]) -> list[_Record]:
     found = [
         _Record(f"{path}, line {line}", fields)
-        for path in find_files(patterns, key)
-        for line, fields in read_records(path, recipe.encoding, columns)
+        for path in find_files(patterns, key, text_column=recipe.text_column)
+        for line, fields in read_records(path, recipe.encoding, columns, skips_bad=recipe.skip_bad_records)
         if any(value not in (None, "") for value in fields.values())
     ]
     if not found:
         raise RecipeError(f"{', '.join(patterns)} has no records. Check --{key}.")
     return found
+
+
+def _texts(records: list[_Record], asked: str | None) -> Iterator[str]:
+    """Yields each record's text as a corpus would have it, after any title, as in BEIR."""
+    for path, group in itertools.groupby(records, lambda record: record.where.rpartition(", line ")[0]):
+        own = list(group)
+        sample = [record.fields for record in own[:SAMPLED_RECORDS]]
+        usual = named_column((name for fields in sample for name in fields), TEXTS)
+        column = choose_column(sample, asked, path) if asked or not usual else usual
+        for record in own:
+            try:
+                text = record_text(record.fields, column)
+            except BadRecord as problem:
+                raise RecipeError(f"{record.where}, {problem}. Mend it.") from None
+            title = record.get("title") if plain_name(column) != "title" else None
+            yield tidy(f"{title} {text}" if isinstance(title, str) else text)
 
 
 def _id(value: Any) -> str:
@@ -117,17 +156,19 @@ def _judged_collection(
     documents: list[str], queries: list[str], qrels: str | None, recipe: Recipe
 ) -> Collection:
     found, numbers, texts = Collection([], [], []), dict[str, int](), (recipe.text_column or "text", *TEXTS)
-    for record in _records(documents, "documents", recipe, texts):
+    records = _records(documents, "documents", recipe, texts)
+    for record, text in zip(records, _texts(records, recipe.text_column), strict=True):
         if numbers.setdefault(name := _id(record.need(*IDS)), len(found.documents)) < len(found.documents):
             raise RecipeError(f"{record.where}, repeats the id '{name}'. Give each document its own.")
-        found.documents.append(record.text(*texts))
+        found.documents.append(text)
     asked = _records(queries, "queries", recipe, texts)
     is_listed = not qrels and any(named_column(record.fields, ["relevant"]) for record in asked)
     judged = {} if is_listed else _qrels(qrels, find_files(queries, "queries")[0].parent, recipe)
-    for record in asked:
+    query_column = named_column(asked[0].fields, [recipe.text_column] if recipe.text_column else [])
+    for record, text in zip(asked, _texts(asked, query_column), strict=True):
         gains = _listed(record, numbers) if is_listed else judged.get(_id(record.need(*IDS, "query_id")), {})
         if gains:
-            found.queries.append(record.text(*texts))
+            found.queries.append(text)
             found.relevant.append({numbers.get(name, -1 - n): gains[name] for n, name in enumerate(gains)})
     is_missing = [number < 0 for gains in found.relevant for number in gains]
     if all(is_missing):

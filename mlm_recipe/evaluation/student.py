@@ -3,28 +3,31 @@
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForSequenceClassification
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.prepared import Corpus
+from mlm_recipe.evaluation.agreement import class_agreement, score_agreement
 from mlm_recipe.evaluation.search import PASSAGE_TOKENS
 from mlm_recipe.models.embedder import Embedder
 from mlm_recipe.models.pretrained import load_stock, stored_config
-from mlm_recipe.models.teacher import answer_errors
+from mlm_recipe.models.teacher import answer_errors, is_regression
 
 TIMED_TEXTS, TIMED_CHARACTERS, TIMED_SECONDS = 256, 20_000, 0.5
-ANSWERED_TEXTS, BATCH_SIZE = 500, 16
+ANSWERED_TEXTS, ANSWERED_CHARACTERS, BATCH_SIZE = 2000, 500_000, 16
 
 
-def beside_teacher(folder: Path, corpus: Corpus, recipe: Recipe) -> dict[str, float]:
+def beside_teacher(folder: Path, corpus: Corpus, recipe: Recipe) -> dict[str, Any]:
     """Both are loaded as a user would load them."""
     timed, held_out = (
         [*map(corpus.tokenizer.decode, corpus.passages(side, most, PASSAGE_TOKENS))]
         for side, most in (("train", TIMED_TEXTS), ("held_out", ANSWERED_TEXTS))
     )
-    timed, results, logits = timed[:: 1 + sum(map(len, timed)) // TIMED_CHARACTERS], dict[str, float](), []
+    held_out = _affordable(list(dict.fromkeys(held_out)))  # a copy is no further evidence
+    timed, results, logits = timed[:: 1 + sum(map(len, timed)) // TIMED_CHARACTERS], dict[str, Any](), []
     for prefix, name in (("", str(folder)), ("teacher_", str(recipe.teacher))):
         embedder = Embedder.load(name, recipe.prompts)
         results[f"{prefix}texts_per_second"] = _texts_per_second(embedder, timed)
@@ -36,7 +39,27 @@ def beside_teacher(folder: Path, corpus: Corpus, recipe: Recipe) -> dict[str, fl
             logits[0], logits[1], embedder.encoder.config, logits[1].var(correction=0)
         )
         results |= {"eval_agreement": float(agreement.mean()), "eval_agreement_texts": len(held_out)}
+        results |= _agreement_with_interval(logits[0], logits[1], embedder.encoder.config)
     return results
+
+
+def _affordable(texts: list[str]) -> list[str]:
+    """Returns an even sample. Short texts may be more, which a rare class needs."""
+    return texts[:: 1 + sum(map(len, texts)) // ANSWERED_CHARACTERS]
+
+
+def _agreement_with_interval(student: torch.Tensor, teacher: torch.Tensor, config: Any) -> dict[str, Any]:
+    """Both tensors hold logits, as (texts, classes)."""
+    if is_regression(config):
+        return score_agreement(student.double().numpy(), teacher.double().numpy())
+
+    def answers(logits: torch.Tensor) -> Any:
+        if config.problem_type == "multi_label_classification":
+            return (logits > 0).numpy()
+        return torch.nn.functional.one_hot(logits.argmax(1), logits.shape[1]).bool().numpy()
+
+    classes = [config.id2label[number] for number in range(teacher.shape[1])]
+    return class_agreement(answers(student), answers(teacher), classes)
 
 
 def _texts_per_second(embedder: Embedder, texts: Sequence[str]) -> float:

@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from mlm_recipe.evidence import t_interval
+
 Summary = dict[str, Any]
 
 
@@ -14,10 +16,12 @@ def summarised(values: Sequence[float]) -> Summary:
 
 
 def is_clear(first: Summary, second: Summary) -> bool | None:
-    """Whether the means differ by more than their standard deviations together, if that can be told."""
+    """Returns whether Welch's 95% interval of the difference leaves out 0. One seed gives None."""
     if first["std"] is None or second["std"] is None:
         return None
-    return bool(abs(first["mean"] - second["mean"]) > first["std"] + second["std"])
+    variances = [(each["std"] ** 2 / (seeds := len(each["values"])), seeds - 1) for each in (first, second)]
+    difference = t_interval(first["mean"] - second["mean"], variances, len(first["values"]))
+    return difference.outcome(fewest=2) != "unclear"
 
 
 def with_deviation(summary: Summary) -> str:

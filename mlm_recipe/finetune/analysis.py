@@ -10,10 +10,11 @@ from scipy import stats
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.metrics import precision_recall_fscore_support
 
+from mlm_recipe.evidence import t_interval
 from mlm_recipe.finetune.tags import entities
 from mlm_recipe.finetune.task import Task
 
-RESAMPLES, CONFIDENCE, CONFUSIONS = 500, 0.95, 5
+RESAMPLES, CONFUSIONS = 500, 5
 Guesses = Sequence[Sequence[Any]]  # for each held-out example, one for each of its labels
 
 
@@ -68,12 +69,8 @@ def paired_gain(
     by_seed = [[score(np.arange(size)) for score in side] for side in sides]
     parts = [(statistics.variance(resampled), max(1, size - 1))]
     parts += [(statistics.variance(each) / len(each), len(each) - 1) for each in by_seed if len(each) > 1]
-    variance, mean, reach = sum(part for part, _ in parts), gain(np.arange(size)), 0.0
-    if variance > 1e-20:
-        degrees = variance**2 / sum(part**2 / own for part, own in parts)
-        reach = float(stats.t.ppf((1 + CONFIDENCE) / 2, degrees)) * variance**0.5
-    verdict = "unclear" if size < 2 or abs(mean) <= reach else "better" if mean > 0 else "worse"
-    return {"gain": mean, "low": mean - reach, "high": mean + reach, "verdict": verdict}
+    found = t_interval(gain(np.arange(size)), parts, size)
+    return {"gain": found.estimate, "low": found.low, "high": found.high, "verdict": found.outcome()}
 
 
 def by_class(task: Task, runs: Sequence[Guesses], metric: str) -> dict[str, dict[str, float]]:

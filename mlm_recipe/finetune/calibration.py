@@ -1,6 +1,6 @@
 """Makes a model's scores mean what they say, and measures how well they do."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,22 @@ def calibrated(logits: Tensor, targets: Tensor, kind: str, can_shift: bool = Tru
     return Calibration(
         scale, _shifts(scale * logits, targets) if kind == "multi_label" and can_shift else 0.0
     )
+
+
+def with_tuned_thresholds(
+    logits_after: Callable[[Tensor], tuple[Tensor, Tensor]], targets: Tensor, folds: Sequence[int]
+) -> Tensor:
+    """Returns a linear model's held-out logits for several labels, with thresholds tuned as a task model's.
+
+    `logits_after` fits the model to the flagged training examples. It returns the logits of all training
+    examples, and of the held-out ones. The thresholds are tuned on one fold that a first fit has not seen.
+    """
+    _, held_out = logits_after(torch.ones(len(targets), dtype=torch.bool))
+    if len(set(folds)) < 2:
+        return held_out
+    is_apart = torch.tensor(folds) == min(folds)
+    trained, _ = logits_after(~is_apart)
+    return calibrated(trained[is_apart], targets[is_apart], "multi_label")(held_out)
 
 
 def _shifts(logits: Tensor, targets: Tensor) -> Tensor:

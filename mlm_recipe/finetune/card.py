@@ -54,12 +54,10 @@ def render_task_report(title: str, results: dict[str, Any], rows: list[dict[str,
     rows = [row for row in rows if not row.get("is_copy") and row["prediction"] is not None]
     points = [(each["score"], each["right"]) for each in results.get("calibration", {}).get("curve", ())]
     lines = [Line("Ideal", [(0, 0), (1, 1)], -1, "dashed"), Line("This model", points, 0, "marked")]
-    against = {each["verdict"] for each in results["against"].values()}
-    is_poor = results["constant_seeds"] or "worse" in against
     errors = sorted(_errors(rows, results["task"]), key=lambda each: -each[0])[:SHOWN_ERRORS]
     return TEMPLATES.get_template("task_report.html").render(
         title=title,
-        grade="poor" if is_poor else "good" if results["against"]["tfidf"]["verdict"] == "better" else "near",
+        grade=results["grade"],
         verdict=task_verdict(results),
         scores=score_table(results),
         notes=task_notes(results),

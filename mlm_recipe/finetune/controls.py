@@ -1,10 +1,8 @@
 """Scores an encoder on a task beside its controls, and beside any model that it should beat."""
 
 import dataclasses
-import itertools
 import operator
 import statistics
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,10 +12,11 @@ from mlm_recipe.finetune.analysis import Guesses, by_class, confusions, paired_g
 from mlm_recipe.finetune.calibration import reliability
 from mlm_recipe.finetune.few_labels import FewLabelFitter
 from mlm_recipe.finetune.fitter import Fit, TaskFitter
+from mlm_recipe.finetune.guessing import best_guesses, commonest_label
 from mlm_recipe.finetune.linear_control import linear_guesses
 from mlm_recipe.finetune.metrics import task_scores
 from mlm_recipe.finetune.task import Task
-from mlm_recipe.finetune.verdict import COLUMNS
+from mlm_recipe.finetune.verdict import COLUMNS, task_grade
 from mlm_recipe.messages import count, log
 from mlm_recipe.models.backbones import shape_of
 
@@ -31,13 +30,6 @@ def fresh_scores(task: Task, guesses: Guesses) -> dict[str, float]:
     return task_scores(task.kind, task.fresh(guesses), right, task.metric)
 
 
-def _majority(task: Task) -> Iterable[Any]:
-    """The commonest training label, or their mean, for every example."""
-    labels = [label for example in task.train for label in example.labels]
-    guess = Counter(labels).most_common(1)[0][0] if task.classes else statistics.fmean(labels)
-    return itertools.repeat(guess)
-
-
 def _over_folds(task: Task, guess: Callable[[Task], Iterable[Any]]) -> Guesses:
     """A control's guesses, from the same training examples as the model's."""
     if not task.is_cross_validated:
@@ -45,9 +37,9 @@ def _over_folds(task: Task, guess: Callable[[Task], Iterable[Any]]) -> Guesses:
     found: dict[int, Any] = {}
     for trained, scored in task.splits():
         train, held_out = ([task.train[at] for at in places] for places in (trained, scored))
-        found.update(
-            zip(scored, guess(dataclasses.replace(task, train=train, held_out=held_out)), strict=False)
-        )
+        folds = tuple(task.folds[at] for at in trained)
+        own = dataclasses.replace(task, train=train, held_out=held_out, folds=folds)
+        found.update(zip(scored, guess(own), strict=False))
     return [[found[at]] for at in range(len(task.train))]
 
 
@@ -86,11 +78,12 @@ def finetune_scores(
     results |= {"left_out": dict(task.left_out)} | fitters["model"].describe()
     seeds = _seeds(fitters, options)
     runs: dict[str, list[Guesses]] = {side: [] for side in fitters} | {
-        "tfidf": [_over_folds(task, linear_guesses)]
+        "tfidf": [_over_folds(task, linear_guesses)],
+        "guessing": [_over_folds(task, best_guesses)],
     }
     if options.controls and options.mode != "probe":
         runs["frozen"] = [[answer.labels for answer in fitters["model"].probe(options.seed).answers]]
-    results["majority"] = fresh_scores(task, _over_folds(task, _majority))
+    results["majority"] = fresh_scores(task, _over_folds(task, commonest_label))
     for side in (side for side in runs if side not in fitters):
         results[side] = fresh_scores(task, runs[side][0])
         log.info(f"{COLUMNS[side]}: {metric} {results[side][metric]:.3f}")
@@ -108,7 +101,8 @@ def finetune_scores(
             del fit  # before the next model is loaded
             log.info(f"{side.capitalize()}, seed {seed}: {metric} {scores[-1][metric]:.3f}")
         results[side] = {key: summarised([each[key] for each in scores]) for key in scores[0]}
-    return results | _analysis(task, runs, seeds)
+    results |= _analysis(task, runs, seeds)
+    return results | {"grade": task_grade(results)}
 
 
 def _calibration(task: Task, fit: Fit) -> dict[str, Any]:

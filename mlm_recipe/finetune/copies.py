@@ -11,6 +11,8 @@ import regex
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from mlm_recipe.corpus.shards import text_hash
+from mlm_recipe.finetune.padded_copies import padded_copies
 from mlm_recipe.finetune.tags import UNSPACED
 
 # Shares of two texts' words, each weighted by its rarity. 1 is for copies.
@@ -19,6 +21,14 @@ FEWEST_HELD_OUT = 30  # groups, as long as they are at most a quarter
 KEY_TERMS, COMPARED, SHORT_TEXT, LONGEST_WORD, GRAM = 4, 16, 12, 30, 8
 TERM = regex.compile(rf"[{UNSPACED}\p{{S}}]|[^\s\p{{P}}\p{{S}}\p{{Cf}}{UNSPACED}]+")
 PASSED_ON = regex.compile(r"^rt @\w+|</?(p|br|div|span|b|i)\b[^<>]*>|https?://t\.co/\S+")
+JOINED_DIGITS = regex.compile(r"\d(?:\d{3}|:\d|[-/.]\d\d?[-/.]\d)")
+MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+DAY = r"\d\d?(?:st|nd|rd|th)?"
+DATE_OR_TIME = regex.compile(
+    rf"\b(?:\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}t?|(?:{DAY} {MONTH}|{MONTH} {DAY}),? \d{{4}}\b)"
+    r"|\d\d?:\d\d(?::\d\d)?(?: ?[ap]m\b|z\b)?"
+)
+
 Texts = Sequence[tuple[str, ...]]
 
 
@@ -26,6 +36,28 @@ def _words(text: str) -> list[str]:
     """Without case, spacing and punctuation, and without what is added to a text that is passed on."""
     plain = unicodedata.normalize("NFKC", text).casefold()
     return TERM.findall(PASSED_ON.sub(" ", plain)) or TERM.findall(plain) or [text]
+
+
+def copy_hash(texts: Sequence[str]) -> int:
+    """Returns a number that is equal for copies: texts that differ only in case, spacing or punctuation."""
+    return text_hash(ascii("".join(word for text in texts for word in _words(text))))
+
+
+def _with_additions(texts: Texts, labels: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
+    """Yields an example and an earlier one, where one is the other with a signature, a date or the like."""
+
+    def words(text: str) -> tuple[str, ...]:
+        has_digits = JOINED_DIGITS.search(text)  # which is far quicker to look for
+        return tuple(_words(DATE_OR_TIME.sub(" ", text.casefold()) if has_digits else text))
+
+    is_tagged = set(map(len, texts)) not in ({1}, {2})  # then each example is a sentence's words
+    examples = [(" ".join(own),) for own in texts] if is_tagged else texts
+    undated = [tuple(map(words, own)) for own in examples]
+    firsts: dict[Hashable, int] = {}
+    for at, own in enumerate(undated):
+        if (first := firsts.setdefault((labels[at], own), at)) != at:
+            yield at, first
+    yield from padded_copies(undated, labels)
 
 
 def _terms(text: str) -> Iterator[str]:
@@ -77,8 +109,8 @@ def _alike(texts: Texts, labels: Sequence[Hashable]) -> Iterator[tuple[int, int,
 
 
 def copies_of_trained(texts: Texts, labels: Sequence[Hashable], trained: int) -> set[int]:
-    """Among the examples after the first `trained`, counted from there."""
-    found: set[int] = set()
+    """Returns the places of copies among the examples after the first `trained`, counted from there."""
+    found = {at for at, other in _with_additions(texts, labels) if other < trained <= at}
     # One word can be the whole point of a pair, so there all must be the same.
     least = 1.0 if labels[0] is None else SAME_WORDS if len(texts[0]) == 2 else VERY_NEAR
     for at, other, likeness in _alike(texts, labels):
@@ -89,7 +121,8 @@ def copies_of_trained(texts: Texts, labels: Sequence[Hashable], trained: int) ->
 
 def _groups(texts: Texts, labels: Sequence[Hashable], strata: Sequence[Hashable]) -> np.ndarray:
     """Texts from one template can chain into half of a class. Such a group is parted where it is weakest."""
-    links = np.array([*_alike(texts, labels), (0, 0, 1.0)])
+    padded = ((at, other, VERY_NEAR) for at, other in _with_additions(texts, labels))
+    links = np.array([*_alike(texts, labels), *padded, (0, 0, 1.0)])
     sizes = Counter(strata)
     largest = np.array([max(sizes[stratum] / 2, 4) for stratum in strata])
     groups = np.arange(len(texts))

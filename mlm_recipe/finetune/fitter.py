@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -300,6 +301,9 @@ class TaskFitter:
             sides = features[0][trained], features[1][scored]
             if self.options.mode != "probe" and task.kind == "classification" and len(task.columns) == 1:
                 logits[scored] = probing.logistic_regression(*sides, targets[trained], len(self.classes))
+            elif task.kind == "multi_label":
+                folds = np.array(task.folds, int)[trained].tolist()
+                logits[scored] = probing.probed_with_thresholds(*sides, targets[trained], folds, seed)
             else:
                 logits[scored] = probing.probed(*sides, targets[trained], task.kind, logits.shape[1], seed)
         logits = logits if self.classes else logits * self.scale + self.mean

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,13 +14,14 @@ from mlm_recipe.corpus.readers.decoding import read_head, read_lines
 from mlm_recipe.corpus.readers.formats import DOCUMENT_READERS
 from mlm_recipe.corpus.readers.labelled import record_format
 from mlm_recipe.corpus.readers.locating import find_files
-from mlm_recipe.corpus.readers.text_files import plain_documents
+from mlm_recipe.corpus.readers.sources import SEPARATOR_NOTES, common_separator
+from mlm_recipe.corpus.readers.text_files import find_separator, plain_documents
 from mlm_recipe.files import user_path
 from mlm_recipe.finetune.column_names import ANSWER_NAME, TEXT_NAME, header_names, is_named
 from mlm_recipe.finetune.columns import Column, Table, ambiguous, flag
 from mlm_recipe.finetune.outputs import DELIMITERS
 from mlm_recipe.finetune.rows import Row, file_rows
-from mlm_recipe.messages import RecipeError, log
+from mlm_recipe.messages import RecipeError, count, log
 
 OUR_OPENING = re.compile(r'\{"file": ".*", "index": 0, |"?file"?[,\t]"?index"?[,\t].*prediction')
 SAMPLED_ROWS, SAMPLED_CHARACTERS = 200, 2**16
@@ -31,11 +33,12 @@ class Source(NamedTuple):
     path: Path | None
     kind: str = ""
     given: Sequence[Row] = ()
+    separator: str = ""  # what ends a text, in plain text
 
 
-def input_files(options: PredictOptions, output: Path | None) -> list[Path]:
+def _input_files(options: PredictOptions, key: str, output: Path | None) -> list[Path]:
     """A shell makes the file for `> in/out.jsonl` before the folder is listed."""
-    files, streams = find_files(options.files or [], "files"), []
+    files, streams = find_files(options.files or [], key, text_column=options.text_column), []
     for descriptor in (1, 2):
         with suppress(OSError):
             streams.append(os.fstat(descriptor))
@@ -60,9 +63,36 @@ def input_files(options: PredictOptions, output: Path | None) -> list[Path]:
     return kept
 
 
-def file_source(path: Path, options: PredictOptions, trained: Sequence[str]) -> Source:
-    names = header_names(path, options.encoding, options.text_column, *trained)
-    return Source(path, record_format(path, options.encoding, names, is_labelled=False))
+def file_sources(
+    options: PredictOptions, trained: Sequence[str], key: str = "files", output: Path | None = None
+) -> list[Source]:
+    """Returns each file to read, with its format. `key` is the flag that named the files.
+
+    A folder or a glob holds the same documents as it does for `train`. In a few files that `--files` names
+    one by one, each line is a text, so that the predictions line up with the input.
+    """
+    files = _input_files(options, key, output)
+    common = common_separator(files, options.document_separator)
+    named = {user_path(pattern) for pattern in options.files or ()} if key == "files" else set()
+
+    def source(path: Path) -> Source:
+        names = header_names(path, options.encoding, options.text_column, *trained)
+        if (kind := record_format(path, options.encoding, names, is_labelled=False)) != "text":
+            return Source(path, kind)
+        if common != "auto":
+            return Source(path, kind, separator=common)
+        return Source(
+            path, kind, separator="line" if path in named else find_separator(path, options.encoding)
+        )
+
+    sources = list(map(source, files))
+    for separator, number in Counter(each.separator for each in sources if each.separator).items():
+        if options.document_separator == "auto" and separator != "line":
+            log.info(
+                f"In {count(number, 'text file')}, {SEPARATOR_NOTES[separator]} "
+                f"(--document_separator {separator})."
+            )
+    return sources
 
 
 def rows_of(source: Source, options: PredictOptions, trained: Sequence[str]) -> Iterator[Row]:
@@ -75,12 +105,14 @@ def rows_of(source: Source, options: PredictOptions, trained: Sequence[str]) -> 
             header_names(path, options.encoding, options.text_column, *trained),
             source.kind,
         )
-    if source.kind != "text":
+    if source.kind == "wikiextractor":  # a redirect is no document
+        texts: Iterator[str] = filter(None, DOCUMENT_READERS[source.kind](path, options.encoding))
+    elif source.kind != "text":
         texts = DOCUMENT_READERS[source.kind](path, options.encoding)
-    elif options.document_separator == "line":
+    elif source.separator == "line":
         texts = read_lines(path, options.encoding)
     else:
-        texts = plain_documents(path, options.encoding, options.document_separator)
+        texts = plain_documents(path, options.encoding, source.separator)
     stripped = map(lambda text: text.rstrip("\n"), texts)  # noqa: C417 (a loop's name would keep a second copy)
     return (Row(str(path), number, {"text": text}, "text") for number, text in enumerate(stripped, start=1))
 

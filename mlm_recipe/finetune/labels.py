@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import statistics
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from mlm_recipe.finetune.cells import UNITS, is_number, list_in, number_in, part
 from mlm_recipe.finetune.column_names import CLASS_NAME, PLURAL_NAME, POLARITY_NAME, SCALE_NAME, is_named
 from mlm_recipe.finetune.columns import FLAGS, ambiguous, most
 from mlm_recipe.finetune.rows import Row
+from mlm_recipe.finetune.votes import may_be_votes, repeats_labels
 from mlm_recipe.messages import RecipeError, log
 
 NA_MARK = re.compile(r"NA|-100|(?i:#?n/a|n\.a\.|nan|null|<na>)|\\N|[-?.\u2013\u2014]+|#[A-Z/0]+[!?]")
@@ -25,7 +27,7 @@ class LeftOut(NamedTuple):
     reason: str  # it continues "3 examples ..."
 
 
-NO_LABEL = LeftOut("with no label")
+NO_LABEL, TIED = LeftOut("with no label"), LeftOut("whose votes are tied")
 
 
 def class_names(seen: Counter[str], options: FinetuneOptions, column: str) -> dict[str, str]:
@@ -54,7 +56,30 @@ def class_names(seen: Counter[str], options: FinetuneOptions, column: str) -> di
             raise ambiguous(f"'{column}' has both '{first}' and '{second}'", readings)
     if clashes:
         log.info(f"Taken for one class: {'; '.join(', '.join(each) for each in clashes[:5])}.")
-    return {name: whole[each[0]] for each in spellings.values() for name in each}
+    classes = {name: whole[each[0]] for each in spellings.values() for name in each}
+    truths = _truth_values(list(dict.fromkeys(classes.values())), options, column)
+    return {name: truths.get(own, own) for name, own in classes.items()}
+
+
+def _truth_values(classes: list[str], options: FinetuneOptions, column: str) -> dict[str, str]:
+    """Returns one name for the classes that all say yes, and one for those that say no, if the user agrees.
+
+    Files from two programs may have been joined, of which one wrote 1 and the other True.
+    """
+    flags = [name for name in classes if name.casefold() in FLAGS.keys() - {"x"}]  # a cross, or a name
+    are_joined = {name.casefold() for name in flags} >= {"1", "true"} or {x.casefold() for x in flags} >= {
+        "0",
+        "false",
+    }
+    if options.label_case == "keep" or not (flags == classes or are_joined):
+        return {}
+    firsts = {FLAGS[name.casefold()]: name for name in reversed(flags)}
+    merged = {name: first for name in flags if (first := firsts[FLAGS[name.casefold()]]) != name}
+    if merged and options.label_case == "auto":
+        readings = {"--label_case keep": "two classes", "--label_case ignore": "one"}
+        second, first = next(iter(merged.items()))
+        raise ambiguous(f"'{column}' has both '{first}' and '{second}'", readings)
+    return merged
 
 
 class Labels:
@@ -75,6 +100,8 @@ class Labels:
         asked = self.options.task
         if (lists := self._bracketed()) is not None:
             are_single = all(len(each or ()) < 2 for each in lists)
+            if not are_single and self._are_votes(lists):
+                return asked, self._outcomes(lists)
             if asked == "multi_label" or (asked == "auto" and (self.is_plural or not are_single)):
                 return "multi_label", self._several(lists)
             if are_single:
@@ -83,6 +110,10 @@ class Labels:
                 raise RecipeError(f"'{self.name}' holds lists of labels. Set --task multi_label.")
         names = ["\n".join(filter(None, map(written, text_in(cell).splitlines()))) for cell in self.cells]
         seen = Counter(name for name in names if name and not NA_MARK.fullmatch(name))
+        for separator in SEPARATORS if not all(map(is_number, seen)) else ():
+            parts = [parts_of(name, separator) for name in names] if separator in "".join(seen) else []
+            if repeats_labels(parts) and self._are_votes(parts):
+                return asked, self._outcomes(parts)
         separators = self._separators(seen) if asked in ("auto", "multi_label") else ""
         if separators or asked == "multi_label":
             lists = [
@@ -108,7 +139,40 @@ class Labels:
                 "--task classification": "unlabelled texts to leave out",
             }
             raise ambiguous(f"'{self.name}' is empty in {empty:,} of {self.trained:,} rows", readings)
-        return "classification", [
+        return "classification", self._classes(names)
+
+    def _are_votes(self, lists: Sequence[list[str] | None]) -> bool:
+        """Returns whether each list holds annotators' answers to one question, as the user says."""
+        if self.options.task == "multi_label" or not may_be_votes(lists, self.name):
+            return False
+        if self.options.task != "auto":
+            return True
+        readings = {"--task classification": "votes, of which the commonest is the label"}
+        if all(is_number(vote) for votes in lists for vote in votes or ()):
+            readings["--task regression"] = "ratings, whose mean is the label"
+        readings["--task multi_label"] = "several labels that all apply"
+        example = max(filter(None, lists), key=lambda votes: len(votes) - len(set(votes)))
+        raise ambiguous(
+            f"'{self.name}' holds lists such as [{', '.join(example):.80}], which may be votes", readings
+        )
+
+    def _outcomes(self, lists: Sequence[list[str] | None]) -> list[Any]:
+        """Returns each row's mean rating, or its commonest class. An annotator with no answer is left out."""
+        names = [vote for votes in lists for vote in votes or ()]
+        if self.options.task == "regression":
+            values = self._numbers(names, Counter(x for x in names if x and not NA_MARK.fullmatch(x)))
+        else:
+            values = self._classes(names)
+        remaining = iter(values)
+        rows = (itertools.islice(remaining, len(votes or ())) for votes in lists)
+        cast = [[vote for vote in votes if not isinstance(vote, LeftOut)] for votes in rows]
+        if self.options.task == "regression":
+            return [statistics.fmean(votes) if votes else NO_LABEL for votes in cast]
+        winners = map(statistics.multimode, cast)
+        return [TIED if len(own) > 1 else own[0] if own else NO_LABEL for own in winners]
+
+    def _classes(self, names: list[str]) -> list[Any]:
+        return [
             each if isinstance(each, LeftOut) else each[0] if each else NO_LABEL
             for each in self._several([[name] for name in names])
         ]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from scipy import sparse
 from sklearn import config_context
 from sklearn.exceptions import ConvergenceWarning
@@ -15,6 +16,7 @@ from sklearn.preprocessing import MultiLabelBinarizer
 from sklearn.svm import LinearSVC
 from tqdm.auto import tqdm
 
+from mlm_recipe.finetune.calibration import with_tuned_thresholds
 from mlm_recipe.finetune.task import Example, Task
 
 # Its cost is that of this many classes on all the examples, or of so many features, whichever is more.
@@ -30,15 +32,30 @@ def linear_guesses(task: Task) -> list[Any]:
         return list(Ridge().fit(train, labels).predict(held_out).tolist())
     sets = labels if task.kind == "multi_label" else [(label,) for label in labels]
     flags = MultiLabelBinarizer(classes=task.classes, sparse_output=True).fit_transform(sets).tocsc()
+    if task.kind != "multi_label":
+        return [task.classes[number] for number in _margins(train, flags, held_out).argmax(1)]
+
+    def margins_after(is_used: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        rows, every = is_used.numpy(), sparse.vstack([train, held_out], format="csr")
+        margins = torch.from_numpy(_margins(train[rows], flags[rows], every))
+        return margins[: len(rows)], margins[len(rows) :]
+
+    tuned = with_tuned_thresholds(margins_after, torch.from_numpy(flags.toarray()).float(), task.folds)
+    return [tuple(itertools.compress(task.classes, own)) for own in (tuned > 0).tolist()]
+
+
+def _margins(train: Any, flags: Any, scored: Any) -> np.ndarray:
+    """Returns the margins of a linear SVM for each class, as (scored examples, classes)."""
+    classes = flags.shape[1]
     # With many classes, each is set only against the examples most like its own, which alone would matter.
-    rivals = int(train.shape[0] * max(WHOLE_CLASSES, WHOLE_WORK / train.nnz) / len(task.classes))
-    by_feature, margins = train.tocsc(), np.zeros((held_out.shape[0], len(task.classes)), np.float32)
+    rivals = int(train.shape[0] * max(WHOLE_CLASSES, WHOLE_WORK / max(1, train.nnz)) / classes)
+    by_feature, margins = train.tocsc(), np.zeros((scored.shape[0], classes), np.float32)
     with warnings.catch_warnings(), config_context(assume_finite=True, skip_parameter_validation=True):
         warnings.simplefilter("ignore", ConvergenceWarning)
-        for number in tqdm(range(len(task.classes)), "TF-IDF", leave=False, disable=None, delay=1):
+        for number in tqdm(range(classes), "TF-IDF", leave=False, disable=None, delay=1):
             is_member = flags[:, [number]].toarray()[:, 0] > 0
-            if is_member.all():
-                margins[:, number] = 1
+            if is_member.all() or not is_member.any():
+                margins[:, number] = 1 if is_member.any() else -1
                 continue
             rows = np.arange(len(is_member))
             if (wanted := max(rivals, FEWEST_RIVALS) + is_member.sum()) < len(rows):
@@ -46,10 +63,8 @@ def linear_guesses(task: Task) -> list[Any]:
                 likeness = by_feature[:, own.col] @ own.data
                 rows = np.argpartition(np.where(is_member, -np.inf, -likeness), wanted)[:wanted]
             model = LinearSVC(random_state=0).fit(train[rows], is_member[rows])
-            margins[:, number] = held_out @ model.coef_[0] + model.intercept_[0]
-    if task.kind == "multi_label":
-        return [tuple(itertools.compress(task.classes, own > 0)) for own in margins]
-    return [task.classes[number] for number in margins.argmax(1)]
+            margins[:, number] = scored @ model.coef_[0] + model.intercept_[0]
+    return margins
 
 
 def _text_features(task: Task) -> list[Any]:

@@ -14,12 +14,13 @@ from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
 from mlm_recipe.finetune.cells import is_empty, text_in, words_in
 from mlm_recipe.finetune.columns import Column
 from mlm_recipe.finetune.inputs import Source, rows_of, text_columns
+from mlm_recipe.finetune.legibility import Legibility
 from mlm_recipe.finetune.rows import Row, check_columns
 from mlm_recipe.finetune.sentences import by_sentence
 from mlm_recipe.finetune.tags import entities, placed_words, stray_tags, word_spans
 from mlm_recipe.finetune.task_models import Answer, answers, kind_of, load_task_model
-from mlm_recipe.finetune.windows import WindowCutter
-from mlm_recipe.messages import RecipeError
+from mlm_recipe.finetune.windows import Window, WindowCutter
+from mlm_recipe.messages import RecipeError, count, log
 from mlm_recipe.models.backbones import longest_sequence
 from mlm_recipe.models.pretrained import stored_config
 from mlm_recipe.publishing.onnx_graph import OnnxModel
@@ -108,6 +109,8 @@ class Predictor:
         tokenizer = load_tokenizer(name, "clm")
         length = stored.get("max_seq_length") or longest_sequence(config, tokenizer)
         self.cutter = WindowCutter(tokenizer, config, length, kind == "tagging")
+        self.legibility = Legibility(tokenizer, stored.get("scripts", ()))
+        self.illegible, self.first_illegible = 0, ""  # how many texts it could not read, and where
         if graph := getattr(config, "onnx_graph", None):
             self.model: Any = OnnxModel(name, graph, config)
         else:
@@ -130,8 +133,19 @@ class Predictor:
             for row in self._rows(source):
                 self._text(row, columns)
                 others |= dict.fromkeys(self._carried(source, 0, row, columns, names))
-        rows = (row for each in zip(sources, chosen, strict=True) for row in self._labelled(*each, names))
-        return list(dict.fromkeys([*others, *names])), rows
+        return list(dict.fromkeys([*others, *names])), self._all_labelled(sources, chosen, names)
+
+    def _all_labelled(
+        self, sources: Sequence[Source], chosen: list[list[Column]], names: list[str]
+    ) -> Iterator[dict[str, Any]]:
+        for source, columns in zip(sources, chosen, strict=True):
+            yield from self._labelled(source, columns, names)
+        if self.illegible:
+            log.warning(
+                f"The model cannot read {count(self.illegible, 'text')}, the first at "
+                f"{self.first_illegible}, so the prediction there is null. Most of such a text is unknown to "
+                "its tokenizer, or in a script that it has not learned. Use a model that knows such text."
+            )
 
     def _rows(self, source: Source) -> Iterator[Row]:
         return rows_of(source, self.options, self.trained)
@@ -174,12 +188,14 @@ class Predictor:
         return fields
 
     def _labelled(self, source: Source, columns: list[Column], names: list[str]) -> Iterator[dict[str, Any]]:
-        waiting = deque[tuple[list[Row], Text]]()
+        waiting = deque[tuple[list[Row], Text, bool]]()
 
-        def read() -> Iterator[Iterable[str]]:
+        def read() -> Iterator[Iterable[Window]]:
             for rows, text in self._units(source, columns):
-                waiting.append((rows, text))
-                yield text.words() if self.kind == "tagging" else text.texts
+                windows = self.cutter(text.words() if self.kind == "tagging" else text.texts)
+                first = next(windows)
+                waiting.append((rows, text, self.legibility.can_read(text.texts, first.ids)))
+                yield itertools.chain([first], windows)
 
         numbers = itertools.count()
         for answer in answers(
@@ -190,12 +206,16 @@ class Predictor:
             self.options.per_device_eval_batch_size,
             self.temperature,
         ):
-            rows, text = waiting.popleft()
+            rows, text, is_legible = waiting.popleft()
+            if not is_legible and not all(map(is_empty, text.texts)):
+                answer, self.illegible = Answer((), ()), self.illegible + 1
+                self.first_illegible = self.first_illegible or rows[0].place()
             fields = answer_fields(text, answer, self.kind, self.classes, self.has_entities, self.options)
             for at, row in enumerate(rows):
                 if text.is_word_a_row:
                     word = text_in(row.record.get(columns[0].name))
-                    is_sure = not is_empty(word) and answer.scores[at] >= (self.options.min_score or 0)
+                    least = self.options.min_score or 0
+                    is_sure = is_legible and not is_empty(word) and answer.scores[at] >= least
                     fields = {"text": word, "prediction": answer.labels[at] if is_sure else None}
                 yield self._carried(source, next(numbers), row, columns, names) | fields
 

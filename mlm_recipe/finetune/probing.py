@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from mlm_recipe.finetune.calibration import with_tuned_thresholds
 from mlm_recipe.finetune.linear_heads import Head, losses
 from mlm_recipe.finetune.windows import Window, WindowCutter, at_labels, by_text, padded_inputs
 
@@ -65,3 +66,16 @@ def probed(train: Tensor, held_out: Tensor, targets: Tensor, kind: str, size: in
         schedule.step()
         optimizer.zero_grad()
     return head(held_out).detach()
+
+
+def probed_with_thresholds(
+    train: Tensor, held_out: Tensor, targets: Tensor, folds: Sequence[int], seed: int
+) -> Tensor:
+    """Returns the logits for several labels a text, in which each label's tuned threshold is 0."""
+
+    def logits_after(is_used: Tensor) -> tuple[Tensor, Tensor]:
+        every = torch.cat([train, held_out])
+        logits = probed(train[is_used], every, targets[is_used], "multi_label", targets.shape[1], seed)
+        return logits[: len(train)], logits[len(train) :]
+
+    return with_tuned_thresholds(logits_after, targets, folds)

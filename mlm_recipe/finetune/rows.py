@@ -170,7 +170,7 @@ def task_rows(options: FinetuneOptions, data: Any, eval_data: Any) -> tuple[list
         rows: list[Row] = []
         if patterns := getattr(options, key):
             name = ", ".join(patterns)
-            for path in find_files(patterns, key):
+            for path in find_files(patterns, key, text_column=options.text_column):
                 columns = header_names(path, options.encoding, options.text_column, options.label_column)
                 rows += file_rows(
                     path, options.encoding, columns, record_format(path, options.encoding, columns)

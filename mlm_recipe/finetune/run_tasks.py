@@ -7,13 +7,14 @@ from typing import Any, Literal
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.config.task_options import FinetuneOptions
-from mlm_recipe.files import scratch_folder, user_path
+from mlm_recipe.files import user_path
 from mlm_recipe.finetune.fitter import TaskFitter
 from mlm_recipe.finetune.reading import load_task
 from mlm_recipe.finetune.rows import task_files
 from mlm_recipe.finetune.task import Task
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.saving import export
+from mlm_recipe.storage.drafts import scratch_folder
 from mlm_recipe.training.distributed import ProcessGroup
 from mlm_recipe.training.run import Run
 

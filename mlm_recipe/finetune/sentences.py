@@ -18,6 +18,7 @@ from mlm_recipe.messages import RecipeError
 
 # The first of these that a column is named like parts the sentences. Documents may number theirs anew.
 SENTENCE_NAMES = (r"sent(?!im)|utt|doc|para", r"^(id|line|(seq|line|text|tweet|example|sample).*)$")
+POSITION_NAME = re.compile(r"(?i)(word|tok(en)?)[\W_]?(id|idx|index|no|nr|num(ber)?|pos(ition)?)|position")
 UNTAGGED, IGNORED = {"", "_", "-1"}, "-100"
 Sentence = tuple[Row, list[str], list[str]]  # with its words and their tags
 
@@ -66,13 +67,18 @@ def tagged_column(table: Table, label: Column, options: FinetuneOptions) -> Colu
 def by_sentence(rows: Sequence[Row], word_column: str) -> list[list[Row]] | None:
     """Rows of one word each. A column that names the sentence parts them, or else blank lines do."""
     starts: set[int] = set()
+    naming: list[str] = []
     for pattern in SENTENCE_NAMES:
         names = [name for name in rows[0].record if name != word_column and re.search(pattern, name, re.I)]
         for name in () if starts else names:
             # A spreadsheet may name a sentence on its first row alone.
             named = [(at, key) for at, row in enumerate(rows) if (key := written(row.record.get(name)))]
             changes = [next(run)[0] for _, run in itertools.groupby(named, lambda pair: pair[1])]
-            starts.update(changes if 1 < len(changes) <= 0.7 * len(rows) else ())
+            if 1 < len(changes) <= 0.7 * len(rows):
+                starts.update(changes)
+                naming.append(name)
+            elif pattern == SENTENCE_NAMES[0] and 1 < len({key for _, key in named}) <= 0.7 * len(rows):
+                raise _out_of_order(rows[0].source, name)  # the sentences take turns, row by row
     pairs = list(enumerate(itertools.pairwise(rows), start=1))
     starts = starts or {
         at for at, (before, row) in pairs if row.number > before.number + 1 or before.is_blank()
@@ -80,7 +86,43 @@ def by_sentence(rows: Sequence[Row], word_column: str) -> list[list[Row]] | None
     if not 0 < len(starts) <= 0.7 * len(rows):
         return None
     starts |= {at for at, (before, row) in pairs if row.source != before.source}
-    return [list(rows[start:end]) for start, end in itertools.pairwise(sorted({0, *starts, len(rows)}))]
+    sentences = [list(rows[start:end]) for start, end in itertools.pairwise(sorted({0, *starts, len(rows)}))]
+    _check_order(sentences, naming, word_column)
+    return sentences
+
+
+def _check_order(sentences: list[list[Row]], naming: list[str], word_column: str) -> None:
+    """Refuses rows that were sorted by something else, which would give scraps and not sentences.
+
+    `naming` are the columns that together name a sentence.
+    """
+    counting = [
+        x for x in sentences[0][0].record if POSITION_NAME.fullmatch(x) and x not in (*naming, word_column)
+    ]
+    seen: dict[tuple[str, ...], set[int]] = {}  # the places that each sentence's words have had so far
+    names: dict[str, str] = {}
+    before = sentences[0][0]
+    for sentence in sentences:
+        first, places = sentence[0], list[int]()
+        for column in counting[:1]:
+            cells = (written(row.record.get(column)) for row in sentence)
+            places = [int(cell) for cell in cells if cell.isdecimal()]
+            if places != sorted(places):
+                raise _out_of_order(first.place(), ", ".join([*naming, column]))
+        names |= {column: name for column in naming if (name := written(first.record.get(column)))}
+        key = (first.source, *names.values())
+        # Joined files number their sentences anew. A blank row, or a place that comes twice, shows that.
+        follows_blank = first.number > before.number + 1 or before.is_blank()
+        if naming and key in seen and not follows_blank and seen[key].isdisjoint(places):
+            raise _out_of_order(first.place(), ", ".join(naming))
+        seen[key], before = set(places), sentence[-1]
+
+
+def _out_of_order(place: str, columns: str) -> RecipeError:
+    return RecipeError(
+        f"The words in {place} are not in the order of their sentences, going by {columns}. Sort the rows by "
+        "sentence and by word. If each document numbers its sentences anew, add a column doc_id."
+    )
 
 
 def sentences_of(rows: Sequence[Row], text: Column, label: Column) -> list[Sentence] | None:

@@ -12,10 +12,9 @@ from collections.abc import Hashable, Iterable
 
 from mlm_recipe.config.task_options import FinetuneOptions, PredictOptions
 from mlm_recipe.corpus.readers.decoding import tidy
-from mlm_recipe.corpus.readers.locating import find_files
 from mlm_recipe.finetune.cells import text_in
 from mlm_recipe.finetune.copies import copies_of_trained, fold_numbers, held_out_places
-from mlm_recipe.finetune.inputs import file_source, rows_of, text_columns
+from mlm_recipe.finetune.inputs import file_sources, rows_of, text_columns
 from mlm_recipe.finetune.task import Example, Task
 from mlm_recipe.messages import RecipeError, count, log
 
@@ -89,10 +88,13 @@ def _has_few_labels(task: Task, train: list[Example], options: FinetuneOptions) 
 
 def unlabelled_texts(task: Task, options: FinetuneOptions) -> tuple[str, ...]:
     """A fixed sample of them, without any that is scored."""
-    reading = PredictOptions(files=options.unlabelled_files, encoding=options.encoding)
+    reading = PredictOptions(
+        files=options.unlabelled_files,
+        encoding=options.encoding,
+        document_separator=options.document_separator,
+    )
     texts: set[str] = set()
-    for path in find_files(options.unlabelled_files, "unlabelled_files") if options.unlabelled_files else ():
-        source = file_source(path, reading, task.columns)
+    for source in file_sources(reading, task.columns, "unlabelled_files") if options.unlabelled_files else ():
         for column in text_columns(rows_of(source, reading, task.columns), reading, task.columns):
             rows = (row for row in rows_of(source, reading, task.columns) if not row.is_blank())
             found = itertools.chain(

@@ -5,10 +5,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.corpus.tokenization.tokenizer import as_text
-from mlm_recipe.files import filling, read_json, write_json, write_text
+from mlm_recipe.files import read_json
 from mlm_recipe.finetune.card import render_task_card, render_task_report
+from mlm_recipe.finetune.copies import copy_hash
 from mlm_recipe.finetune.fitter import Fit, TaskFitter
 from mlm_recipe.finetune.outputs import json_lines
 from mlm_recipe.finetune.predictor import Text, answer_fields
@@ -16,10 +19,14 @@ from mlm_recipe.messages import log
 from mlm_recipe.migrate import TASK_VERSION
 from mlm_recipe.models.portability import version_4_trouble
 from mlm_recipe.models.saving import finish_stock_folder
+from mlm_recipe.publishing.card import CARD_FILE
 from mlm_recipe.publishing.report import REPORT_FILE
 from mlm_recipe.run_outputs import TASK_FILE, task_record
+from mlm_recipe.scripts import scripts_of
+from mlm_recipe.storage.drafts import write_json, write_text
+from mlm_recipe.storage.outputs import output_folder
 
-PREDICTIONS_FILE, CARD_FILE = "predictions.jsonl", "README.md"
+PREDICTIONS_FILE, TRAINED_TEXTS_FILE = "predictions.jsonl", "trained_text_hashes.npy"
 
 
 def save_task_model(folder: Path, fitter: TaskFitter, fit: Fit) -> None:
@@ -45,17 +52,19 @@ def save_task_model(folder: Path, fitter: TaskFitter, fit: Fit) -> None:
         | ({"is_copy": True} if at in copies else {})
         for at, ((texts, labels), answer) in enumerate(zip(task.held_out, fit.answers, strict=True))
     )
-    with filling(folder) as draft:
+    # A stopped run may have left the files of another tokenizer.
+    outdated = {path.name for path in folder.iterdir()} & set(task_record(folder).get("files", ()))
+    with output_folder(folder, sorted(outdated)) as draft:
         fit.model.save_pretrained(draft)
         finish_stock_folder(draft, fit.model.config, tokenizer)
         with (draft / PREDICTIONS_FILE).open("w", encoding="utf-8") as file:
             file.writelines(json_lines(rows))
-        for name in {path.name for path in folder.iterdir()} & set(task_record(folder).get("files", ())):
-            (folder / name).unlink()  # of a stopped run, perhaps with another tokenizer
+        np.save(draft / TRAINED_TEXTS_FILE, np.array([copy_hash(x.texts) for x in task.train], np.uint64))
         record = {
             "format_version": TASK_VERSION,
             "text_columns": task.columns,
             "max_seq_length": fitter.length,
+            "scripts": scripts_of(" ".join(example.texts) for example in task.train),
         }
         # First, so that whatever a crash leaves is known for ours.
         write_json(
@@ -68,9 +77,12 @@ def describe_task_model(
 ) -> None:
     """Once the controls have been scored too."""
     record = task_record(folder) | {key: value for key, value in results.items() if key != "output_dir"}
-    write_text(folder / CARD_FILE, render_task_card(folder, encoder, record, options))
     rows = list(map(json.loads, (folder / PREDICTIONS_FILE).read_bytes().splitlines()))
-    write_text(folder / REPORT_FILE, render_task_report(folder.resolve().name, record, rows))
+    card = render_task_card(folder, encoder, record, options)
+    report = render_task_report(folder.resolve().name, record, rows)
+    with output_folder(folder) as draft:
+        write_text(draft / CARD_FILE, card)
+        write_text(draft / REPORT_FILE, report)
     write_json(folder / TASK_FILE, record)
     if trouble := version_4_trouble(read_json(folder / "config.json")):
         log.warning(trouble)

@@ -119,13 +119,11 @@ def answers(
     model: Any,
     kind: str,
     cutter: WindowCutter,
-    texts: Iterable[Iterable[str]],
+    windows: Iterable[Iterable[Window]],
     batch_size: int = 64,
     temperature: float = 1.0,
 ) -> Iterator[Answer]:
-    """In full precision, as a pipeline would run it."""
+    """Returns an answer for each text's windows, in full precision, as a pipeline would run the model."""
     classes = [name for _, name in sorted(model.config.id2label.items())]
-    lines = by_text(
-        lambda windows: task_logits(model, windows, cutter.pad_id), map(cutter, texts), batch_size
-    )
+    lines = by_text(lambda batch: task_logits(model, batch, cutter.pad_id), windows, batch_size)
     return (answer_from(own, kind, classes, temperature) for own in lines)

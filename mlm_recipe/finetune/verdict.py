@@ -4,17 +4,28 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlm_recipe.evaluation.summaries import with_deviation
+from mlm_recipe.evidence import FEWEST_EXAMPLES
 from mlm_recipe.messages import count
 
-RIVALS = {"baseline": "the baseline", "tfidf": "TF-IDF", "untrained": "untrained weights"}
-RIVALS["frozen"] = "a linear model on frozen vectors"
+RIVALS = {"baseline": "the baseline", "tfidf": "TF-IDF", "guessing": "guessing without the text"}
+RIVALS |= {"untrained": "untrained weights", "frozen": "a linear model on frozen vectors"}
 COLUMNS = {"model": "Model", "baseline": "Baseline", "untrained": "Untrained", "frozen": "Frozen vectors"}
-COLUMNS |= {"tfidf": "TF-IDF", "majority": "Majority"}
+COLUMNS |= {"tfidf": "TF-IDF", "guessing": "Best guessing", "majority": "Majority"}
 METHODS = {
     "frozen": "a linear head on the frozen encoder",
     "tuned": "training the encoder under a linear head",
 }
 RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not clearly different from"}
+
+
+def task_grade(results: dict[str, Any]) -> str:
+    """Returns good, near, poor or unknown. A good model beats both trivial rivals and loses to none."""
+    outcomes = {side: found["verdict"] for side, found in results["against"].items()}
+    if results["constant_seeds"] or "worse" in outcomes.values():
+        return "poor"
+    if outcomes["guessing"] != "better":
+        return "unknown"
+    return "good" if outcomes["tfidf"] == "better" else "near"
 
 
 def task_verdict(results: dict[str, Any]) -> Iterator[str]:
@@ -27,11 +38,23 @@ def task_verdict(results: dict[str, Any]) -> Iterator[str]:
             "same for every held-out example. Give it more examples, more --num_train_epochs or another "
             "--learning_rate.\n"
         )
+    elif (examples := results["eval_examples"]) < FEWEST_EXAMPLES:
+        yield (
+            f"It is not known whether the model has learned the task: it was scored on "
+            f"{count(examples, 'example')}, and it takes {FEWEST_EXAMPLES} to tell. Label more.\n"
+        )
+    elif results["against"]["guessing"]["verdict"] != "better":
+        yield (
+            "The model has not shown that it learned the task: it does not clearly beat guessing without the "
+            "text. Check the labels, or give it more examples.\n"
+        )
     if results["metric"] == "macro_f1":
         yield "The classes differ in size, so each counts equally here, as it would not in accuracy."
     yield f"By {results['metric']}, with 95% intervals, the model is"
     for side, name in RIVALS.items():
-        if found := results["against"].get(side):
+        found = results["against"].get(side)
+        # A model that is no better than guessing earns no praise for beating a rival that is worse still.
+        if found and (found["verdict"] != "better" or results["against"]["guessing"]["verdict"] == "better"):
             interval = f"{found['gain']:+.3f} ({found['low']:+.3f} to {found['high']:+.3f})"
             yield f"- {RELATIONS[found['verdict']]} {name}: {interval}"
     if results["model"][results["metric"]]["std"] is None:
@@ -46,6 +69,8 @@ def score_table(results: dict[str, Any]) -> list[list[str]]:
 
     names = COLUMNS | ({"majority": "Mean"} if results["task"] == "regression" else {})
     sides = [side for side in names if side in results]
+    if results["guessing"] == results["majority"]:
+        sides.remove("guessing")
     rows = ([metric, *(shown(results[side][metric]) for side in sides)] for metric in results["model"])
     return [["", *map(names.__getitem__, sides)], *rows]
 

@@ -10,6 +10,7 @@ from safetensors.torch import load
 from torch import Tensor, nn
 from transformers import AutoModel
 
+from mlm_recipe.corpus.tokenization.encoder import in_batches
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
 from mlm_recipe.messages import RecipeError, summary
 from mlm_recipe.models.backbones import backbone_of
@@ -28,6 +29,7 @@ OLD_MODES = {
     "mean_sqrt_len_tokens": "mean_sqrt_len_tokens", "weightedmean_tokens": "weightedmean",
     "lasttoken": "lasttoken",
 }  # fmt: skip
+LONGEST_TOKEN = 64  # characters, on average over a text
 BATCH_TOKENS = 2048  # of a CPU, whose cache they fit; an accelerator takes 16 times as many
 
 
@@ -128,10 +130,13 @@ class Embedder:
         return cls(encoder.to(device).eval(), load_tokenizer(name, "clm"), files)
 
     def tokenize(self, texts: Sequence[str], role: str | None = None) -> list[list[int]]:
-        prompted = [self.pooler.prompt(role) + text for text in texts]
+        """Returns the ids of each text, up to the model's limit."""
+        # A tokenizer reads all that it is given before it truncates, at hundreds of bytes a character.
+        prompted = [self.pooler.prompt(role) + text[: LONGEST_TOKEN * self.longest] for text in texts]
         if self.pooler.settings.get("do_lower_case"):
             prompted = [text.lower() for text in prompted]
-        return self.tokenizer(prompted, truncation=True, max_length=self.longest)["input_ids"]
+        encoded = (self.tokenizer(x, truncation=True, max_length=self.longest) for x in in_batches(prompted))
+        return [ids for batch in encoded for ids in batch["input_ids"]]
 
     def unpooled(self, role: str | None) -> int:
         """How many first positions are left out of the pooling, as a prompt's may be."""
@@ -158,4 +163,9 @@ class Embedder:
             batch = order[done : done + max(1, tokens // max(1, len(ids[order[done]])))]
             parts.append(self.vectors([ids[number] for number in batch], role).cpu())
             done += len(batch)
-        return torch.cat(parts)[torch.tensor(order).argsort()]
+        if not (vectors := torch.cat(parts)).isfinite().all():
+            raise RecipeError(
+                f"The vectors of '{self.encoder.name_or_path}' are not finite. Use another checkpoint or, if "
+                "it ran in fp16, --precision fp32."
+            )
+        return vectors[torch.tensor(order).argsort()]

@@ -34,7 +34,8 @@ ROW_MULTIPLE = 32  # a CPU builds a kernel for each new size of product, so targ
 class Prediction(NamedTuple):
     scores: Scores
     hidden: Tensor | None = None  # as asked for
-    checked: Scores | None = None  # under a sampled softmax, a few targets against all tokens
+    # Under a sampled softmax, for a few targets: their scores against all tokens, less their sampled ones.
+    softmax_gap: Scores | None = None
 
 
 class SideHead(nn.Module):
@@ -188,8 +189,12 @@ class Network(nn.Module):
             return Prediction(scores, read)
         few = slice(len(labels) // 2 % CHECKED_ONE_IN, len(labels), CHECKED_ONE_IN)
         with torch.no_grad():
-            checked = self._score(hidden[few], decoder.weight, decoder.bias, labels[few])
-        return Prediction(scores, read, checked)
+            whole = self._score(hidden[few], decoder.weight, decoder.bias, labels[few])
+        losses, hits = (
+            whole.losses - scores.losses[few],
+            whole.is_correct.int() - scores.is_correct[few].int(),
+        )
+        return Prediction(scores, read, Scores(losses.sum(), losses, hits, whole.samples))
 
     def target_logits(self, batch: Batch) -> Tensor:
         if not self.backbone.is_general:

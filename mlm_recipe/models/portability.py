@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mlm_recipe.files import read_json, write_json
+from mlm_recipe.files import read_json
+from mlm_recipe.storage.drafts import write_json
 
 ROPE_BASES = {"global_rope_theta": "full_attention", "local_rope_theta": "sliding_attention"}
 

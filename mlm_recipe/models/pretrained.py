@@ -78,8 +78,14 @@ def load_stock(kind: Any, name: str, config: Any, **settings: Any) -> tuple[Any,
         model, report = kind.from_pretrained(
             str(user_path(name)), config=config, dtype=torch.float32, output_loading_info=True, **settings
         )
-    for parameter in model.parameters():  # mapped from a file, its alignment could change the rounding
-        parameter.data = parameter.data.clone()
+    for weight_name, parameter in model.named_parameters():
+        parameter.data = parameter.data.clone()  # mapped from a file, its alignment could change the rounding
+        # Any score of such a model would be noise. A sum is not finite if any of its terms is not.
+        if weight_name not in report["missing_keys"] and not parameter.data.sum().isfinite():
+            raise RecipeError(
+                f"The weights of '{name}' are not finite, as in {weight_name}. Its training diverged or its "
+                "file is damaged, so use an earlier checkpoint or another model."
+            )
     return model, set(report["missing_keys"])
 
 

@@ -17,7 +17,6 @@ Arrays = dict[str, np.ndarray]
 Sums = dict[str, Any]  # they add up across batches and processes
 Totals = Mapping[str, float]  # the sums, added up; a missing one is 0
 UNIGRAM_BASELINE = ("unigram baseline", "word_frequency_loss")
-FEWEST_QUERIES = 30  # that can show a gain in search
 COMMON = 1e-3  # a token of this frequency has half the weight of a rare one
 WEIGHTS_FADE_FROM = 3e6  # tokens
 
@@ -31,10 +30,18 @@ class Loss(NamedTuple):
     """It is summed as NAME_loss_sum, NAME_correct and NAME_count, and logged as NAME_loss and so on."""
 
     name: str
-    label: str  # as in "masked loss"
+    label: str  # as in "MLM loss"
     shares: tuple[str, ...] = ("accuracy",)  # shown beside it
     baseline: tuple[str, str] | None = None  # the label and the metric of a loss to beat
     unit: str = "in nats"
+    description: str = ""  # for the model card
+
+
+class Lead(NamedTuple):
+    """How far a model is ahead of a trivial rival on held-out text, and on how many examples."""
+
+    value: float
+    examples: float
 
 
 def summed(name: str, losses: Any, is_correct: Any, is_scored: Any) -> Sums:
@@ -136,6 +143,18 @@ class Objective:
     def metrics(self, totals: Totals) -> dict[str, float]:
         return {key: value for loss in self.losses for key, value in means(totals, loss.name).items()}
 
+    def leads(self, totals: Totals) -> dict[str, Lead]:
+        """Returns what its verdict rests on. A run logs each one with its interval, as eval_NAME_lead."""
+        return {}
+
+    def doubt(self, metrics: Mapping[str, Any]) -> str | None:
+        """Returns a sentence for the verdict, if a run has not shown that it learned this objective."""
+        return None
+
+    def control_metrics(self, sequences: Any, token_counts: np.ndarray) -> dict[str, float]:
+        """Returns what a rule with no model scores on the held-out sequences of its own `layout`."""
+        return {}
+
 
 class MainObjective(Objective):
     """It chooses the stock class and runs the encoder. Its first loss is the one that is watched."""
@@ -207,8 +226,8 @@ class MainObjective(Objective):
 
     def token_sums(self, network: Any, batch: Batch, prediction: Any) -> Sums:
         sums = prediction.scores.sums(self.token_loss)
-        if prediction.checked is not None:
-            return sums | prediction.checked.sums("checked")
+        if prediction.softmax_gap is not None:
+            return sums | prediction.softmax_gap.sums("softmax_gap")
         return sums if network.training else sums | network.sums_by_position(batch, prediction.scores)
 
     def flops_per_token(
@@ -222,11 +241,30 @@ class MainObjective(Objective):
         return flops_per_token(configs[0], length, share, candidates, reads_all)
 
     def metrics(self, totals: Totals) -> dict[str, float]:
-        # Under a sampled softmax `loss` is what is optimised, and these stay true.
-        metrics = super().metrics(totals) | means(totals, self.token_loss, "checked")
+        metrics = super().metrics(totals)
+        # A sampled softmax flatters these. They stay true by its mean gap from the whole one, which a few
+        # targets show well, since it varies far less than the loss itself does.
+        for key, gap in means(totals, self.token_loss, "softmax_gap").items():
+            metrics[key] = max(0.0, metrics[key] + gap)
         for part in self.loss_parts:
             metrics |= means(totals, part)
         return metrics
+
+    def judged_part(self, totals: Totals) -> str:
+        """Returns the name under which the loss of `loss_to_judge` is summed."""
+        return self.token_loss
+
+    def unigram_sums(self, batch: Batch, unigram_losses: Any) -> Sums:
+        """Returns the unigram baseline's summed loss at a batch's targets, from its loss for each id."""
+        labels = batch["labels"]
+        return {f"{self.token_loss}_unigram_sum": unigram_losses[labels[labels != UNSCORED]].sum()}
+
+    def leads(self, totals: Totals) -> dict[str, Lead]:
+        part = self.judged_part(totals)
+        if not (self.names_tokens and (targets := totals[f"{part}_count"])):
+            return {}
+        gain = totals[f"{part}_unigram_sum"] - totals[f"{part}_loss_sum"]
+        return {"unigram": Lead(gain / targets, targets)}
 
     def loss_to_judge(self, metrics: Mapping[str, Any]) -> float | None:
         """The held-out loss that compares with the unigram baseline."""

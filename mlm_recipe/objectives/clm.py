@@ -14,7 +14,7 @@ from mlm_recipe.objectives.base import UNIGRAM_BASELINE, Arrays, Loss, MainObjec
 
 
 class NextToken(MainObjective):
-    losses = (Loss("clm", "next-token", baseline=UNIGRAM_BASELINE),)
+    losses = (Loss("clm", "next-token", baseline=UNIGRAM_BASELINE, description="Naming the next token"),)
     description, judged_at = "next-token prediction", "on next tokens"
     keys = ("bidirectional_clm",)
     offset = 1  # as in `transformers`, a label stands at its own token

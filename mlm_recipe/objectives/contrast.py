@@ -20,7 +20,9 @@ HIDDEN_SHARE = 1 / 16
 
 
 class Contrast(SequenceShare):
-    losses = (Loss("contrast", "contrast"),)
+    losses = (
+        Loss("contrast", "contrast", description="Contrast: finding nearby text by a sequence's mean vector"),
+    )
     key, weight_key, usual_weight = "contrast_share", "contrast_loss_weight", CONTRAST_LOSS_WEIGHT
     label_keys = ("contrast_labels",)
 

@@ -29,7 +29,7 @@ ADAPTING_SHARE, FORGETS_FROM_TOKENS, FORGETS_UP_TO_WIDTH = 0.1, 2e6, 256
 
 
 class CopyDetection(SequenceShare):
-    losses = (Loss("copy", "copy"),)
+    losses = (Loss("copy", "copy", description="Copy detection: finding what two passages share"),)
     key, weight_key, usual_weight = "copy_share", "copy_loss_weight", COPY_LOSS_WEIGHT
     label_keys = ("copy_labels",)
 

@@ -17,22 +17,24 @@ from mlm_recipe.collation.randomness import Purpose, below
 from mlm_recipe.config.recipe import EPOCHS_A_PASS
 from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.objectives.base import FEWEST_QUERIES, Arrays, Loss, MainObjective, Sums, Totals, summed
+from mlm_recipe.objectives.base import Arrays, Lead, Loss, MainObjective, Sums, Totals, summed
+from mlm_recipe.objectives.student_verdict import VARIANCE_BARS, student_verdict
 
 UNEXPLAINED = "in units of the teacher's variance"
 STATE_WEIGHT = 2.0
 SAMPLE_TEXTS, SAMPLE_LENGTH = 2048, 24
-SCORE_BARS = (0.75, 0.9)  # for near, and for good
-VARIANCE_BARS = {"vector": (0.5, 0.75), "distill": (0.25, 0.5)}
-LEAST_SEARCH = 0.2  # a share of less is noise, as where half a short text must find its other half
 OWN_CHOICES = ("model_name_or_path", "tokenizer_name", "tokenizer_type", "new_words", "new_words_file")
 
 
 class Distill(MainObjective):
     losses = (
-        Loss("vector", "vector", ("cosine",), unit=UNEXPLAINED),
-        Loss("answer", "answer", ("agreement",)),
-        Loss("distill", "state", ("cosine",), unit=UNEXPLAINED),
+        Loss(
+            "vector", "vector", ("cosine",), unit=UNEXPLAINED, description="The teacher's vector of each text"
+        ),
+        Loss("answer", "answer", ("agreement",), description="The teacher's answer for each text"),
+        Loss(
+            "distill", "state", ("cosine",), unit=UNEXPLAINED, description="The teacher's state at each token"
+        ),
     )
     description, judged_at, default_model_type = "distilling", "", "modernbert"
     preview_note = "The student learns the teacher's state at every token, and its vector of every text."
@@ -50,6 +52,7 @@ class Distill(MainObjective):
         "eval_vector_cosine": "Cosine with the teacher's narrowed vectors",
         "eval_distill_loss": "Held-out token-state loss",
         "eval_agreement": "Agreement with the teacher's answers",
+        "eval_class_agreement": "The same with each class counted equally, as macro F1",
         "texts_per_second": "Texts a second on one core",
         "teacher_texts_per_second": "Texts a second of the teacher",
         "teacher_parameters": "Parameters of the teacher",
@@ -215,6 +218,14 @@ class Distill(MainObjective):
             for part, total in (("loss", "loss_sum"), (share, "correct"))
         }
 
+    def leads(self, totals: Totals) -> dict[str, Lead]:
+        """Guessing the teacher's mean has a loss of 1, so each lead is the share of variance explained."""
+        return {
+            name: Lead(1 - totals[f"{name}_loss_sum"] / count, totals["vector_count"])
+            for name in VARIANCE_BARS
+            if (count := totals[f"{name}_count"])
+        }
+
     def flops_per_token(
         self, configs: list[Any], length: int, candidates: float | None = None, share: float | None = None
     ) -> float:
@@ -231,31 +242,4 @@ class Distill(MainObjective):
         return ("teacher", self.files.name) if self.files.embeds else None
 
     def verdict(self, metrics: Mapping[str, Any]) -> tuple[str, str] | None:
-        found = {key: value for key, value in metrics.items() if value is not None}
-        if "eval_agreement" in found:
-            share, bars = found["eval_agreement"], SCORE_BARS
-            kept = f"agrees {share:.1%} with its teacher on {found['eval_agreement_texts']:,} held-out texts"
-        elif (
-            found.get("teacher_eval_search_ndcg", 0) >= LEAST_SEARCH
-            and found["eval_search_queries"] >= FEWEST_QUERIES
-        ):
-            own, theirs = found["eval_search_ndcg"], found["teacher_eval_search_ndcg"]
-            share, bars = own / theirs, SCORE_BARS
-            kept = f"keeps {share:.0%} of its teacher's search by {found['eval_search_queries']:,} held-out "
-            kept += f"sentences, with an nDCG@10 of {own:.3f} against {theirs:.3f}"
-        elif "eval_distill_loss" in found:
-            loss = self.losses[0 if "teacher_eval_search_ndcg" in found else -1]
-            share, bars = max(0, 1 - found[f"eval_{loss.name}_loss"]), VARIANCE_BARS[loss.name]
-            kept = f"explains {share:.0%} of the variance in its teacher's {loss.label}s on held-out text"
-        else:
-            return None
-        sentences = [f"The student {kept}."]
-        if "teacher_parameters" in found:
-            speed, slower = found["texts_per_second"], found["teacher_texts_per_second"]
-            sentences.append(
-                f"It has {found['parameters']:,} parameters against {found['teacher_parameters']:,}, and one "
-                f"core reads {speed:,.0f} texts a second against {slower:,.0f}: "
-                f"{speed / slower:.1f} times as many."
-            )
-        grade = ("poor", "near", "good")[sum(share >= bar for bar in bars)]
-        return grade, " ".join(sentences + ["Give it a larger budget or more text."] * (grade != "good"))
+        return student_verdict(metrics)

@@ -11,9 +11,10 @@ from mlm_recipe.collation.packing import Sequences
 from mlm_recipe.collation.randomness import Purpose, hashed, uniform
 from mlm_recipe.config.recipe import RTD_KEYS
 from mlm_recipe.corpus.tokenization.vocabulary import ordinary_table
+from mlm_recipe.evidence import Interval
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError, log
-from mlm_recipe.objectives.base import Arrays, Loss, Sums, Totals, summed
+from mlm_recipe.objectives.base import Arrays, Lead, Loss, Sums, Totals, summed
 from mlm_recipe.objectives.mlm import MaskedLM
 from mlm_recipe.run_outputs import GENERATOR_FOLDER
 
@@ -21,7 +22,13 @@ from mlm_recipe.run_outputs import GENERATOR_FOLDER
 SHARED_FIELDS = (
     "vocab_size", "embedding_size", "max_position_embeddings", "type_vocab_size", "tie_word_embeddings",
 )  # fmt: skip
-DETECTION = Loss("rtd", "detection", ("precision", "recall"), ("trivial", "rtd_baseline_loss"))
+DETECTION = Loss(
+    "rtd",
+    "detection",
+    ("precision", "recall"),
+    ("trivial", "rtd_baseline_loss"),
+    description="Detection: telling replaced tokens from original ones",
+)
 
 
 class Electra(MaskedLM):
@@ -200,6 +207,22 @@ class Electra(MaskedLM):
             metrics["rtd_precision"] = totals["rtd_caught"] / max(1, totals["rtd_flagged"])
             metrics["rtd_recall"] = totals["rtd_caught"] / max(1, totals["rtd_replaced"])
         return metrics
+
+    def leads(self, totals: Totals) -> dict[str, Lead]:
+        if not totals["rtd_count"]:
+            return {}
+        metrics = self.metrics(totals)
+        lead = Lead(metrics["rtd_baseline_loss"] - metrics["rtd_loss"], totals["rtd_replaced"])
+        return super().leads(totals) | {"rtd": lead}
+
+    def doubt(self, metrics: Mapping[str, Any]) -> str | None:
+        lead = Interval.from_metrics(metrics, "eval_rtd_lead")
+        if lead is None or not (reason := lead.doubt("replaced tokens")):
+            return None
+        return (
+            "It is not known whether it tells replaced tokens apart: it leads the trivial loss by "
+            f"{lead.estimate:.3f} ({lead.bounds('.3f')}), and {reason}."
+        )
 
     def judge(self, metrics: Mapping[str, Any], figures: str) -> tuple[str | None, str]:
         loss, trivial = metrics["eval_rtd_loss"], metrics["eval_rtd_baseline_loss"]

@@ -24,7 +24,9 @@ FEWEST_OPENERS = 0.2  # of the vocabulary. With fewer, as in Chinese and DNA, sp
 
 
 class Endings(AuxiliaryObjective):
-    losses = (Loss("ending", "ending"),)
+    losses = (
+        Loss("ending", "ending", description="Endings: naming a word's last letters at its first piece"),
+    )
     key, label_keys = "ending_loss_weight", ("ending_labels",)
     reads_all_positions, is_scored_held_out = True, False
 

@@ -11,11 +11,13 @@ from mlm_recipe.collation.randomness import Purpose, below, hashed, uniform
 from mlm_recipe.config.recipe import corruption_shares
 from mlm_recipe.corpus.tokenization.vocabulary import maskable_table, spare_bytes
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.objectives.base import UNIGRAM_BASELINE, Arrays, Loss, MainObjective, Sums, summed
+from mlm_recipe.objectives.base import UNIGRAM_BASELINE, Arrays, Loss, MainObjective, Sums, Totals, summed
 
 
 class MaskedLM(MainObjective):
-    losses: tuple[Loss, ...] = (Loss("mlm", "masked", baseline=UNIGRAM_BASELINE),)
+    losses: tuple[Loss, ...] = (
+        Loss("mlm", "MLM", baseline=UNIGRAM_BASELINE, description="MLM: naming the token at each target"),
+    )
     loss_parts = ("mlm_masked", "mlm_random", "mlm_kept")
     description, judged_at = "masked language modelling", "at [MASK] positions"
     default_model_type = "modernbert"
@@ -25,14 +27,16 @@ class MaskedLM(MainObjective):
         "static_mask_copies", "eval_mlm_probability", "eval_mask_replace_prob", "eval_random_replace_prob",
     )  # fmt: skip
     score_labels: Mapping[str, str] = {
-        "eval_mlm_loss": "Held-out loss, all targets",
-        "eval_mlm_accuracy": "Held-out accuracy",
-        "eval_mlm_masked_loss": "Loss where a target was masked",
-        "eval_mlm_random_loss": "Loss where it was a random token",
-        "eval_mlm_kept_loss": "Loss where it was kept",
-        "initial_eval_mlm_loss": "Held-out loss at the start",
-        "initial_eval_general_mlm_loss": "Loss on general text at the start",
-        "eval_general_mlm_loss": "Loss on general text",
+        "eval_mlm_masked_loss": "Held-out loss at [MASK] positions",
+        "eval_mlm_masked_accuracy": "Held-out accuracy at [MASK] positions",
+        "initial_eval_mlm_masked_loss": "Held-out loss at [MASK] positions, at the start",
+        "eval_mlm_loss": "Held-out MLM loss, over all targets",
+        "eval_mlm_accuracy": "Held-out MLM accuracy, over all targets",
+        "initial_eval_mlm_loss": "Held-out MLM loss at the start",
+        "eval_mlm_random_loss": "Loss where a target was a random token",
+        "eval_mlm_kept_loss": "Loss where a target was kept",
+        "initial_eval_general_mlm_loss": "MLM loss on general text at the start",
+        "eval_general_mlm_loss": "MLM loss on general text",
     }
 
     def check_config(self, config: Any, max_seq_length: int) -> None:
@@ -82,6 +86,14 @@ class MaskedLM(MainObjective):
         for part, is_part in zip(self.loss_parts, (is_masked, ~is_masked & ~is_kept, is_kept), strict=True):
             sums |= summed(part, scores.losses, scores.is_correct, is_part)
         return sums
+
+    def judged_part(self, totals: Totals) -> str:
+        return "mlm_masked" if totals["mlm_masked_count"] else self.token_loss
+
+    def unigram_sums(self, batch: Batch, unigram_losses: Any) -> Sums:
+        labels = batch["labels"][batch["input_ids"] == self.tokenizer.mask_token_id]
+        at_masks = unigram_losses[labels[labels != UNSCORED]].sum()
+        return super().unigram_sums(batch, unigram_losses) | {"mlm_masked_unigram_sum": at_masks}
 
     def loss_to_judge(self, metrics: Mapping[str, Any]) -> float | None:
         """Kept targets would flatter the model."""

@@ -20,10 +20,12 @@ from mlm_recipe.collation.sampler import ShuffledStream
 from mlm_recipe.collation.template import Template
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.store import Document, TokenStore, cached_file, keep_newest, map_array
+from mlm_recipe.evidence import Interval
 from mlm_recipe.messages import RecipeError, log
-from mlm_recipe.objectives.base import AuxiliaryObjective, Loss, Sums, summed
+from mlm_recipe.objectives.base import AuxiliaryObjective, Lead, Loss, Sums, Totals, summed
 
 SAMPLED_CHUNKS, MOST_ONE_SENTENCE_PAIRS = 10_000, 0.25
+CHANCE = 0.5  # half of the pairs are false
 AT_ONCE, KEPT_FILES, SEQUENCES_AT_ONCE = 2**17, 4, 256
 KIND, HASH, INDEX, DOCUMENT, START, SIZE = range(6)
 Describe = Callable[[np.ndarray], np.ndarray]  # from chunks' numbers to a line of those six for each
@@ -34,9 +36,12 @@ LONE_DOCUMENT = (
 
 
 class PairTask(AuxiliaryObjective):
-    losses = (Loss("pair", "pair"),)
+    losses = (Loss("pair", "pair", description="Pair task: telling true pairs of segments from false ones"),)
     key, label_keys = "pair_task", PAIR_LABEL_NAMES
-    score_labels: Mapping[str, str] = {"eval_pair_accuracy": "Held-out pair accuracy"}
+    score_labels: Mapping[str, str] = {
+        "eval_pair_accuracy": "Held-out pair accuracy",
+        "eval_overlap_rule_accuracy": "The same for a rule that counts shared rare words",
+    }
     forms_pairs = keeps_head = True
     head_order = -1
 
@@ -112,9 +117,33 @@ class PairTask(AuxiliaryObjective):
         losses = cross_entropy(logits.float(), labels, reduction="none")
         return summed(self.name, losses, logits.argmax(1) == labels, labels != UNSCORED)
 
-    def control_metrics(self, pairs: ShuffledStream, token_counts: np.ndarray) -> dict[str, float]:
+    def leads(self, totals: Totals) -> dict[str, Lead]:
+        pairs = totals["pair_count"]
+        return {"pair": Lead(totals["pair_correct"] / pairs - CHANCE, pairs)} if pairs else {}
+
+    def doubt(self, metrics: Mapping[str, Any]) -> str | None:
+        task, accuracy = self.recipe.pair_task.upper(), metrics.get("eval_pair_accuracy")
+        unknown = f"It is not known whether it has learned {task}"
+        if (lead := Interval.from_metrics(metrics, "eval_pair_lead")) is None:
+            return f"{unknown}: " + (
+                f"its accuracy of {accuracy:.1%} has no interval."
+                if accuracy
+                else "no held-out pair was scored."
+            )
+        bounds = lead._replace(low=lead.low + CHANCE, high=lead.high + CHANCE).bounds(".1%")
+        figures = f"its accuracy is {accuracy:.1%} ({bounds})"
+        if reason := lead.doubt("pairs"):
+            return f"{unknown}: {figures}, against {CHANCE:.0%} by chance, and {reason}."
+        if lead.outcome((rule := metrics["eval_overlap_rule_accuracy"]) - CHANCE) != "better":
+            return (
+                f"At {task} it does not clearly beat counting shared rare words: {figures}, against "
+                f"{rule:.1%}."
+            )
+        return None
+
+    def control_metrics(self, sequences: ShuffledStream, token_counts: np.ndarray) -> dict[str, float]:
         template = Template.of(self.tokenizer, pair=True)
-        return {"overlap_rule_accuracy": overlap_rule_accuracy(pairs, template, token_counts)}
+        return {"overlap_rule_accuracy": overlap_rule_accuracy(sequences, template, token_counts)}
 
 
 class SentenceOrders(PairSequences):

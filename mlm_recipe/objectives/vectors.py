@@ -14,8 +14,9 @@ from mlm_recipe.collation.masking import UNSCORED, Batch
 from mlm_recipe.collation.packing import Sequences
 from mlm_recipe.collation.randomness import Purpose, below, uniform
 from mlm_recipe.collation.template import Template
+from mlm_recipe.evidence import FEWEST_EXAMPLES, Interval
 from mlm_recipe.messages import RecipeError
-from mlm_recipe.objectives.base import FEWEST_QUERIES, Arrays, Loss, MainObjective, Sums
+from mlm_recipe.objectives.base import Arrays, Loss, MainObjective, Sums
 
 QUERY_SHARE, SHORTEST_QUERY, LONGEST_QUERY = 0.5, 8, 32  # of the sequences; tokens of text
 TOKENIZER_KEYS = ("tokenizer_name", "tokenizer_type", "vocab_size")
@@ -23,7 +24,15 @@ WORD_KEYS = ("new_words", "new_words_file", "mined_words")
 
 
 class Vectors(MainObjective):
-    losses = (Loss("vectors", "vector", shares=(), unit="as a cosine distance"),)
+    losses = (
+        Loss(
+            "vectors",
+            "vector",
+            shares=(),
+            unit="as a cosine distance",
+            description="Vectors: moving each crop's vector towards its topics",
+        ),
+    )
     description = "fitting its vectors to the topics of a corpus"
     default_model_type, preview_note = "bert", "Each crop has one target, its vector, marked at its start."
     names_tokens, reads_all_positions, runs_any_model = False, True, True
@@ -158,18 +167,29 @@ class Vectors(MainObjective):
     def verdict(self, metrics: Mapping[str, Any]) -> tuple[str, str]:
         if (share := metrics.get("trained_weight_share")) is None:
             return "unknown", "Its search is scored when the run ends."
-        if (queries := metrics.get("eval_search_queries", 0)) < FEWEST_QUERIES:
+        if (queries := metrics.get("eval_search_queries", 0)) < FEWEST_EXAMPLES:
             return "unknown", (
                 f"The original weights are saved, since {queries} held-out sentences are too few to show "
-                f"that the trained ones search better. That takes {FEWEST_QUERIES}: give more text, or a "
+                f"that the trained ones search better. That takes {FEWEST_EXAMPLES}: give more text, or a "
                 "larger --validation_split_percentage."
             )
         before = "held-out sentences found their documents with an nDCG@10 of "
         before += f"{metrics['initial_eval_search_ndcg']:.3f} before"
-        if not share:
-            return "poor", (
-                f"The model has not improved, so the original weights are saved: {before}, and "
-                f"{metrics['trained_search_ndcg']:.3f} after."
+        after = metrics["eval_search_ndcg" if share else "trained_search_ndcg"]
+        figures = f"{before}, and {after:.3f} after"
+        if (gain := Interval.from_metrics(metrics, "eval_search_gain")) is None:
+            saved = "trained" if share else "original"
+            return (
+                "unknown",
+                f"The {saved} weights are saved: {figures}. No interval shows whether that is chance.",
             )
-        said = f"The model has adapted: {before}, and {metrics['eval_search_ndcg']:.3f} after."
-        return "good", said + " Its weights are averaged with the original ones to get that." * (share < 1)
+        figures += f" (a gain of {gain.estimate:+.3f}, {gain.bounds('+.3f')})"
+        if share:
+            averaged = " Its weights are averaged with the original ones to get that." if share < 1 else ""
+            return "good", f"The model has adapted: {figures}.{averaged}"
+        if gain.estimate <= 0:
+            return "poor", f"The model has not improved, so the original weights are saved: {figures}."
+        return "unknown", (
+            f"It is not known whether the model has improved, so the original weights are saved: {figures}. "
+            "A larger --validation_split_percentage would tell more surely."
+        )

@@ -18,6 +18,7 @@ from mlm_recipe.corpus.tokenization.vocabulary import has_few_tokens, id_count
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import backbone_of, layer_weights, shape_of
 from mlm_recipe.optim.optimizers import BASE_ADAM_ONLY_LEARNING_RATE, learning_rates, width_scale
+from mlm_recipe.planning.evaluations import evaluation_keys
 from mlm_recipe.planning.hardware import Hardware
 from mlm_recipe.planning.regularisation import with_regularisation
 from mlm_recipe.planning.shapes import SHAPES, STUDENT_SHAPES, with_shape
@@ -48,7 +49,6 @@ LENGTH_BOUND_KEYS = (
 # In a shorter run, half-learned words serve worse than their old pieces. A wider model has more to lose.
 FEWEST_MINING_TOKENS, MINING_WIDTH = 2e6, 128
 MOST_SPELLING_TOKENS = 5e8
-EVALUATION_SHARE, MOST_EVALUATIONS, FEWEST_STEERING_EVALUATIONS = 0.015, 20, 5
 
 
 @dataclass(frozen=True)
@@ -115,12 +115,6 @@ def choose_open_keys(recipe: Recipe, workload: Workload) -> Recipe:
         scale = ADAPTING_LEARNING_RATE / BASE_ADAM_ONLY_LEARNING_RATE * ADAPTING_WIDTH / width
         scale *= for_length * RETOKENIZED_FACTOR**workload.is_retokenized
         scale *= recipe.main_objective.adapting_rate_factor
-    # Scoring a token costs about a third of training on it, and more if training samples the softmax.
-    held_out_tokens = workload.held_out_sequences * recipe.max_seq_length
-    evaluation_tokens = held_out_tokens / (2 if chosen.softmax_candidates else 3)
-    evaluations = min(MOST_EVALUATIONS, int(EVALUATION_SHARE * forecast.tokens / max(1, evaluation_tokens)))
-    if recipe.load_best_model_at_end or recipe.tasks:
-        evaluations = max(evaluations, FEWEST_STEERING_EVALUATIONS)
     choices: dict[str, Any] = learning_rates(recipe.optim, scale)
     choices["embedding_updates"] = (
         "spelling" if _shares_spelling(recipe, workload, forecast.tokens) else "adamw"
@@ -129,7 +123,7 @@ def choose_open_keys(recipe: Recipe, workload: Workload) -> Recipe:
         choices["learning_rate"] = learning_rates(recipe.optim, STUDENT_EMBEDDING_RATE * scale)[
             "learning_rate"
         ]
-    choices["eval_steps"] = 1 / evaluations if evaluations > 1 else None
+    choices |= evaluation_keys(chosen, forecast.tokens, workload.held_out_sequences)
     if stated_batch_size(recipe, workload.hardware.processes) is None and steps >= GROWTH_STEPS_NEEDED:
         smallest = math.ceil(BASE_BATCH_TOKENS / recipe.max_seq_length)
         if (initial := max(smallest, chosen.global_batch_size // 4)) < chosen.global_batch_size:

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,15 @@ from huggingface_hub import EvalResult, ModelCardData
 from safetensors import safe_open
 
 from mlm_recipe.config.objectives import losses_of, objective_classes
-from mlm_recipe.files import read_json, write_text
-from mlm_recipe.messages import log
+from mlm_recipe.files import read_json
+from mlm_recipe.messages import count
 from mlm_recipe.models.backbones import backbone_of
 from mlm_recipe.models.pooling import MODULES_FILE
 from mlm_recipe.models.portability import version_4_trouble
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import TEMPLATES, score_rows
 
+CARD_FILE = "README.md"
 LOCAL_MODEL_LINE = 'model_id = "."  # this folder'
 SHAPE_FIELDS = {
     "num_hidden_layers": "layers",
@@ -42,6 +42,15 @@ def hub_name(value: Any) -> str | None:
 def _as_text(value: str) -> str:
     """So that a user's words are neither Markdown nor HTML."""
     return re.sub(r"[^\w .,-]|(?<!\w)_|_(?!\w)", lambda sign: f"&#{ord(sign[0])};", " ".join(value.split()))
+
+
+def _as_plain_sentences(text: str) -> str:
+    """Returns our own sentences unchanged, but makes inert any markup in the names that they quote."""
+    return re.sub(
+        r"[<>&*`\\|~]|(?<=\])[(\[]|(?<=:)/|(?<!\w)_",
+        lambda sign: f"&#{ord(sign[0])};",
+        " ".join(text.split()),
+    )
 
 
 TEMPLATES.filters["as_text"] = _as_text
@@ -111,6 +120,7 @@ def render_card(folder: Path, run: RunRecord | None) -> str:
     title = card_title(run.name if run else config["model_type"])
     losses = losses_of(objective_classes())
     names = [f"{loss.name}_{part}" for loss in losses for part in ("loss", "accuracy")]
+    names += ["mlm_masked_loss", "mlm_masked_accuracy"]
     scores = {name: latest[f"eval_{name}"] for name in names if latest.get(f"eval_{name}") is not None}
     metadata = model_index(title, task, hub_name(recipe.get("dataset_name")), scores)
     teacher = run.objective.recipe.teacher if run else None
@@ -125,7 +135,9 @@ def render_card(folder: Path, run: RunRecord | None) -> str:
         else "from scratch",
         unit=run and run.objective.losses[0].unit,
         objective=f", by {run.objective.description}" if run else "",
-        verdict=run and run.verdict()[1],
+        verdict=run and _as_plain_sentences(run.verdict()[1]),
+        losses=_trained_losses(run) if run else [],
+        length=_training_length(run) if run else "",
         model_class=model_class,
         has_pooling=(folder / MODULES_FILE).is_file() and not task.startswith("text-"),
         scores=score_rows([run]) if run else [],
@@ -133,21 +145,24 @@ def render_card(folder: Path, run: RunRecord | None) -> str:
     )
 
 
+def _trained_losses(run: RunRecord) -> list[tuple[str, float]]:
+    """Returns each loss that the run optimised, in words, with its weight."""
+    return [
+        (loss.description or loss.label, objective.loss_weights[loss.name])
+        for objective in run.objectives
+        for loss in objective.losses
+        if any(f"{loss.name}_loss" in entry for entry in run.history)
+    ]
+
+
+def _training_length(run: RunRecord) -> str:
+    latest = run.latest
+    return (
+        f"{count(latest['step'], 'step')} on {latest['train_tokens']:,} tokens, in sequences of up to "
+        f"{run.recipe['max_seq_length']:,} tokens. That took {latest['train_runtime']:,.0f} seconds"
+    )
+
+
 def for_repository(card: str, repo_id: str) -> str:
     """Any edits to the card are kept."""
     return card.replace(LOCAL_MODEL_LINE, f"model_id = {json.dumps(repo_id)}")
-
-
-def replace_card(folder: Path, card: str, last_mark: str | None) -> str:
-    """Returns a mark of the card. One that has been edited since its own mark is kept beside it."""
-    path = folder / "README.md"
-    new, present = _mark(card.encode()), path.exists() and _mark(path.read_bytes())
-    if present and present not in (last_mark, new):
-        kept = path.replace(folder / f"README.edited-{present}.md")
-        log.warning(f"The model card is written anew. The one with your edits is now {kept}.")
-    write_text(path, card)
-    return new
-
-
-def _mark(content: bytes) -> str:
-    return f"{zlib.crc32(b' '.join(content.split())):08x}"  # whatever the line ends

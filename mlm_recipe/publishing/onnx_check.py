@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlm_recipe.evidence import wilson_interval
 from mlm_recipe.messages import RecipeError
 
 ROUNDING = 1e-3  # of the largest output
 TIE = 0.2  # between two logits
 MOST_CHANGED, MOST_SHIFT, MOST_NOISE = 0.03, 0.05, 0.1
+MOST_DOUBT = 0.1  # how far the interval of the changed share may reach beyond its limit
 MOST_RETAGGED, FEWEST_TAGS = 0.1, 20  # int8 changes a twentieth of a sound BERT-base's entity tags
 TIMED_CALLS, TIMED_SECONDS = 100, 1.0
 Outputs = Mapping[str, Tensor]  # each with a line for each text, word or token
@@ -61,8 +63,13 @@ def agreement(kind: str | None, original: Outputs, exported: Outputs) -> tuple[d
                 MOST_RETAGGED,
                 overruled[is_rare],
             )
-    if (changed := (overruled > TIE).double().mean()) > most_changed:
-        trouble = f"it changes {changed:.1%} of the answers, not counting ties"
+    changed = wilson_interval(int((overruled > TIE).sum()), len(overruled))
+    if changed.estimate > most_changed:
+        trouble = f"it changes {changed.estimate:.1%} of the answers, not counting ties"
+    elif changed.high > most_changed + MOST_DOUBT:
+        trouble = (
+            f"{len(overruled):,} answers are too few to rule out that it changes {changed.high:.0%} of them"
+        )
     elif not shift.mean() <= MOST_SHIFT:
         trouble = f"it moves the scores by {shift.mean():.2f} on average"
     same = (overruled == 0).double().mean().item()

@@ -10,6 +10,7 @@ import yaml
 
 from mlm_recipe.config.recipe import OPTIONS, RECIPE_FILE, Recipe
 from mlm_recipe.evaluation.examples import FilledMask
+from mlm_recipe.evidence import FEWEST_TARGETS, Interval
 from mlm_recipe.files import damaged, read_json
 from mlm_recipe.messages import RecipeError, summary
 from mlm_recipe.run_outputs import FINDINGS_FILE, METRICS_FILE, RESULTS_FILE
@@ -58,8 +59,12 @@ class RunRecord:
         return replace(self, results=results, findings=findings)
 
     @property
+    def objectives(self) -> list[Any]:
+        return Recipe(**{key: self.recipe[key] for key in self.recipe.keys() & OPTIONS}).objectives
+
+    @property
     def objective(self) -> Any:
-        return Recipe(**{key: self.recipe[key] for key in self.recipe.keys() & OPTIONS}).main_objective
+        return self.objectives[0]
 
     @property
     def latest(self) -> dict[str, Any]:
@@ -75,11 +80,12 @@ class RunRecord:
         return [FilledMask(**example) for example in self.findings["examples"]] if is_held_out else []
 
     def verdict(self) -> tuple[str, str]:
-        """A grade (good, near, poor or unknown) and its grounds. A run with a warning is at best near."""
+        """Returns a grade (good, near, poor or unknown) and its grounds. A warning makes it at best near."""
         grade, sentence = self.objective.verdict(self.latest) or self._verdict_on_loss()
         if not self.results:
             sentence = f"This run is unfinished, at step {self.latest.get('step', 0):,}. {sentence}"
-        if not (warnings := self.findings.get("warnings")):
+        doubts = (each.doubt(self.latest) for each in self.objectives if "eval_loss" in self.latest)
+        if not (warnings := [*filter(None, doubts), *self.findings.get("warnings", ())]):
             return grade, sentence
         if grade == "good":
             grade, sentence = "near", f"{sentence} But take care."
@@ -101,9 +107,38 @@ class RunRecord:
         failure, figures = objective.judge(latest, figures)
         if failure:
             return "poor", f"The model {failure}: {figures}."
-        before = latest.get(f"initial_eval_{objective.name}_loss")
-        if not (before and self.recipe.get("model_name_or_path")):
-            return "good", f"The model has learned: {figures}."
-        after = latest[f"eval_{objective.name}_loss"]
-        grade, outcome = ("good", "adapted") if after < before else ("poor", "not improved")
-        return grade, f"The model has {outcome}: its held-out loss went from {before:.2f} to {after:.2f}."
+        lead = Interval.from_metrics(latest, "eval_unigram_lead")
+        if doubt := _doubt(lead):
+            return "unknown", f"It is not known whether the model has learned: it has {figures}, but {doubt}."
+        if self.recipe.get("model_name_or_path"):
+            return self._verdict_on_adapting(loss, figures)
+        assert lead is not None
+        return "good", f"The model has learned: {figures} (its lead has the {lead.bounds('.2f')})."
+
+    def _verdict_on_adapting(self, after: float, figures: str) -> tuple[str, str]:
+        """Its strongest trivial rival is the model that it started as."""
+        unknown = "It is not known whether the model has improved"
+        initial = {
+            key.removeprefix("initial_"): x for key, x in self.latest.items() if key.startswith("initial_")
+        }
+        if (before := self.objective.loss_to_judge(initial)) is None:
+            return (
+                "unknown",
+                f"{unknown}, since it has no score from before the first step. It has {figures}.",
+            )
+        change = f"its held-out loss {self.objective.judged_at} went from {before:.2f} to {after:.2f}"
+        if after >= before:
+            return "poor", f"The model has not improved: {change}."
+        gain = Interval.from_metrics(self.latest, "eval_start_lead")
+        if doubt := _doubt(gain):
+            return "unknown", f"{unknown}: {change}, but {doubt}."
+        assert gain is not None
+        return "good", f"The model has adapted: {change} (the fall has the {gain.bounds('.2f')})."
+
+
+def _doubt(lead: Interval | None) -> str | None:
+    """Returns why a lead in the loss is not shown to be real, or None if it is."""
+    if lead is None:
+        return "no interval shows whether that is chance"
+    reason = lead.doubt("targets", fewest=FEWEST_TARGETS)
+    return reason and f"{reason} ({lead.bounds('.2f')}). Hold out more text to tell"

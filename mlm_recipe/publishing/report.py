@@ -29,7 +29,7 @@ SCORES = {
     "trained_weight_share": "Share of the trained weights in the saved ones",
     "word_frequency_loss": "Loss of the unigram baseline",
     "eval_word_order_gain": "Rise in loss with the words shuffled",
-    "signal_density": "Signal density",
+    "signal_density": "Signal density, as measured",
     "padding_share": "Padding",
     "parameters": "Parameters",
     "trained_parameters": "Parameters in training",
@@ -59,7 +59,9 @@ def score_rows(runs: Sequence[RunRecord]) -> list[list[str]]:
     labels = {key: label for kind in objective_classes() for key, label in kind.score_labels.items()} | SCORES
     for run in runs:
         for name in run.recipe.get("corpora", ()):
-            labels[f"eval_{name}_{run.objective.token_loss}_loss"] = f"Held-out loss on {name}"
+            labels[f"eval_{name}_{run.objective.token_loss}_loss"] = (
+                f"Held-out {run.objective.losses[0].label} loss on {name}"
+            )
     for key in dict.fromkeys(key for each in latest for key in each):
         if found := re.fullmatch(r"eval_(?:task_(.+)|from_position_(\d+)_loss)", key):
             task, start = found.groups()
@@ -96,10 +98,10 @@ def _charts(runs: Sequence[RunRecord], axis: str) -> Iterator[dict[str, Any] | N
         levels = {round(run.baseline or 0, 2) for run in scored}
         return [Line(label, [(0, level), (end, level)], -1, "dashed") for level in levels]
 
-    for name, label, _, baseline, unit in losses_of(objective_classes()):
+    for name, label, _, baseline, unit, _ in losses_of(objective_classes()):
         curves = lines(f"{name}_loss", "training", "faint") + lines(f"eval_{name}_loss", "held-out", "marked")
         curves += baselines(name, *baseline) if baseline else []
-        yield chart(f"{label.capitalize()} loss, {unit}", axis, curves)
+        yield chart(f"{label[0].upper()}{label[1:]} loss, {unit}", axis, curves)
     for key in dict.fromkeys(key for run in runs for key in run.latest if key.startswith("eval_task_")):
         yield chart(f"Task {key.removeprefix('eval_task_')}", axis, lines(key, "linear probe", "marked"))
     yield chart("Signal density", axis, lines("signal_density", "training"), True)

@@ -1,6 +1,8 @@
 """Writes what a finished run leaves: its model, findings, card, report and results."""
 
+import itertools
 import math
+import statistics
 from contextlib import suppress
 from typing import Any
 
@@ -9,19 +11,22 @@ from mlm_recipe.evaluation.examples import FilledMask, filled_masks
 from mlm_recipe.evaluation.search import judge_search
 from mlm_recipe.evaluation.student import beside_teacher
 from mlm_recipe.evaluation.working_length import working_length
-from mlm_recipe.files import filling, read_json, write_json, write_text
+from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError, log
 from mlm_recipe.migrate import FINDINGS_VERSION
 from mlm_recipe.models.portability import version_4_trouble
 from mlm_recipe.models.pretrained import had_no_head
 from mlm_recipe.models.saving import export, ready_for_finetuning
-from mlm_recipe.publishing.card import render_card, replace_card
+from mlm_recipe.publishing.card import CARD_FILE, render_card
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import REPORT_FILE, render_report
 from mlm_recipe.publishing.trackers import Tracking
 from mlm_recipe.run_folder import RunFolder
 from mlm_recipe.run_outputs import FINDINGS_FILE
+from mlm_recipe.storage.drafts import write_json, write_text
+from mlm_recipe.storage.outputs import output_folder
 from mlm_recipe.training.checkpoints import verified_progress
+from mlm_recipe.training.metrics import comparable_loss
 from mlm_recipe.training.run import Run
 from mlm_recipe.training.scores import forgetting, is_closing_summary
 
@@ -49,7 +54,7 @@ def _publish(run: Run, folder: RunFolder, tracking: Tracking) -> dict[str, Any]:
     if recipe.ready_for_finetuning:
         ready_for_finetuning(model)
     results["parameters"] = model.stock.num_parameters()
-    with filling(folder.path) as draft:
+    with output_folder(folder.path) as draft:
         export(model, tokenizer, draft)
     if recipe.teacher:
         results |= beside_teacher(folder.path, run.corpus, recipe)
@@ -86,7 +91,8 @@ def _results(run: Run, best_step: int | None) -> dict[str, Any]:
         latest["word_frequency_loss"] = trainer.eval_dataset.unigram_loss
     latest = {key: value if math.isfinite(value) else None for key, value in latest.items()}
     return latest | {
-        "train_loss": latest["loss"],
+        "train_loss": comparable_loss(latest, trainer.model.objectives),
+        "signal_density": _mean_signal_density(trainer.state.log_history),
         "train_runtime": latest["seconds"],
         "train_tokens": tokens,
         "tokens_per_second": tokens / (budget.seconds - (budget.setup_seconds or 0)),
@@ -99,6 +105,15 @@ def _results(run: Run, best_step: int | None) -> dict[str, Any]:
         "precision": plan.hardware.precision,
         "fast_paths": " ".join(sorted(trainer.model.paths_in_use)),
     }
+
+
+def _mean_signal_density(history: list[dict[str, Any]]) -> float:
+    """Returns the measured signal density of the whole run. Each log counts by the steps that it covers."""
+    logs = [entry for entry in history if "signal_density" in entry]
+    steps = [
+        later - earlier for earlier, later in itertools.pairwise([0, *(entry["step"] for entry in logs)])
+    ]
+    return statistics.fmean([entry["signal_density"] for entry in logs], steps)
 
 
 def _describe(run: Run, results: dict[str, Any]) -> list[FilledMask]:
@@ -127,12 +142,12 @@ def _describe(run: Run, results: dict[str, Any]) -> list[FilledMask]:
             read_json(folder / FINDINGS_FILE)
         except RecipeError:  # it is written anew below
             (folder / FINDINGS_FILE).unlink()
-    earlier = RunRecord.read(folder)
-    record = earlier.finished(results, findings)
+    record = RunRecord.read(folder).finished(results, findings)
     if trouble := version_4_trouble(read_json(folder / "config.json")):
         log.warning(trouble)
-    card = render_card(folder, record)
-    mark = replace_card(folder, card, earlier.findings.get("card"))
-    write_json(folder / FINDINGS_FILE, findings | {"card": mark})
-    write_text(folder / REPORT_FILE, render_report([record]))
+    card, report = render_card(folder, record), render_report([record])
+    with output_folder(folder) as draft:
+        write_text(draft / CARD_FILE, card)
+        write_json(draft / FINDINGS_FILE, findings)
+        write_text(draft / REPORT_FILE, report)
     return record.held_out_examples

@@ -66,7 +66,9 @@ class WeightsAndBiases:
     def finish(self, results: dict[str, Any], rows: list[list[str]]) -> None:
         import wandb
 
-        self.run.log({"predictions": wandb.Table(["text", "answer", "guesses"], rows), STEP: results["step"]})
+        if rows:
+            table = wandb.Table(["text", "answer", "guesses"], rows)
+            self.run.log({"predictions": table, STEP: results["step"]})
         self.run.summary.update(results)
 
     def close(self, has_failed: bool) -> None:
@@ -88,7 +90,8 @@ class TensorBoard:
             self.writer.add_scalar(name, math.nan if value is None else value, step)
 
     def finish(self, results: dict[str, Any], rows: list[list[str]]) -> None:
-        self.writer.add_text("predictions", _as_code(map(" | ".join, rows)), results["step"])
+        if rows:
+            self.writer.add_text("predictions", _as_code(map(" | ".join, rows)), results["step"])
 
     def close(self, has_failed: bool) -> None:
         self.writer.close()
@@ -142,7 +145,10 @@ class Tracking(TrainerCallback):
 
     def finish(self, results: dict[str, Any], examples: Sequence[FilledMask]) -> None:
         self._start(results["step"])
-        self._tell("finish", results, [[each.text, each.answer, each.guess_list] for each in examples])
+        # Examples quote the user's text, and a list in the results names the user's classes.
+        shared = examples if self.recipe.report_examples else ()
+        figures = {key: value for key, value in results.items() if not isinstance(value, list)}
+        self._tell("finish", figures, [[each.text, each.answer, each.guess_list] for each in shared])
 
     def __enter__(self) -> "Tracking":
         return self

@@ -10,21 +10,14 @@ from typing import Any, NamedTuple
 from mlm_recipe.config.branches import PARENT_FOLDER
 from mlm_recipe.config.recipe import RECIPE_FILE, RUN_FILE, Recipe
 from mlm_recipe.corpus.prepared import Corpus
-from mlm_recipe.files import (
-    atomic_folder,
-    checksum,
-    discard,
-    read_json,
-    user_path,
-    wait_until_visible,
-    write_json,
-    writing,
-)
+from mlm_recipe.files import checksum, read_json, user_path, wait_until_visible
 from mlm_recipe.messages import RecipeError, count, log
 from mlm_recipe.migrate import CHECKPOINT_VERSION, checkpoint_manifest
 from mlm_recipe.planning.plan import Plan
 from mlm_recipe.run_folder import RunFolder
 from mlm_recipe.run_outputs import checkpoint_step, checkpoints_in
+from mlm_recipe.storage.drafts import atomic_folder, discard, write_json, writing
+from mlm_recipe.storage.outputs import files_in, keep_aside
 from mlm_recipe.training.distributed import ProcessGroup
 
 MANIFEST_FILE = "checkpoint.json"
@@ -43,6 +36,7 @@ class Progress:
     skipped_steps: list[int]
     length_changes: list[tuple[int, int]]
     streams: list[Any]
+    initial_losses: list[float]  # of the held-out text, if it was scored before the first step
 
 
 class Checkpoint(NamedTuple):
@@ -59,18 +53,31 @@ def new_checkpoint(
     folder = run / f"checkpoint-{progress.step}"
     with writing(folder), atomic_folder(folder) as draft:
         yield draft
-        files = {
-            path.relative_to(draft).as_posix(): checksum(path)
-            for path in sorted(draft.rglob("*"))
-            if path.is_file()
-        }
+        files = {name: checksum(path) for name, path in files_in(draft).items()}
         manifest = {"format_version": CHECKPOINT_VERSION, "progress": asdict(progress), "files": files}
         write_json(draft / MANIFEST_FILE, manifest)
+        _keep_users_files(folder)  # a damaged checkpoint of this step is about to be replaced
     # Any with a later step are damaged ones that a resume passed over, and must not count as kept.
     older = [each for each in checkpoints_in(run) if checkpoint_step(each) <= progress.step]
     for each in older[:-keep] if keep else []:
         if checkpoint_step(each) != best_step:
+            _keep_users_files(each)
             discard(each)
+
+
+def _keep_users_files(checkpoint: Path) -> None:
+    """Moves the files that were added or changed out of a checkpoint that is about to be deleted."""
+    manifest = checkpoint / MANIFEST_FILE
+    written = (checkpoint_manifest(manifest) or {}).get("files", {})
+
+    def is_ours(name: str, path: Path) -> bool:
+        if name not in written:
+            return name == MANIFEST_FILE or path.name.startswith(".")
+        # The manifest is written last, so only a file that is newer needs to be read.
+        return path.stat().st_mtime <= manifest.stat().st_mtime or checksum(path) == written[name]
+
+    theirs = [name for name, path in files_in(checkpoint).items() if not is_ours(name, path)]
+    keep_aside(checkpoint.parent, [f"{checkpoint.name}/{name}" for name in theirs])
 
 
 def agreed_checkpoint(run: Path, group: ProcessGroup) -> Checkpoint | None:
@@ -125,7 +132,9 @@ def parent_checkpoint(recipe: Recipe, corpus: Corpus) -> Checkpoint:
     if parent["token_digest"] == corpus.stats["token_digest"] and is_read_alike:
         return Checkpoint(folder, progress)
     length = progress.length_changes[-1][1]
-    return Checkpoint(folder, replace(progress, rows=0, length_changes=[(0, length)]), False)
+    return Checkpoint(
+        folder, replace(progress, rows=0, length_changes=[(0, length)], initial_losses=[]), False
+    )
 
 
 def keep_parent_records(recipe: Recipe, corpus: Corpus) -> None:

@@ -1,8 +1,8 @@
 """Sums and counts that become metrics. Dividing only at the end makes every mean one over targets."""
 
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from accelerate.utils import gather_object
@@ -21,6 +21,13 @@ class Totals(dict[str, float]):
     def add(self, values: dict[str, float], factor: float = 1.0) -> None:
         for name, value in values.items():
             self[name] += value * factor
+
+    @classmethod
+    def of(cls, parts: Iterable[dict[str, float]]) -> Self:
+        totals = cls()
+        for part in parts:
+            totals.add(part)
+        return totals
 
 
 class TokenCounter:
@@ -52,10 +59,8 @@ class MetricSums:
 
     def totals(self, accelerator: Any) -> Totals:
         """Over all processes, each of which must call this."""
-        own, totals = [{name: float(value) for name, value in self.values.items()}], Totals()
-        for values in own if accelerator is None else gather_object(own):
-            totals.add(values)
-        return totals
+        own = [{name: float(value) for name, value in self.values.items()}]
+        return Totals.of(own if accelerator is None else gather_object(own))
 
 
 class LogInterval:
@@ -97,17 +102,32 @@ def to_metrics(totals: Totals, objectives: Sequence[Any]) -> dict[str, float]:
     return metrics
 
 
+def comparable_loss(metrics: Mapping[str, Any], objectives: Sequence[Any]) -> float:
+    """Returns a training log's counterpart of `eval_loss`, which has the same terms and the whole softmax."""
+    scored = (each.loss_weights for each in objectives if each.is_scored_held_out)
+    return sum(
+        weight * (metrics.get(f"{name}_loss") or 0.0) for own in scored for name, weight in own.items()
+    )
+
+
 def position_metrics(totals: Totals, bands: Sequence[int]) -> dict[str, float]:
     names = [f"from_position_{start}" for start in bands if totals[f"from_position_{start}_count"]]
     return {f"{name}_loss": totals[f"{name}_loss_sum"] / totals[f"{name}_count"] for name in names}
 
 
-def mixed_metrics(parts: list[tuple[str, float, Totals]], objectives: Sequence[Any]) -> dict[str, float]:
-    """From each corpus's name, weight and totals: its own metrics, and those of the mixture."""
-    mixed, named = Totals(), dict[str, float]()
-    tokens = sum(totals["real_tokens"] for _, weight, totals in parts if weight)
-    for name, weight, totals in parts:
+def mixed_totals(parts: list[tuple[str, float, Totals]]) -> Totals:
+    """Returns the totals of a mixture, from each corpus's name, weight and totals."""
+    mixed, tokens = Totals(), sum(totals["real_tokens"] for _, weight, totals in parts if weight)
+    for _, weight, totals in parts:
         mixed.add(totals, weight * tokens / max(1, totals["real_tokens"]))
+    return mixed
+
+
+def mixed_metrics(parts: list[tuple[str, float, Totals]], objectives: Sequence[Any]) -> dict[str, float]:
+    """Returns the metrics of a mixture, and those of each corpus that has a name."""
+    mixed = mixed_totals(parts)
+    metrics = to_metrics(mixed, objectives) if mixed["real_tokens"] else {}
+    for name, _, totals in parts:
         if name:
-            named |= {f"{name}_{key}": value for key, value in to_metrics(totals, objectives).items()}
-    return (to_metrics(mixed, objectives) if tokens else {}) | named
+            metrics |= {f"{name}_{key}": value for key, value in to_metrics(totals, objectives).items()}
+    return metrics

@@ -34,8 +34,8 @@ from mlm_recipe.training.callbacks.saved_state import Checkpointing
 from mlm_recipe.training.callbacks.steps import DropoutSeeds, LearningRates, Pacing
 from mlm_recipe.training.candidates import candidate_sampler
 from mlm_recipe.training.checkpoints import keep_parent_records
-from mlm_recipe.training.held_out import HeldOutTexts
 from mlm_recipe.training.memory import is_out_of_memory, smaller_plan, tuned_plan
+from mlm_recipe.training.run_evaluation import HeldOutTexts, Stage
 from mlm_recipe.training.start import Start
 from mlm_recipe.training.trainer import PretrainingTrainer
 
@@ -116,7 +116,7 @@ class Run:
         self.budget = budget = Budget(recipe, plan.batches, data.streams, start.time)
         candidates = candidate_sampler(recipe, data.corpus, model.config.vocab_size, group)
         task_scores = partial(score_tasks, self) if score_tasks else dict
-        held_out = HeldOutTexts(data, recipe, self._is_at_end, task_scores)
+        held_out = HeldOutTexts(data, recipe, self._stage, task_scores)
         # The loss of a random head says nothing of the model, so it must not pass for its score before.
         arguments = training_arguments(plan, data.held_out, resumed is None and not model.has_random_head)
         learning_rates = LearningRates(learning_rate_factor(recipe, plan.batches.steps, budget.progress))
@@ -131,7 +131,7 @@ class Run:
         )
         self.skipping = SkipNonFinite(trainer.interval, group)
         self.checkpointing = Checkpointing(trainer, data, budget, self.skipping, resumed)
-        self.pacing, self.display = Pacing(budget, group, bool(held_out)), ProgressDisplay(budget)
+        self.pacing, self.display = Pacing(budget, group, held_out), ProgressDisplay(budget)
         self.metrics_file = MetricsFile(recipe.folder / METRICS_FILE)
         self.health = Health(recipe, budget, held_out.unigram_loss, model.config.vocab_size, bool(held_out))
         trainer.remove_callback(PrinterCallback if arguments.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
@@ -149,8 +149,11 @@ class Run:
             in_order.append(SaveTheBest(self.checkpointing.best, group))
         self.add_callbacks(in_order)
 
-    def _is_at_end(self) -> bool:
-        return self.budget.progress(self.trainer.state.global_step) >= 1
+    def _stage(self) -> Stage:
+        if not (step := self.trainer.state.global_step):
+            return "first"
+        is_ended_early = self.trainer.control.should_training_stop and not self.pacing.stop_signal
+        return "last" if is_ended_early or self.budget.progress(step) >= 1 else "interim"
 
     def _save(self) -> None:
         self.checkpointing.save()

@@ -30,9 +30,10 @@ from mlm_recipe.training.compatibility import (
     use_one_gpu,
 )
 from mlm_recipe.training.fast_paths import take_fast_paths, usual_paths
-from mlm_recipe.training.held_out import HeldOutScorer, HeldOutTexts
+from mlm_recipe.training.held_out import HeldOutScorer
 from mlm_recipe.training.metrics import LogInterval, TokenCounter, to_metrics
 from mlm_recipe.training.process_settings import step_settings
+from mlm_recipe.training.run_evaluation import HeldOutTexts
 
 LAYOUT_KEYS = ("document_ids", "position_ids")
 CHECKED_STEPS = 16  # a sampled softmax is checked in one of so many, and at least once for each log

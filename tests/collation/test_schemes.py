@@ -288,7 +288,7 @@ def test_a_users_own_scheme_trains_and_guards_its_run(command, small_run):
     }
     assert min(labels) > MASK and all(n % 2 for n in labels)
     assert command("train", "--json", **flags).json["signal_density"] > 0.4
-    assert "already finished" in command("train", "run/recipe.yaml").err
+    assert "already finished" in command("train", "run/recipe.yaml", "--trust_recipe_code").err
     Path("mine.py").write_text("def odd(sequence):\n    return [1, 2]\n")
     command("train", **flags).refuses("masking was")
     command("preview", **flags).refuses("odd", "32 booleans")

@@ -55,7 +55,8 @@ def test_papers_and_studies_state_all_that_version_1_implied(path):
     idle = {"ready_layers": False, "whiten_contrast": False}
     idle |= {} if recipe.optim == "muon" else {"embedding_updates": "adamw"}
     assert not (recipe.ready_for_finetuning or recipe.contrast_share)
-    assert recipe.replace(**idle) == load_recipe(path, recipe_version=1)
+    safe = {"min_token_contexts": 25, "skip_non_text": True}  # which no bundled recipe turns off
+    assert recipe.replace(**idle) == load_recipe(path, recipe_version=1, **safe)
 
 
 def test_a_recipe_that_states_version_1_gets_that_releases_defaults():

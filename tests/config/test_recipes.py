@@ -98,7 +98,7 @@ def test_every_trainer_argument_is_honoured_or_refused():
         ("warmup_ratio: 0.1", ["warmup_steps"]),
         ("bf16: true", ["precision"]),
         ("encoding: klingon", ["klingon"]),
-        ("recipe_version: 4", ["Upgrade"]),
+        ("recipe_version: 5", ["Upgrade"]),
         ("a: b: c", ["line 1"]),
         ("Just some prose.", ["--train_files"]),
         ("seed: 1", ["--train_files"]),

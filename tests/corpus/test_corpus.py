@@ -100,7 +100,9 @@ def test_whole_documents_are_held_out_and_copies_stay_together(text_file, tokeni
 def test_held_out_text_reaches_neither_the_model_nor_the_tokenizer():
     Path("train.txt").write_text("aa bb\nzz qq\n")
     Path("eval.txt").write_text("zz qq\n")
-    corpus = prepared(train_files="train.txt", eval_files="eval.txt", tokenizer_type="wordpiece")
+    corpus = prepared(
+        train_files="train.txt", eval_files="eval.txt", tokenizer_type="wordpiece", min_token_contexts=0
+    )
     assert (corpus.texts[0].train.documents, corpus.texts[0].held_out.documents) == (1, 1)
     assert "aa" in corpus.tokenizer.get_vocab() and "z" not in corpus.tokenizer.get_vocab()
 

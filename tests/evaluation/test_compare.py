@@ -9,6 +9,7 @@ import pytest
 from mlm_recipe.comparison import compare_scores
 from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.evaluation.variants import variants
+from mlm_recipe.evidence import Interval
 from mlm_recipe.finetune import probing
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.publishing.report import render_report
@@ -69,6 +70,7 @@ def test_variants_train_on_equal_budgets_and_resume(command, flags, monkeypatch)
 def test_the_page_shows_a_later_seed_that_failed():
     def run(name, seed, loss):
         last = {"step": 9, "seconds": 1, "eval_mlm_loss": loss, "word_frequency_loss": 7.0}
+        last |= Interval(7 - loss, 6.9 - loss, 7.1 - loss, 5000).as_metrics("eval_unigram_lead")
         return RunRecord(name, {"seed": seed}, [last], last, {})
 
     runs = [run("a", 1, 4.0), run("b", 1, 4.0), run("a", 2, 4.1), run("b", 2, 7.0)]
@@ -88,12 +90,13 @@ def test_objectives_get_equal_flops_and_their_losses_are_not_ranked(command, fla
 @pytest.mark.parametrize(
     ("other", "words"),
     [
-        ([4.1, 4.3], "within the standard deviation over seeds of b"),
-        ([4.5, 4.6], "a is best"),
+        ([4.1, 4.3], "may be level with b"),
+        ([4.5, 4.6], "may be level with b"),
+        ([5.5, 5.6], "a is best"),
         ([5], "one seed"),
     ],
 )
-def test_a_difference_within_the_standard_deviation_is_called_so(other, words):
+def test_a_difference_within_its_interval_is_called_so(other, words):
     runs = {
         label: [{"eval_mlm_loss": loss} for loss in losses]
         for label, losses in (("a", [4.0, 4.2]), ("b", other))

@@ -2,6 +2,7 @@ import json
 import math
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -96,3 +97,38 @@ def test_a_sentence_is_not_left_in_the_document_that_it_looks_for(command, model
     Path("papers.txt").write_text("\n".join(texts))
     scores = command("evaluate", model, "--json", documents="papers.txt").json
     assert scores["eval_search_queries"] == len(found.queries) and scores["eval_search_bm25_ndcg"] > 0.6
+
+
+def test_every_folder_and_file_of_documents_is_searched(command, model, files):
+    write("a/corpus.jsonl", ({"id": n, "text": text} for n, text in enumerate(DOCUMENTS[:5])))
+    write("a/more.jsonl", ({"id": n + 5, "text": text} for n, text in enumerate(DOCUMENTS[5:8])))
+    write("b/rest.jsonl", ({"id": n + 8, "text": text} for n, text in enumerate(DOCUMENTS[8:])))
+    found = command("evaluate", model, "--json", "--documents", "a", "b", queries=files["queries"]).json
+    assert found == command("evaluate", model, "--json", **files).json
+
+
+def test_judged_documents_are_read_as_a_corpus_is(command, model, files):
+    expected = command("evaluate", model, "--json", **files).json
+    write("documents.jsonl", ({"id": n, "page": {"words": f"{x}  \r\n"}} for n, x in enumerate(DOCUMENTS)))
+    with Path("documents.jsonl").open("a") as file:
+        file.write('{"id": 15, "pa\n')
+    command("evaluate", model, **files).refuses("line 16")
+    assert command("evaluate", model, "--json", **files, skip_bad_records=True).json == expected
+
+
+def test_half_an_emoji_is_read(command, model, files):
+    write(
+        "documents.jsonl",
+        ({"id": n, "title": "\ud83d", "text": f"{x} \ud83d"} for n, x in enumerate(DOCUMENTS)),
+    )
+    write("queries.jsonl", [{"text": "w3 \udc00", "relevant": [3]}])
+    assert command("evaluate", model, "--json", **files).json["eval_search_bm25_ndcg"] == 1
+
+
+def test_only_the_start_of_a_long_document_is_tokenised(model):
+    from mlm_recipe.models.embedder import Embedder
+
+    embedder, text = Embedder.load(str(model)), "w1 w2 w3 " * 100_000
+    expected = embedder.tokenizer([text], truncation=True, max_length=embedder.longest)["input_ids"]
+    embedder.tokenizer = spy = Mock(wraps=embedder.tokenizer)
+    assert embedder.tokenize([text]) == expected and len(spy.call_args.args[0][0]) < len(text) / 20

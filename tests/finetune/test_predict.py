@@ -75,7 +75,7 @@ def test_a_table_keeps_text_as_text_and_has_every_files_columns(command, classif
     assert [(row["text"], row["'=note"], row["tags"]) for row in rows] == [
         *(("'=1+1", 'a "b"\nc', ""), ("w1", "-2", ""), ("'@w2 é", "", '["x"]'))
     ]
-    assert {row["prediction"] for row in rows} <= {"'=no", "-1"}
+    assert rows[0]["prediction"] == "" and rows[1]["prediction"] in ("'=no", "-1")  # it cannot read =1+1
     command("predict", "task", files="a.csv", output="p.jsonl")
     written = list(map(json.loads, Path("p.jsonl").read_text().splitlines()))
     assert (
@@ -95,7 +95,8 @@ def test_an_output_is_whole_or_not_there_and_never_an_input(command, classifier,
     Path("in/b.jsonl").write_text('{"text": "w1"}\n' * 600 + "broken")
     command("predict", "task", files="in", output="in/p.jsonl").refuses("line 601")
     command("predict", "task", files="in").refuses("line 601")
-    command("predict", "task", files="in", output="in/b.jsonl").refuses("both read and written")
+    command("predict", "task", files="in", output="in/b.jsonl").refuses("not replaced")
+    command("predict", "task", files="in/p.jsonl", output="in/p.jsonl").refuses("both read and written")
     command("predict", "task", files="in", output="p.xlsx").refuses(".csv")
     monkeypatch.setattr(BertForSequenceClassification, "forward", Mock(side_effect=KeyboardInterrupt))
     assert command("predict", "task", files="in/a.txt", output="in/p.jsonl").code == 130

@@ -348,7 +348,7 @@ def test_spans_in_a_table_count_its_spaces_and_line_ends():
 
 def test_held_out_labels_must_be_written_as_the_training_ones():
     with pytest.raises(RecipeError, match="such as '0', are not among"):
-        load_task(FinetuneOptions(), [("a", "no"), ("b", "yes")], [("c", 0), ("d", 1)])
+        load_task(FinetuneOptions(), [("a", "bad"), ("b", "good")], [("c", 0), ("d", 1)])
 
 
 def spanned(text, spans):

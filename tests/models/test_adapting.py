@@ -126,6 +126,7 @@ def test_new_words_start_from_their_pieces(command, flags, trained_tokenizers, k
         "new_words": "lienholder",
         "new_words_file": "words.txt",
         "mined_words": 1,
+        "min_token_contexts": 0,
     }
     assert "Added 3 words" in command("train", **flags | keys, learning_rate=0).err
     model, new = loaded_whole(AutoModelForMaskedLM, "run"), AutoTokenizer.from_pretrained("run")
@@ -182,7 +183,7 @@ def test_new_words_are_mined_by_default_and_start_near_those_that_they_occur_wit
         for word, ids in [*topics.items()] * 20
     ]
     Path("a.txt").write_text("\n".join(lines))
-    short = flags | {"train_files": "a.txt", "output_dir": "short"}
+    short = flags | {"train_files": "a.txt", "output_dir": "short", "min_token_contexts": 0}
     for name in ("prepare", "preview", "train"):  # which all use one corpus
         said = command(name, **short).err
         assert "too short to learn new words" in said and ("Reusing" in said) == (name != "prepare")

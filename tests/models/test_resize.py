@@ -89,7 +89,7 @@ def test_a_longer_context_keeps_the_short_one_and_reports_by_position(command, f
         results[f"{when}eval_from_position_{start}_loss"] for start in (4, 8, 16) for when in ("initial_", "")
     ]
     assert bands == pytest.approx([results["eval_mlm_loss"]] * 6, abs=0.3)
-    assert "Loss from position 16" in command("train", **flags, learning_rate=0).out
+    assert "MLM loss from position 16" in command("train", **flags, learning_rate=0).out
     unstated = {key: value for key, value in flags.items() if key != "max_seq_length"} | {
         "output_dir": "short"
     }
@@ -104,5 +104,5 @@ def test_forgetting_is_reported_with_no_general_files(command, flags, trained_to
         "bert", train_tokenizer([path.read_text("utf-8") for path in speeches[-16:]], "wordpiece", 4000, True)
     )
     outcome = command("train", **flags | {"max_steps": 30}, learning_rate=0.05)
-    assert "Loss on the general text" in outcome.out and "has forgotten" in outcome.out
+    assert "MLM loss on the general text" in outcome.out and "has forgotten" in outcome.out
     assert "has forgotten" in Path("run/README.md").read_text()

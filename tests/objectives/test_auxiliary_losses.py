@@ -73,7 +73,9 @@ def test_the_losses_are_those_of_a_loop_over_the_stock_model(tokenizer, pooling)
 
 
 def test_a_span_is_aligned_with_the_same_vector_in_any_case():
-    tokenizer = train_tokenizer(["Bread rises. bread falls, and BREAD keeps. " * 20], "lossless", 400, False)
+    tokenizer = train_tokenizer(
+        ["Bread rises. bread falls, and BREAD keeps. " * 20], "lossless", 400, False, min_contexts=0
+    )
     model = build_model("modernbert", tokenizer, model_config=tiny_config("modernbert"), contrast_share=1)
     collator = PretrainingCollator(tokenizer, packing=True, max_seq_length=16, contrast_share=1)
     batch = model.with_targets(collator(["bread rises and bread falls, and keeps"] * 2))

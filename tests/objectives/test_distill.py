@@ -13,6 +13,7 @@ from mlm_recipe.collation.collator import recipe_collator
 from mlm_recipe.collation.sampler import training_stream
 from mlm_recipe.config.loader import load_recipe
 from mlm_recipe.corpus.tokenization.pruning import pruned
+from mlm_recipe.evidence import Interval
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.embedder import Embedder
 from mlm_recipe.models.teacher import Teacher
@@ -148,6 +149,8 @@ def test_a_student_learns_and_is_saved_as_a_stock_embedding_model(command, flags
 )
 def test_search_sets_the_verdict_only_where_it_can_tell(own, teachers, queries, grade, words):
     metrics = {"eval_search_ndcg": own, "teacher_eval_search_ndcg": teachers, "eval_search_queries": queries}
+    metrics |= Interval(own / teachers, own / teachers - 0.1, 1, queries).as_metrics("eval_search_share")
+    metrics |= Interval(0.6, 0.55, 0.65, 200).as_metrics("eval_vector_lead")
     found = load_recipe("distill").main_objective.verdict(
         metrics | {"eval_vector_loss": 0.4, "eval_distill_loss": 0.9}
     )
@@ -196,7 +199,8 @@ def test_a_classifiers_student_is_a_stock_classifier(command, flags, model_type,
     teacher = saved_stock(model_type, AutoModelForSequenceClassification, **fields)
     outcome = command("train", "distill", **flags | {"teacher_name_or_path": teacher})
     results, card = json.loads(Path("run/all_results.json").read_text()), Path("run/README.md").read_text()
-    assert f"agrees {results['eval_agreement']:.1%}" in outcome.out and "text-classification" in card
+    assert f" {results['eval_agreement']:.1%} " in outcome.out and "text-classification" in card
+    assert "not known whether that holds on new text" in outcome.out  # from nine texts
     assert "eval_answer_loss" in results and "eval_copy_loss" not in results
     [piped], [row] = pipeline("text-classification", "run")("w1 w2"), mlm_recipe.predict("run", ["w1 w2"])
     assert piped["label"] in labels.values()

@@ -66,13 +66,22 @@ def test_search_rises_and_a_resumed_run_ends_the_same(command, small_run, topica
 
 @pytest.mark.parametrize(
     ("scores", "share", "words"),
-    [([0.5, 0.4, 0.6], 0.5, "averaged"), ([0.5, 0.4, 0.5], 0, "original weights are saved")],
+    [
+        ([0.5, 0.4, 0.6], 0.5, "averaged"),
+        ([0.5, 0.4, 0.5], 0, "has not improved, so the original weights are saved"),
+        ([0.528, 0.530, 0.531], 0, "not known whether the model has improved, so the original weights"),
+    ],
 )
-def test_weights_that_search_worse_are_averaged_or_given_up(
+def test_weights_that_do_not_clearly_search_better_are_averaged_or_given_up(
     command, small_run, topical, monkeypatch, scores, share, words
 ):
-    real, left = search.search_scores, iter(scores)
-    monkeypatch.setattr(search, "search_scores", lambda *each: real(*each) | {search.SCORE: next(left)})
+    left, rng = iter(scores), np.random.default_rng(0)
+
+    def noisy_scores(embedder, collection, with_bm25):
+        noise = rng.normal(0, 0.05, len(collection.queries))
+        return {search.SCORE: next(left) + noise - noise.mean()}
+
+    monkeypatch.setattr(search, "_query_scores", noisy_scores)
     assert words in command("train", **adapting_flags(small_run) | topical).out
     first, trained = encoder_weights("embedder"), encoder_weights("run/checkpoint-6")
     assert any(not torch.equal(first[name], trained[name]) for name in first)

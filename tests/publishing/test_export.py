@@ -19,7 +19,7 @@ from transformers import (
 )
 
 import mlm_recipe
-from mlm_recipe import onnx_export
+from mlm_recipe import export_texts, onnx_export
 from mlm_recipe.models.backbones import backbone_of
 from mlm_recipe.publishing import onnx_check
 from tests.embedders import PROMPTS, saved_embedder
@@ -28,14 +28,14 @@ from tests.publishing.test_hub import hub  # noqa: F401
 
 pytestmark = pytest.mark.slow
 RNG = random.Random(0)
-TEXTS = [" ".join(f"w{RNG.randrange(90)}" for _ in range(n)) for n in (1, 150, *range(2, 26))]
+TEXTS = [" ".join(f"w{RNG.randrange(90)}" for _ in range(n)) for n in (1, 150, *range(2, 40))]
 TAGS = dict(enumerate(["O", "B-X", "I-X"]))
 
 
 @pytest.fixture(autouse=True)
 def texts(private_folders, monkeypatch):
     monkeypatch.setattr(onnx_check, "TIMED_CALLS", 3)
-    monkeypatch.setattr(onnx_export, "MOST_TEXTS", 40)
+    monkeypatch.setattr(export_texts, "MOST_TEXTS", 40)
     Path("texts.txt").write_text("\n".join(TEXTS))
 
 
@@ -166,7 +166,33 @@ def test_a_model_that_int8_spoils_is_refused(command, tokenizer):
     Path("out").mkdir()
     command("export", "model", int8=True, files="texts.txt", output_dir="out").refuses("without --int8")
     assert list(Path("out").iterdir()) == []
-    assert export()["texts"] > len(TEXTS)
+    assert export()["texts"] == len(TEXTS)
+
+
+@pytest.mark.parametrize("texts", [TEXTS[5:6], TEXTS[5:6] * 100, TEXTS[:29]], ids=["one", "copies", "few"])
+def test_int8_is_not_judged_on_a_few_texts(command, tokenizer, texts):
+    save(tokenizer)
+    Path("few.txt").write_text("\n".join(texts))
+    command("export", "model", int8=True, files="few.txt", output_dir="out").refuses("at least 30", "--files")
+    assert not Path("out").exists() and export(files="few.txt")["texts"] == len(set(texts))
+
+
+@pytest.mark.parametrize("mode", ["auto", "full"])
+def test_int8_is_not_judged_on_the_texts_that_a_model_was_fitted_to(command, tokenizer, mode):
+    save(tokenizer, kind=AutoModelForMaskedLM)
+    data = [(f"w{n} w{n + 1} w{n % 2}", "ab"[n % 2]) for n in range(60)]
+    keys = {"mode": mode, "seeds": 1, "controls": False, "num_train_epochs": 1}
+    mlm_recipe.finetune("model", data=data, output_dir="task", **keys)
+    Path("trained.txt").write_text("\n".join(f"{text.upper()}!" for text, _ in data))
+    for files in ({}, {"files": "trained.txt"}):
+        command("export", "task", int8=True, output_dir="out", **files).refuses("was not trained on")
+
+
+def test_int8_is_not_judged_on_a_runs_own_corpus(command, small_run):
+    command("train", **small_run)
+    flags = {"int8": True, "files": small_run["train_files"], "document_separator": "blank_line"}
+    command("export", "run", output_dir="out", **flags).refuses("there are 9 among 60 texts")
+    assert export("run", files=None)["texts"] == 9
 
 
 def test_int8_is_judged_by_what_the_answers_are_for():

@@ -186,7 +186,7 @@ def test_a_stored_model_goes_up_in_version_4s_words_too(command, hub):
 def test_an_unfinished_run_is_not_pushed_and_a_page_of_the_users_is_kept(command, small_run):
     command("train", **small_run)
     Path("index.html").write_text("<title>My notes on mlm-recipe</title>")
-    command("report", "run", output="index.html").refuses("index.html", "no report of ours")
+    command("report", "run", output="index.html").refuses("index.html", "no record of writing it")
     assert "My notes" in Path("index.html").read_text()
     assert command("report", "run", "--json").json == {"report": "run/report.html"}  # over our own
     Path("run/all_results.json").unlink()

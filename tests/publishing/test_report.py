@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -12,11 +13,12 @@ import pytest
 import mlm_recipe
 from mlm_recipe import cli
 from mlm_recipe.config.loader import load_recipe
+from mlm_recipe.evidence import Interval
 from mlm_recipe.publishing.card import render_card
 from mlm_recipe.publishing.record import RunRecord
 from mlm_recipe.training.callbacks.health import Health
 from mlm_recipe.training.scores import is_at_baseline
-from tests.helpers import logged
+from tests.helpers import logged, snapshot
 from tests.processes import Forked
 from tests.training.test_resume import interrupt
 
@@ -57,6 +59,7 @@ def test_the_report_leads_with_its_verdict_and_keeps_text_as_text(command, small
     flags = {key: value for key, value in small_run.items() if key != "tokenizer_name"}
     flags |= {
         "train_files": "a.txt",
+        "min_token_contexts": 0,
         "output_dir": "<i>run",
         "tokenizer_type": "bpe",  # keeps the spacing, so that the tags stay whole
         "vocab_size": 400,
@@ -70,7 +73,7 @@ def test_the_report_leads_with_its_verdict_and_keeps_text_as_text(command, small
         assert f"{results['word_frequency_loss']:.2f} for the unigram baseline" in find(".verdict")[0].text
         assert find(".verdict")[0].location["y"] < find("figure")[0].location["y"]
         assert [each.text.split()[0].strip(",") for each in find("figcaption")] == [
-            "Masked",
+            "MLM",
             "Copy",
             "Contrast",
             "Signal",
@@ -195,9 +198,12 @@ def test_wandb_goes_offline_without_a_login_and_a_resume_continues_its_run(small
         "WANDB_BASE_URL": "http://127.0.0.1:9",
     }
     for turn in range(2):
-        printed, said = Forked(cli.main, "train", "recipe.yaml", "--json", environment=environment).finish()
+        words = ["train", "recipe.yaml", "--json", "--report_examples", turn]
+        printed, said = Forked(cli.main, *words, environment=environment).finish()
         assert json.loads(printed)["step"] == 6 and "no Weights & Biases login" in said
         if turn == 0:
+            assert not list(Path("run/wandb").rglob("*.table.json"))
+            assert not any(re.search(rb"w\d+ w\d+", x) for x in snapshot("run/wandb").values())
             interrupt("run", 3)
     first, second = (
         list(wandb_records(file)) for file in sorted(Path("run/wandb").glob("offline-*/*.wandb"))
@@ -266,8 +272,15 @@ def test_only_asking_for_tensorboard_needs_it(command, small_run, monkeypatch):
 
 
 def test_a_warning_is_part_of_the_one_verdict():
-    results = {"eval_mlm_loss": 3.0, "word_frequency_loss": 7.0}
-    record = RunRecord("run", {}, [], results, {})
+    results = {
+        "eval_mlm_loss": 3.0,
+        "word_frequency_loss": 7.0,
+        "step": 1,
+        "train_tokens": 9,
+        "train_runtime": 1,
+    }
+    results |= Interval(4.0, 3.9, 4.1, 5000).as_metrics("eval_unigram_lead")
+    record = RunRecord("run", {"max_seq_length": 8}, [], results, {})
     warned = record.finished(results, {"warnings": ["The run is overfitting."]})
     assert (record.verdict()[0], warned.verdict()[0]) == ("good", "near")
     Path("config.json").write_text('{"model_type": "bert"}')

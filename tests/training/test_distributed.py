@@ -66,7 +66,7 @@ def assert_same_run(ours, alone, processes=2):
     results = [json.loads(Path(run, "all_results.json").read_text()) for run in (ours, alone)]
     assert (results[0]["world_size"], results[0]["train_tokens"]) == (processes, results[1]["train_tokens"])
     # A sampled softmax checks a few targets of each micro-batch, so they differ with those.
-    for key in results[1].keys() - ({"mlm_loss"} if ours == "sampled" else set()):
+    for key in results[1].keys() - ({"mlm_loss", "train_loss"} if ours == "sampled" else set()):
         if key.endswith(("loss", "density", "share", "grad_norm")) and key != "data_wait_share":
             assert logged(ours, key) == pytest.approx(logged(alone, key), rel=2e-4), (ours, key)
     torch.testing.assert_close(weights(ours), weights(alone), atol=2e-5, rtol=1e-3)

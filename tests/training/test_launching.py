@@ -54,9 +54,7 @@ def test_the_wheel_trains_the_quick_start_outside_the_checkout(tmp_path):
     shown = python(
         "-m", "mlm_recipe", "train", "quickstart", "--max_steps", 3, "--max_eval_samples", 8, **site
     )
-    assert (
-        shown.count("held-out loss of") == 1 and "Held-out masked accuracy" in shown and "guesses:" in shown
-    )
+    assert shown.count("held-out loss of") == 1 and "Held-out accuracy" in shown and "guesses:" in shown
 
 
 def test_a_bare_launch_leaves_the_precision_to_the_device():

@@ -169,11 +169,9 @@ def test_a_full_cache_disk_keeps_what_was_read(command, small_run, monkeypatch):
     assert list(Path("cache").rglob("*.index")) and command("prepare", **small_run).code == 0
 
 
-def test_the_log_first_says_that_a_recipe_runs_code(command, small_run):
+def test_code_that_fails_to_load_gets_one_message(command, small_run):
     Path("own.py").write_text("raise SystemError('it ran')")
-    outcome = command("train", **small_run, masking="own.py:pick")
-    outcome.refuses("it ran")
-    assert "runs the Python code" in outcome.err.splitlines()[0]
+    command("train", **small_run, masking="own.py:pick").refuses("own.py", "it ran")
 
 
 VALUES = st.recursive(

@@ -110,10 +110,11 @@ def test_a_larger_budget_goes_on_under_a_new_schedule(command, flags):
 def test_a_larger_budget_keeps_an_edited_card_and_only_that(command, small_run):
     for steps in (2, 3):
         command("train", **small_run | {"max_steps": steps})
-    assert list(Path("run").glob("README*")) == [Path("run/README.md")]
+    assert not list(Path("run").glob("kept-*"))
     Path("run/README.md").write_text("My own words.")
-    assert "your edits" in command("train", **small_run | {"max_steps": 4}).err
-    assert [path.read_text() for path in Path("run").glob("README.*.md")] == ["My own words."]
+    assert "kept in run/finished-3" in command("train", **small_run | {"max_steps": 4}).err
+    assert Path("run/finished-3/README.md").read_text() == "My own words."
+    assert not list(Path("run").glob("kept-*"))
     assert "## Results" in Path("run/README.md").read_text()
 
 

@@ -11,7 +11,8 @@ from mlm_recipe.corpus.readers.decoding import COMPRESSED_SUFFIXES, open_bytes, 
 from mlm_recipe.corpus.readers.json_files import json_records
 from mlm_recipe.corpus.readers.records import Numbered
 from mlm_recipe.corpus.readers.tables import named_layout, table_records
-from mlm_recipe.corpus.readers.text_files import WIKI_OPENING, fasta_documents, wiki_documents
+from mlm_recipe.corpus.readers.text_files import fasta_documents
+from mlm_recipe.corpus.readers.wiki import WIKI_OPENING, wiki_documents
 from mlm_recipe.messages import RecipeError
 
 SUFFIXES = {
@@ -26,7 +27,11 @@ SUFFIXES = {
 FORMAT_OF = {suffix: name for name, suffixes in SUFFIXES.items() for suffix in suffixes}
 LABELS = {"json": "JSON", "csv": "CSV or TSV", "parquet": "Parquet", "arrow": "Arrow", "fasta": "FASTA"}
 LABELS |= {"text": "Text", "wikiextractor": "WikiExtractor", "conll": "CoNLL"}
-DOCUMENT_READERS = {"fasta": fasta_documents, "wikiextractor": wiki_documents, "conll": conll_documents}
+DOCUMENT_READERS: dict[str, Callable[..., Iterator[str]]] = {
+    "fasta": fasta_documents,
+    "wikiextractor": wiki_documents,
+    "conll": conll_documents,
+}
 RECORD_READERS: dict[str, Callable[..., Iterator[Numbered]]] = {
     "json": json_records,
     "csv": table_records,

@@ -10,6 +10,7 @@ from typing import Any
 from mlm_recipe.corpus.readers import decoding
 from mlm_recipe.corpus.readers.decoding import Span, has_text, read_head, read_lines
 from mlm_recipe.corpus.readers.records import (
+    SAMPLED_RECORDS,
     WORD_COLUMNS,
     BadRecord,
     Numbered,
@@ -21,6 +22,8 @@ from mlm_recipe.messages import RecipeError
 DEEPEST_NESTING, DESCRIPTION_SHARE = 200, 0.2
 TOO_DEEP = f"is nested more than {DEEPEST_NESTING} levels deep"
 DECODER, PIECE = json.JSONDecoder(strict=False), 2**16
+# A line that is a whole array of cells. One that opens with an object is a page of records.
+ARRAY_RECORD = re.compile(r"\[(?!\s*\{).*\],?")
 BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -36,20 +39,38 @@ def json_records(
     first = list(itertools.islice(values, 2))
     if not span and len(first) == 1 and isinstance(first[0][1], dict):
         first = [(first[0][0], item) for item in _unwrapped(first[0][1], columns)]
+    first += itertools.islice(values, SAMPLED_RECORDS if first and isinstance(first[0][1], list) else 0)
+    names = _names_in_arrays([value for _, value in first if isinstance(value, list)], columns)
     for line, value in itertools.chain(first, values):
         if value is None or isinstance(value, str):
             yield line, {columns[0]: value}
-        elif isinstance(value, list) and len(value) == 2 and "label" in columns[1:]:
-            yield line, dict(zip((columns[0], "label"), value, strict=True))  # as spaCy's examples are
+        elif isinstance(value, list) and names and len(value) == len(names):
+            yield line, dict(zip(names, value, strict=True))
         elif isinstance(value, dict | BadRecord):
             yield line, value
         else:
             yield line, BadRecord('is not a JSON object, such as {"text": "..."}')
 
 
+def _names_in_arrays(rows: list[list[Any]], columns: Sequence[str]) -> list[str]:
+    """Returns the columns of records that are arrays: numbers, as in a table with no header.
+
+    Where labels are wanted, a text with no second text after it is followed by its label, as in spaCy.
+    """
+    if not rows:
+        return []
+    has_second_text = any(isinstance(cell, str) and is_prose(cell) for row in rows for cell in row[1:])
+    is_labelled = len(rows[0]) == 2 and "label" in columns[1:] and not columns[0].isdecimal()
+    if is_labelled and not has_second_text:
+        return [columns[0], "label"]
+    return [str(number) for number in range(1, len(rows[0]) + 1)]
+
+
 def is_multiline(path: Path, encoding: str | None) -> bool:
-    """Whether the file is an array, or has objects that take several lines."""
+    """Returns whether the file is an array of records, or has objects that take several lines."""
     first, _, rest = read_head(path, encoding).lstrip().partition("\n")
+    if ARRAY_RECORD.fullmatch(first.rstrip()) and rest.lstrip().startswith("["):
+        return False
     is_open = first.startswith("{") and not first.rstrip().endswith(("}", "},"))
     return first.startswith("[") or (is_open and (first.rstrip()[-1] in "{[" or rest.lstrip()[:1] == '"'))
 
@@ -88,6 +109,8 @@ def _multiline_values(path: Path, encoding: str | None) -> Iterator[tuple[int, A
     """
     pieces, text, at, line, in_array = read_lines(path, encoding, PIECE), "", 0, 1, False
 
+    has_bare_cells = False
+
     def read_more() -> bool:
         nonlocal text, at
         more, size = [text[at:]], 0
@@ -113,6 +136,11 @@ def _multiline_values(path: Path, encoding: str | None) -> Iterator[tuple[int, A
             if not read_more():
                 break
         elif text[at] == ("]" if in_array else "["):
+            if has_bare_cells and not in_array:
+                raise RecipeError(
+                    f"{path}, line {line}, opens a second array of strings, so it is unclear whether an "
+                    'array is one record or several. Save each record as an object, such as {"text": "..."}.'
+                )
             in_array, at = not in_array, at + 1
         else:
             try:
@@ -127,6 +155,7 @@ def _multiline_values(path: Path, encoding: str | None) -> Iterator[tuple[int, A
                 continue
             if _is_too_deep(text[at:end], value):
                 raise refusal(TOO_DEEP)
+            has_bare_cells |= in_array and isinstance(value, str)
             yield line, value
             line, at = line + text.count("\n", at, end), end
     if in_array:

@@ -10,7 +10,7 @@ from mlm_recipe.corpus.readers.decoding import has_text, read_head
 from mlm_recipe.corpus.readers.formats import RECORD_READERS, detect_format, format_suffix
 from mlm_recipe.corpus.readers.records import BadRecord, Numbered
 from mlm_recipe.corpus.readers.tables import named_layout, table_records
-from mlm_recipe.messages import RecipeError
+from mlm_recipe.messages import RecipeError, log
 
 LONGEST_MEAN_WORD = 15  # characters
 
@@ -38,7 +38,7 @@ def _has_a_word_a_line(head: str) -> bool:
 
 
 def read_records(
-    path: Path, encoding: str | None, columns: Sequence[str], kind: str | None = None
+    path: Path, encoding: str | None, columns: Sequence[str], kind: str | None = None, skips_bad: bool = False
 ) -> Iterator[tuple[int, Mapping[str, Any]]]:
     """Each with its line. `columns` are names that a header may hold. A tagged sentence has lists."""
     kind = kind or record_format(path, encoding, columns)
@@ -53,7 +53,13 @@ def read_records(
         raise RecipeError(f"{path} has no columns. Save it as CSV with a header, as JSON Lines or as CoNLL.")
     else:
         return
+    skipped = 0
     for line, record in records:
-        if isinstance(record, BadRecord):
+        if not isinstance(record, BadRecord):
+            yield line, record
+        elif skips_bad:
+            skipped += 1
+        else:
             raise RecipeError(f"{path}, line {line}, {record}. Mend it.")
-        yield line, record
+    if skipped:
+        log.info(f"Bad records skipped in {path}: {skipped:,}.")

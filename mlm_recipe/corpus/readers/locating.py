@@ -6,11 +6,15 @@ import importlib.util
 import itertools
 import os
 import re
+import shlex
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from mlm_recipe.config.recipe import PACKAGE_PREFIX, RECIPE_FILE, RUN_FILE
+from mlm_recipe.corpus.readers.decoding import COMPRESSED_SUFFIXES
 from mlm_recipe.corpus.readers.formats import FORMAT_OF, format_suffix
+from mlm_recipe.corpus.readers.non_text import is_sidecar
 from mlm_recipe.files import read_json, user_path
 from mlm_recipe.messages import RecipeError, count, log
 
@@ -31,8 +35,17 @@ SAVED_SPLITS, SAVED_STATE = "dataset_dict.json", "state.json"
 HELD_OUT_SPLITS = ("validation", "valid", "dev")
 
 
-def find_files(patterns: list[str], key: str, outputs: Collection[Path] = ()) -> list[Path]:
-    """Within a folder or a glob, the `outputs` are skipped, as is all that this package has written."""
+def find_files(
+    patterns: list[str],
+    key: str,
+    outputs: Collection[Path] = (),
+    skips_non_text: bool = True,
+    text_column: str | None = None,
+) -> list[Path]:
+    """Returns the files to read, without any that only hold the others' checksums or metadata.
+
+    Within a folder or a glob, the `outputs` are skipped, as is all that this package has written.
+    """
     skipped = {path.resolve() for path in outputs}
     found: dict[Path, Path] = {}
     for pattern in patterns:
@@ -45,11 +58,16 @@ def find_files(patterns: list[str], key: str, outputs: Collection[Path] = ()) ->
                 raise RecipeError(
                     f"{match} is not a regular file, and text is read more than once. Save it first."
                 )
-            for file in _in_folder(match, key, skipped) if match.is_dir() else [match]:
+            for file in _in_folder(match, key, skipped, skips_non_text) if match.is_dir() else [match]:
                 found.setdefault(file.resolve(), file)
     if not found:
         raise RecipeError(f"No text was found in {', '.join(patterns)}. Point {key} at files of text.")
-    return list(found.values())
+    files = list(found.values())
+    sidecars = {path for path in files if skips_non_text and is_sidecar(path, text_column)}
+    if not sidecars or len(sidecars) == len(files):
+        return files
+    log.info(f"Skipped {count(len(sidecars), 'file')} of checksums or metadata, such as {min(sidecars)}.")
+    return [path for path in files if path not in sidecars]
 
 
 def saved_held_out(patterns: list[str]) -> list[str]:
@@ -87,17 +105,39 @@ def _in_package(pattern: str) -> Path:
     return Path(spec.submodule_search_locations[0], inside)
 
 
-def _in_folder(folder: Path, key: str, outputs: Collection[Path]) -> list[Path]:
+def _in_folder(folder: Path, key: str, outputs: Collection[Path], must_read_most: bool) -> list[Path]:
     files = list(_walk(folder, key, set(), outputs))
     readable = [path for path in files if format_suffix(path) in FORMAT_OF]
+    data = [path for path in readable if not ABOUT_THE_DATA.fullmatch(path.name)]
     if skipped := [path for path in files if format_suffix(path) not in FORMAT_OF]:
+        unread = [path for path in skipped if not is_sidecar(path)]
+        if must_read_most and len(unread) > len(data):
+            other = f" To read only the text files, give {_glob_for(data, folder)}." if data else ""
+            raise RecipeError(
+                f"{len(unread):,} of the {count(len(files), 'file')} in {folder} are not named like a known "
+                f"format, such as {unread[0].name}. If they are plain text, give --{key} "
+                f"{_glob_for(unread, folder)}.{other}"
+            )
         log.warning(
             f"Skipped {count(len(skipped), 'file')} in {folder} not named like a known format, such as "
             f"{skipped[0].name}. To read such files as text, name them with a glob."
         )
-    data = [path for path in readable if not ABOUT_THE_DATA.fullmatch(path.name)]
     is_data_set = any(FORMAT_OF.get(format_suffix(path)) != "text" for path in data)
     return data if is_data_set else readable
+
+
+def _glob_for(files: list[Path], folder: Path) -> str:
+    """Returns a glob, quoted for a shell, for the commonest kind among those files of a folder."""
+
+    def pattern(path: Path) -> str:
+        compression = path.suffix if path.suffix.lower() in COMPRESSED_SUFFIXES else ""
+        suffix = Path(path.name.removesuffix(compression)).suffix
+        if suffix[1:].isdecimal() or not suffix:  # as in wiki_00 or app.log.1
+            return re.sub(r"\d+", "*", glob.escape(path.name))
+        return f"*{glob.escape(suffix)}{compression}"
+
+    [(commonest, _)] = Counter(map(pattern, files)).most_common(1)
+    return shlex.quote(str(Path(glob.escape(str(folder)), "**", commonest)))
 
 
 def _walk(folder: Path, key: str, visited: set[Path], outputs: Collection[Path]) -> Iterator[Path]:

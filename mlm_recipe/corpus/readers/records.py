@@ -10,6 +10,10 @@ SAMPLED_RECORDS = 100
 USUAL_COLUMNS = ("text", "content", "body", "document", "sentence", "sequence")
 WORD_COLUMNS = ("tokens", "words", "token", "word")
 LONGEST_LABEL = 40
+# An address, or a word that holds a UUID or a digest.
+IDENTIFIER = re.compile(
+    r"\w+://\S+|<?(urn|sha-?\d+|md5):\S+|\S{0,40}?(?=[a-f]*\d)[\da-f-]{32,128}\S{0,40}", re.I
+)
 
 
 class BadRecord(Exception):
@@ -25,10 +29,14 @@ def plain_name(name: str) -> str:
 
 
 def is_prose(value: str) -> bool:
-    """As opposed to a label, a name, a date or an address."""
-    if re.match(r"\w+://\S+$", value) or not any(map(str.isalpha, value[:1000])):
+    """As opposed to a label, a name, a date, an address or an id."""
+    if IDENTIFIER.fullmatch(value) or not any(map(str.isalpha, value[:1000])):
         return False
     return len(value.split(maxsplit=3)) > 3 or len(value[:100].encode(errors="replace")) > LONGEST_LABEL
+
+
+def _may_be_text(value: str) -> bool:
+    return any(map(str.isalpha, value)) and not IDENTIFIER.fullmatch(value)
 
 
 def _texts_by_path(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
@@ -74,12 +82,18 @@ def choose_column(sample: Sequence[Mapping[str, Any]], asked: str | None, where:
     ]
     if (found := named_column(usual, USUAL_COLUMNS)) is not None or not sample:
         return found or USUAL_COLUMNS[0]
-    candidates = prose or [name for name, texts in values.items() if any(map(str.isalpha, "".join(texts)))]
+    candidates = prose or [name for name, texts in values.items() if any(map(_may_be_text, texts))]
     if len(candidates) == 1:
         return candidates[0]
+    is_metadata = not prose and any(IDENTIFIER.fullmatch(texts[0]) for texts in values.values())
+    advice = (
+        "If it only describes other files, leave it out. Otherwise name the field"
+        if is_metadata
+        else "Name it"
+    )
     raise RecipeError(
         f"{'Several fields' if candidates else 'No field'} of {where} could be the text: "
-        f"{', '.join(candidates or sample[0]) or 'it has none'}. Name it with --text_column."
+        f"{', '.join(candidates or sample[0]) or 'it has none'}. {advice} with --text_column."
     )
 
 

@@ -6,7 +6,7 @@ import random
 import statistics
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ from mlm_recipe.corpus.readers.locating import (
     find_files,
     saved_held_out,
 )
+from mlm_recipe.corpus.readers.non_text import between_gaps
 from mlm_recipe.corpus.readers.records import (
     SAMPLED_RECORDS,
     USUAL_COLUMNS,
@@ -41,6 +42,7 @@ from mlm_recipe.corpus.readers.records import (
     record_text,
 )
 from mlm_recipe.corpus.readers.spans import file_spans, row_group_spans
+from mlm_recipe.corpus.readers.wiki import is_wiki_record, wiki_documents, wiki_text
 from mlm_recipe.corpus.tokenization.encoder import segments
 from mlm_recipe.messages import MachineError, RecipeError, summary
 
@@ -91,7 +93,7 @@ class Source(ABC):
 
     def read_piece(self, piece: Piece) -> Iterator[str]:
         try:
-            for document in map(tidy, self._texts(piece)):
+            for document in self._without_gaps(map(tidy, self._texts(piece))):
                 if self.stretch and len(document) > LONG_DOCUMENT:
                     yield from filter(None, map(str.strip, segments(document, self.stretch)))
                 elif document:
@@ -102,6 +104,16 @@ class Source(ABC):
             if piece.span:  # which does not know its lines' numbers; the whole part raises with the right one
                 deque(self.read(piece.part), maxlen=0)
             raise
+
+    def _without_gaps(self, documents: Iterable[str]) -> Iterator[str]:
+        """Yields each stretch between a sequence's gaps as a document, since its neighbours are unknown."""
+        for document in documents:
+            stretches = between_gaps(document) if self.recipe.skip_non_text else [document]
+            if len(stretches) == 1:
+                yield document
+            else:
+                self.findings["Gaps in sequences left out"] += len(stretches) - 1
+                yield from filter(None, map(str.strip, stretches))
 
     def __iter__(self) -> Iterator[str]:
         return itertools.chain.from_iterable(map(self.read, range(self.parts)))
@@ -125,7 +137,7 @@ class Source(ABC):
                     raise record
                 if len(text := record_text(record, column)) > decoding.LONGEST_RECORD:
                     raise decoding.too_long(where, number, unit=unit)
-                yield text
+                yield wiki_text(text) if self.recipe.skip_non_text and is_wiki_record(record) else text
             except BadRecord as problem:
                 if not self.recipe.skip_bad_records:
                     raise RecipeError(
@@ -140,19 +152,23 @@ def text_bytes(path: Path) -> int:
     return path.stat().st_size * (USUAL_COMPRESSION if path.suffix in COMPRESSED_SUFFIXES else 1)
 
 
+def common_separator(files: Sequence[Path], asked: str) -> str:
+    """Returns what ends a document in all of these text files, or "auto" where each must show that itself."""
+    sizes = [path.stat().st_size for path in files if FORMAT_OF.get(format_suffix(path), "text") == "text"]
+    are_many = len(sizes) >= MANY_FILES and statistics.median(sizes) < SMALL_FILE_BYTES
+    return "file" if are_many and asked == "auto" else asked
+
+
 def _opens_part(span: Span | None) -> bool:
     return span is None or span[0] == 0
 
 
 class FileSource(Source):
     def __init__(self, patterns: list[str], key: str, recipe: Recipe) -> None:
-        self.files = find_files(patterns, key, (recipe.folder, recipe.cache_folder))
+        outputs = recipe.folder, recipe.cache_folder
+        self.files = find_files(patterns, key, outputs, recipe.skip_non_text, recipe.text_column)
         super().__init__(", ".join(patterns), len(self.files), recipe)
-        sizes = [p.stat().st_size for p in self.files if FORMAT_OF.get(format_suffix(p), "text") == "text"]
-        are_many = len(sizes) >= MANY_FILES and statistics.median(sizes) < SMALL_FILE_BYTES
-        self.separator: str = (
-            "file" if are_many and recipe.document_separator == "auto" else recipe.document_separator
-        )
+        self.separator = common_separator(self.files, recipe.document_separator)
         self.columns = [recipe.text_column] if recipe.text_column else USUAL_COLUMNS
 
     def fingerprint(self, digests: FileDigests) -> Any:
@@ -216,6 +232,8 @@ class FileSource(Source):
             return self._record_texts(records, piece.span, str(path), "row" if is_binary else "line", label)
         if kind != "text":
             self.findings[label] += 1
+            if kind == "wikiextractor":
+                return wiki_documents(path, encoding, is_cleaned=self.recipe.skip_non_text)
             return DOCUMENT_READERS[kind](path, encoding)
         note = f"{label} in which {SEPARATOR_NOTES[separator]} (document_separator {separator})"
         self.findings[note] += _opens_part(piece.span)

@@ -1,4 +1,4 @@
-"""Documents from plain text, WikiExtractor's output and FASTA."""
+"""Documents from plain text and FASTA."""
 
 import itertools
 import re
@@ -8,7 +8,6 @@ from pathlib import Path
 from mlm_recipe.corpus.readers.decoding import Span, has_text, joined, read_lines
 from mlm_recipe.messages import RecipeError
 
-WIKI_OPENING = re.compile(r'<doc id="')
 HEADING = re.compile(r"\s*= [^=].* =\s*")
 OTHER_SEPARATOR = "Choose a finer --document_separator."
 NOT_A_RESIDUE = re.compile(r"[^A-Z*.\-]")
@@ -50,29 +49,6 @@ def _by_heading(lines: Iterator[str]) -> Iterator[tuple[int, Iterator[tuple[int,
                 yield article, number, line.lstrip()
 
     return itertools.groupby(numbered(), key=lambda each: each[0])
-
-
-def wiki_documents(path: Path, encoding: str | None) -> Iterator[str]:
-    """What stands between `<doc ...>` and `</doc>`, which starts with the title."""
-    lines = enumerate(read_lines(path, encoding), start=1)
-
-    def inside(opening: int) -> Iterator[tuple[int, str]]:
-        for number, line in lines:
-            if line.strip() == "</doc>":
-                return
-            if WIKI_OPENING.match(line):
-                break
-            yield number, line
-        raise RecipeError(f"{path}, line {opening}, has no </doc>, so it is incomplete. Extract it again.")
-
-    for number, line in lines:
-        if WIKI_OPENING.match(line.lstrip()):
-            yield joined(inside(number), path)
-        elif has_text(line):
-            raise RecipeError(
-                f"{path}, line {number}, is outside any <doc>. Mend it, or read the tags as text with "
-                "--file_format text."
-            )
 
 
 def fasta_documents(path: Path, encoding: str | None) -> Iterator[str]:

@@ -4,13 +4,14 @@ import copy
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.readers.decoding import read_lines, tidy
+from mlm_recipe.corpus.tokenization.contexts import earned_words
 from mlm_recipe.corpus.tokenization.lossless import phrase_pattern
 from mlm_recipe.corpus.tokenization.trainer import DOTLESS_I
 from mlm_recipe.corpus.tokenization.vocabulary import UNSPACED, after_other_text, id_count
@@ -48,20 +49,24 @@ def _normaliser(tokenizer: Any) -> Callable[[str], str]:
     return lambda text: text.translate(casing).lower()
 
 
-def mine_words(texts: Iterable[str], tokenizer: Any, wanted: int | None) -> list[str]:
-    """The words whose own token would save the most pieces. With no number, as many as the text can teach."""
-    seen: Counter[str] = Counter()
-    for text in map(_normaliser(tokenizer), texts):
+def mine_words(texts: Sequence[str], tokenizer: Any, wanted: int | None, min_contexts: int) -> list[str]:
+    """Returns the words whose own token would save the most pieces, among those with enough contexts.
+
+    With no number `wanted`, there are as many as the text can teach.
+    """
+    seen, normalised = Counter[str](), _normaliser(tokenizer)
+    for text in map(normalised, texts):
         seen.update(re.findall(r"[^\s!-@\[-`{-~\u2000-\u206f\xa0-\xbf]+", text))
     if wanted is None:
         wanted = min(seen.total() // WORDS_FOR_A_NEW_ONE, int(MOST_NEW_SHARE * len(tokenizer)))
         if wanted < FEWEST_NEW or not tokenizer.is_fast:
             return []
+    earned = earned_words(map(normalised, texts), min_contexts) if min_contexts else seen.keys()
     savings = {
         word: times * (len(pieces_of(word, tokenizer)) - 1)
         for word, times in seen.items()
         if times >= LEAST_COUNT and SHORTEST <= len(word) <= LONGEST and word[0].isalpha()
-        if not UNSPACED.search(word)
+        if word in earned and not UNSPACED.search(word)
     }
     return sorted(filter(savings.get, savings), key=lambda word: (-savings[word], word))[:wanted]
 

@@ -21,10 +21,17 @@ def pruned(tokenizer: Any, texts: Sequence[str], prompts: Sequence[str], size: i
     from transformers import PreTrainedTokenizerFast
 
     described = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
-    model, ids = described["model"], tokenizer.get_vocab()
+    ids = tokenizer.get_vocab()
     first = [token for prompt in prompts for token in tokenizer.tokenize(prompt)]
     kept = _kept_tokens(described, sorted(ids, key=ids.get), first, texts, size)
-    ids = {token: number for number, token in enumerate(sorted(kept, key=ids.get))}
+    log.info(f"The vocabulary keeps {len(kept):,} of the teacher's {len(tokenizer):,} tokens.")
+    backend = with_only(described, sorted(kept, key=ids.get))
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **tokenizer.special_tokens_map)
+
+
+def with_only(described: Any, tokens: list[str]) -> Any:
+    """Returns the backend that a parsed `tokenizer.json` describes, with only these tokens, in this order."""
+    model, kept, ids = described["model"], set(tokens), {token: index for index, token in enumerate(tokens)}
     if model["type"] == "Unigram":
         if model["unk_id"] is not None:
             model["unk_id"] = ids[model["vocab"][model["unk_id"]][0]]
@@ -36,9 +43,7 @@ def pruned(tokenizer: Any, texts: Sequence[str], prompts: Sequence[str], size: i
     for added in described["added_tokens"]:
         added["id"] = ids[added["content"]]
     _renumber(described["post_processor"] or {}, ids)
-    log.info(f"The vocabulary keeps {len(kept):,} of the teacher's {len(tokenizer):,} tokens.")
-    backend = Tokenizer.from_str(json.dumps(described))
-    return PreTrainedTokenizerFast(tokenizer_object=backend, **tokenizer.special_tokens_map)
+    return Tokenizer.from_str(json.dumps(described))
 
 
 def _kept_tokens(

@@ -9,6 +9,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from mlm_recipe.config.recipe import Recipe
+from mlm_recipe.corpus.tokenization.contexts import without_unearned_tokens
 from mlm_recipe.corpus.tokenization.lossless import RUN, WORDS, lossless_backend, split_at
 from mlm_recipe.corpus.tokenization.tokenizer import set_template
 from mlm_recipe.corpus.tokenization.vocabulary import BYTE_TOKENS
@@ -28,9 +30,14 @@ def own_casing(language: str | None) -> tuple[tuple[str, str], ...]:
 
 
 def train_tokenizer(
-    texts: Sequence[str], kind: str, vocab_size: int, lowercase: bool, language: str | None = None
+    texts: Sequence[str],
+    kind: str,
+    vocab_size: int,
+    lowercase: bool,
+    language: str | None = None,
+    min_contexts: int = Recipe.min_token_contexts,
 ) -> Any:
-    """Small corpora yield fewer than `vocab_size` tokens."""
+    """Returns a new tokenizer. A small corpus earns fewer than `vocab_size` tokens."""
     log.info(f"Training a {'lower-case ' * lowercase}{kind} tokenizer of up to {vocab_size:,} tokens.")
     casing = [normalizers.Replace(Regex(upper), lower) for upper, lower in own_casing(language)]
     normalizer = normalizers.Sequence([normalizers.NFC(), *[*casing, normalizers.Lowercase()] * lowercase])
@@ -40,6 +47,8 @@ def train_tokenizer(
     if backend.get_vocab_size() > vocab_size:
         other = ", or give --tokenizer_type wordpiece, which knows only your text's" * (kind == "lossless")
         raise _too_small(vocab_size, backend.get_vocab_size(), other)
+    if min_contexts and kind != "character":
+        backend = without_unearned_tokens(backend, texts, min_contexts, SPECIALS)
     return _wrap(backend, takes_space=kind != "character")
 
 

@@ -39,6 +39,10 @@ class Health(TrainerCallback):
         if not logs:
             return {}
         scored = [entry for entry in history[-LOGS_KEPT:] if f"eval_{key}" in entry]
+        # Scores of different numbers of sequences differ by more than overfitting first shows in.
+        scored = [
+            entry for entry in scored if entry.get("eval_sequences") == scored[-1].get("eval_sequences")
+        ]
         losses, size = [entry[key] for entry in logs], min(SMOOTHED_LOGS, 1 + len(logs) // 4)
         means = [statistics.fmean(losses[at : at + size]) for at in range(len(losses) - size + 1)]
         # An earlier evaluation is set beside the training loss of its own time, and not today's.

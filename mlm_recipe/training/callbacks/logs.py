@@ -7,9 +7,10 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from mlm_recipe.files import write_text
 from mlm_recipe.planning.plan import Plan
+from mlm_recipe.storage.drafts import write_text
 from mlm_recipe.training.callbacks.non_finite import SkipNonFinite
+from mlm_recipe.training.metrics import comparable_loss
 from mlm_recipe.training.scores import is_closing_summary
 
 
@@ -19,13 +20,14 @@ class RunMetrics(TrainerCallback):
     def __init__(self, trainer: Any, plan: Plan, skipping: SkipNonFinite) -> None:
         self.interval, self.batches, self.skipping = trainer.interval, trainer.train_dataset, skipping
         self.configs = [network.config for network in trainer.model.networks]
-        self.objective = trainer.model.objective
+        self.objective, self.objectives = trainer.model.objective, trainer.model.objectives
         self.top_speed = plan.hardware.flops_per_second * plan.hardware.processes
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         added = {"seconds": self.batches.budget.seconds}
         if "loss" in logs:
             added |= self._training_metrics(self.interval.last, state.global_step)
+            added["train_loss"] = comparable_loss(logs, self.objectives)
         for entry in (logs, state.log_history[-1]):
             entry.update(added)
             if not is_closing_summary(entry):  # the Trainer's own clock starts anew at a resume

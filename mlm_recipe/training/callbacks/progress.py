@@ -44,7 +44,7 @@ class ProgressDisplay(TrainerCallback):
         if "eval_loss" in logs:
             self._print(f"step {step:,}: held-out {describe_scores(logs, 'eval_')}")
         elif "loss" in logs:
-            self.bar.set_postfix_str(f"step {step:,}, loss {logs['loss']:.3f}", refresh=False)
+            self.bar.set_postfix_str(f"step {step:,}, train_loss {logs['train_loss']:.3f}", refresh=False)
             if progress >= 1 or self.budget.seconds - self.printed_at >= SECONDS_BETWEEN_LINES:
                 self.printed_at = self.budget.seconds
                 pace = (self.budget.seconds - self.start[0]) / max(progress - self.start[1], 1e-9)

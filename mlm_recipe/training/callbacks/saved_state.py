@@ -39,6 +39,7 @@ class Checkpointing(TrainerCallback):
             progress = resumed.progress
             budget.resume(progress.seconds, progress.setup_seconds, progress.length_changes)
             trainer.interval.tokens_before, skipping.steps = progress.tokens, progress.skipped_steps
+            trainer.eval_dataset.initial_losses = progress.initial_losses
 
     def restore_state(self, state: TrainerState) -> None:
         if self.resumed is not None:
@@ -88,6 +89,7 @@ class Checkpointing(TrainerCallback):
             self.skipping.steps,
             [change for change in budget.length_changes if change[0] < step],
             self.data.state(),
+            trainer.eval_dataset.initial_losses,
         )
 
         def write() -> None:

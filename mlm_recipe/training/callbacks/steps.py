@@ -14,11 +14,10 @@ import torch
 from transformers import TrainerCallback
 
 from mlm_recipe.collation.randomness import Purpose, hashed
-from mlm_recipe.machine import STOP_SIGNALS
+from mlm_recipe.machine import ECHO_SECONDS, STOP_SIGNALS
 from mlm_recipe.planning.budget import Budget
 from mlm_recipe.training.distributed import ProcessGroup
-
-ECHO_SECONDS = 2  # a launcher passes on the Ctrl-C that the terminal has already sent
+from mlm_recipe.training.run_evaluation import HeldOutTexts
 
 
 class LearningRates(TrainerCallback):
@@ -88,8 +87,9 @@ class StopRequest:
 class Pacing(TrainerCallback):
     """The Trainer knows neither our epochs nor the clock."""
 
-    def __init__(self, budget: Budget, group: ProcessGroup, can_evaluate: bool) -> None:
-        self.recipe, self.budget, self.can_evaluate = budget.recipe, budget, can_evaluate
+    def __init__(self, budget: Budget, group: ProcessGroup, held_out: HeldOutTexts) -> None:
+        self.recipe, self.budget, self.held_out = budget.recipe, budget, held_out
+        self.can_evaluate = bool(held_out)
         self.group, self.stop_request, self.stop_signal = group, StopRequest(), 0
         self.progress = self.saved_at = 0.0
 
@@ -138,5 +138,6 @@ class Pacing(TrainerCallback):
         if self.progress < 1 and not self.stop_signal:
             control.should_log = True
             latest = [entry for entry in state.log_history[-2:] if entry["step"] == state.global_step]
-            control.should_evaluate = self.can_evaluate and not any("eval_runtime" in each for each in latest)
+            is_scored = any("eval_runtime" in each for each in latest) and not self.held_out.was_partial
+            control.should_evaluate = self.can_evaluate and not is_scored
             control.should_save = self.recipe.save_strategy != "no"

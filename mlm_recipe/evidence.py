@@ -1,0 +1,94 @@
+"""The one rule for verdicts, and the intervals that it reads.
+
+A verdict is green only if the lower end of a 95% interval beats the strongest trivial rival, on enough
+held-out examples. Any other verdict says what is not known.
+"""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+CONFIDENCE, FEWEST_EXAMPLES = 0.95, 30
+FEWEST_TARGETS = 100  # the tokens of one sequence say less than as many separate texts would
+METRIC_SUFFIXES = ("", "_low", "_high", "_examples")
+
+Outcome = Literal["better", "worse", "unclear"]
+
+
+class Interval(NamedTuple):
+    """A measured value with its 95% interval, and the number of held-out examples that it rests on."""
+
+    estimate: float
+    low: float
+    high: float
+    examples: int
+
+    def outcome(self, rival: float = 0.0, fewest: int = FEWEST_EXAMPLES) -> Outcome:
+        """Returns how the value compares with its rival's. A lead over that rival is set against 0."""
+        if self.examples < fewest:
+            return "unclear"
+        return "better" if self.low > rival else "worse" if self.high < rival else "unclear"
+
+    def doubt(self, unit: str, rival: float = 0.0, fewest: int = FEWEST_EXAMPLES) -> str | None:
+        """Returns why the value is not shown to be better, as the end of a sentence, or None."""
+        if self.examples < fewest:
+            return f"that rests on {self.examples:,} held-out {unit}, and it takes {fewest} to tell"
+        return None if self.outcome(rival, fewest) == "better" else "that may be chance"
+
+    def bounds(self, style: str) -> str:
+        """Returns the interval in words, with its ends in a format such as ".2f"."""
+        return f"95% interval {self.low:{style}} to {self.high:{style}}"
+
+    def as_metrics(self, name: str) -> dict[str, float]:
+        return {name + suffix: value for suffix, value in zip(METRIC_SUFFIXES, self, strict=True)}
+
+    @classmethod
+    def from_metrics(cls, metrics: Mapping[str, Any], name: str) -> Self | None:
+        """Returns None where no interval was recorded, as by an earlier release or from one sequence."""
+        values: list[Any] = [metrics.get(name + suffix) for suffix in METRIC_SUFFIXES]
+        return None if None in values else cls(*values)
+
+
+def t_interval(estimate: float, variances: Sequence[tuple[float, int]], examples: int) -> Interval:
+    """Returns Student's interval, from independent parts of the variance and their degrees of freedom.
+
+    The degrees are combined by the Welch-Satterthwaite equation.
+    """
+    from scipy.special import stdtrit  # only here, so that a finished run answers at once
+
+    variance, reach = sum(part for part, _ in variances), 0.0
+    if variance > 1e-20:
+        degrees = variance**2 / sum(part**2 / own for part, own in variances)
+        reach = float(stdtrit(degrees, (1 + CONFIDENCE) / 2)) * math.sqrt(variance)
+    return Interval(estimate, estimate - reach, estimate + reach, examples)
+
+
+def jackknife_interval(
+    estimate: float, without_each_group: Sequence[float], examples: int
+) -> Interval | None:
+    """Returns the interval of a statistic, from its values when each group of examples is left out in turn.
+
+    Examples in one group may depend on each other. One group alone gives no interval.
+    """
+    groups = len(without_each_group)
+    if groups < 2 or not all(map(math.isfinite, without_each_group)):
+        return None
+    variance = (groups - 1) * statistics.pvariance(without_each_group)
+    return t_interval(estimate, [(variance, groups - 1)], examples)
+
+
+def wilson_interval(hits: int, trials: int) -> Interval:
+    """Returns the interval of a share. Unlike the usual one, it is not empty where all trials agree."""
+    z = statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+    centre = (hits + z**2 / 2) / (trials + z**2)
+    reach = z * math.sqrt(hits * (trials - hits) / trials + z**2 / 4) / (trials + z**2)
+    return Interval(hits / trials, max(0.0, centre - reach), min(1.0, centre + reach), trials)
+
+
+def mean_interval(parts: Sequence[Interval], examples: int) -> Interval:
+    """Returns the interval of the mean of independent values, from their own (Zou and Donner 2008)."""
+    mean = statistics.fmean(part.estimate for part in parts)
+    below = math.hypot(*(part.estimate - part.low for part in parts)) / len(parts)
+    above = math.hypot(*(part.high - part.estimate for part in parts)) / len(parts)
+    return Interval(mean, mean - below, mean + above, examples)
