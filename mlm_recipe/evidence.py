@@ -38,7 +38,7 @@ class Interval(NamedTuple):
 
     def bounds(self, style: str) -> str:
         """Returns the interval in words, with its ends in a format such as ".2f"."""
-        return f"95% interval {self.low:{style}} to {self.high:{style}}"
+        return f"95% interval from {self.low:{style}} to {self.high:{style}}"
 
     def as_metrics(self, name: str) -> dict[str, float]:
         return {name + suffix: value for suffix, value in zip(METRIC_SUFFIXES, self, strict=True)}

@@ -23,7 +23,7 @@ FINDINGS_VERSION, COMPARISON_VERSION, LEDGER_VERSION = 1, 1, 1
 PREPARING_VERSION, TOKENIZER_VERSION = 2, 3
 
 # What a recipe up to version 3 meant by leaving a key out. With these, a run's own recipe still repeats it.
-THIRD_DEFAULTS: Keys = {"min_token_contexts": 0, "skip_non_text": False}
+THIRD_DEFAULTS: Keys = {"min_token_contexts": 0, "skip_non_text": False, "validation_split_percentage": 5.0}
 # What a recipe up to version 2 meant by leaving a key out.
 SECOND_DEFAULTS: Keys = {
     "embedding_updates": "adamw",

@@ -70,9 +70,8 @@ def fill_mask(model: Any, text: str, **keys: Any) -> list[list[dict[str, Any]]]:
     if not scorer.model.objective.fills_masks:
         raise RecipeError(f"'{name}' is a decoder, which fills no masks. Choose an encoder.")
     tokenizer = scorer.tokenizer
-    text = re.sub(
-        r"\[MASK\]|<mask>", lambda _: tokenizer.mask_token, SURROGATE.sub("\ufffd", text), flags=re.IGNORECASE
-    )
+    text = SURROGATE.sub("\ufffd", text)  # half an emoji, which no tokenizer accepts
+    text = re.sub(r"\[MASK\]|<mask>", lambda _: tokenizer.mask_token, text, flags=re.IGNORECASE)
     ids = torch.tensor([tokenizer.encode(text, verbose=False)], device=scorer.device)
     if tokenizer.mask_token_id not in ids:
         raise RecipeError("The text has no [MASK]. Put one where the model should guess.")

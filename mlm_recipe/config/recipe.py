@@ -99,7 +99,7 @@ class Recipe:
         None, "Processes that tokenise. One for each core if unset.", least=1
     )
     validation_split_percentage: float = option(
-        5.0, "Percentage of documents to hold out.", least=0, below=100
+        5.0, "Percentage of documents to hold out. An embedding model gets 10.", least=0, below=100
     )
     max_eval_samples: int = option(1024, "Most held-out sequences to score.", least=1)
     max_seq_length: int = option(

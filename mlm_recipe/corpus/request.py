@@ -206,6 +206,8 @@ class CorpusRequest:
             size = recipe.vocab_size or (0 if tokenizer else grown_size(recipe, characters))
             budget = max(SAMPLE_CHARACTERS, SAMPLE_CHARACTERS_PER_TOKEN * size)
             sample = training_sample(corpus_splits, budget, self.workers)
+            if not recipe.min_token_contexts:  # as an earlier release's recipe implies without saying so
+                log.warning("min_token_contexts is 0, so a secret that the text repeats can become a token.")
             if tokenizer is None:
                 settings = chosen_settings(recipe, sample, characters)
                 tokenizer = train_tokenizer(sample, *settings, recipe.language, recipe.min_token_contexts)

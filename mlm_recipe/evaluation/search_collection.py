@@ -107,8 +107,13 @@ def _laid_out(pattern: str) -> tuple[list[str], str | None]:
 
 
 class _Record(NamedTuple):
-    where: str
+    path: Path
+    line: int
     fields: Mapping[str, Any]
+
+    @property
+    def where(self) -> str:
+        return f"{self.path}, line {self.line}"
 
     def get(self, *names: str) -> Any:
         return self.fields.get(named_column(self.fields, names) or "")
@@ -121,7 +126,7 @@ class _Record(NamedTuple):
 
 def _records(patterns: list[str], key: str, recipe: Recipe, columns: Sequence[str]) -> list[_Record]:
     found = [
-        _Record(f"{path}, line {line}", fields)
+        _Record(path, line, fields)
         for path in find_files(patterns, key, text_column=recipe.text_column)
         for line, fields in read_records(path, recipe.encoding, columns, skips_bad=recipe.skip_bad_records)
         if any(value not in (None, "") for value in fields.values())
@@ -133,11 +138,11 @@ def _records(patterns: list[str], key: str, recipe: Recipe, columns: Sequence[st
 
 def _texts(records: list[_Record], asked: str | None) -> Iterator[str]:
     """Yields each record's text as a corpus would have it, after any title, as in BEIR."""
-    for path, group in itertools.groupby(records, lambda record: record.where.rpartition(", line ")[0]):
+    for path, group in itertools.groupby(records, lambda record: record.path):
         own = list(group)
         sample = [record.fields for record in own[:SAMPLED_RECORDS]]
         usual = named_column((name for fields in sample for name in fields), TEXTS)
-        column = choose_column(sample, asked, path) if asked or not usual else usual
+        column = choose_column(sample, asked, str(path)) if asked or not usual else usual
         for record in own:
             try:
                 text = record_text(record.fields, column)

@@ -12,7 +12,7 @@ from mlm_recipe.finetune.cells import UNITS, is_number, list_in, number_in, part
 from mlm_recipe.finetune.column_names import CLASS_NAME, PLURAL_NAME, POLARITY_NAME, SCALE_NAME, is_named
 from mlm_recipe.finetune.columns import FLAGS, ambiguous, most
 from mlm_recipe.finetune.rows import Row
-from mlm_recipe.finetune.votes import may_be_votes, repeats_labels
+from mlm_recipe.finetune.votes import may_be_joined_votes, may_be_votes
 from mlm_recipe.messages import RecipeError, log
 
 NA_MARK = re.compile(r"NA|-100|(?i:#?n/a|n\.a\.|nan|null|<na>)|\\N|[-?.\u2013\u2014]+|#[A-Z/0]+[!?]")
@@ -67,10 +67,8 @@ def _truth_values(classes: list[str], options: FinetuneOptions, column: str) -> 
     Files from two programs may have been joined, of which one wrote 1 and the other True.
     """
     flags = [name for name in classes if name.casefold() in FLAGS.keys() - {"x"}]  # a cross, or a name
-    are_joined = {name.casefold() for name in flags} >= {"1", "true"} or {x.casefold() for x in flags} >= {
-        "0",
-        "false",
-    }
+    spellings = {name.casefold() for name in flags}
+    are_joined = spellings >= {"1", "true"} or spellings >= {"0", "false"}
     if options.label_case == "keep" or not (flags == classes or are_joined):
         return {}
     firsts = {FLAGS[name.casefold()]: name for name in reversed(flags)}
@@ -112,7 +110,7 @@ class Labels:
         seen = Counter(name for name in names if name and not NA_MARK.fullmatch(name))
         for separator in SEPARATORS if not all(map(is_number, seen)) else ():
             parts = [parts_of(name, separator) for name in names] if separator in "".join(seen) else []
-            if repeats_labels(parts) and self._are_votes(parts):
+            if may_be_joined_votes(parts) and self._are_votes(parts):
                 return asked, self._outcomes(parts)
         separators = self._separators(seen) if asked in ("auto", "multi_label") else ""
         if separators or asked == "multi_label":

@@ -36,7 +36,13 @@ class Vectors(MainObjective):
     description = "fitting its vectors to the topics of a corpus"
     default_model_type, preview_note = "bert", "Each crop has one target, its vector, marked at its start."
     names_tokens, reads_all_positions, runs_any_model = False, True, True
-    defaults: Mapping[str, Any] = {"mined_words": 0, "weight_decay": 0.0, "max_eval_samples": 64}
+    defaults: Mapping[str, Any] = {
+        "mined_words": 0,
+        "weight_decay": 0.0,
+        "max_eval_samples": 64,
+        # A twentieth of a thousand documents is too few to tell a usual gain from chance.
+        "validation_split_percentage": 10.0,
+    }
     score_labels: Mapping[str, str] = {"eval_vectors_loss": "Held-out cosine distance from the targets"}
     adapting_budget, adapting_rate_factor, embedding_rate_factor = (240.0, 10.0), 0.6, 5.0
 

@@ -113,7 +113,7 @@ class RunRecord:
         if self.recipe.get("model_name_or_path"):
             return self._verdict_on_adapting(loss, figures)
         assert lead is not None
-        return "good", f"The model has learned: {figures} (its lead has the {lead.bounds('.2f')})."
+        return "good", f"The model has learned: {figures}. Its lead has a {lead.bounds('.2f')}."
 
     def _verdict_on_adapting(self, after: float, figures: str) -> tuple[str, str]:
         """Its strongest trivial rival is the model that it started as."""
@@ -133,7 +133,7 @@ class RunRecord:
         if doubt := _doubt(gain):
             return "unknown", f"{unknown}: {change}, but {doubt}."
         assert gain is not None
-        return "good", f"The model has adapted: {change} (the fall has the {gain.bounds('.2f')})."
+        return "good", f"The model has adapted: {change}. That fall has a {gain.bounds('.2f')}."
 
 
 def _doubt(lead: Interval | None) -> str | None:

@@ -139,3 +139,8 @@ def test_a_copy_with_a_signature_or_a_date_does_not_count(words, trained, scored
     texts = random_texts(100, words, seed=0)
     held_out = lines(scored, texts[:20] + random_texts(20, words, seed=1))
     assert task_of("a.jsonl", lines(trained, texts), held_out).copies == tuple(range(20))
+
+
+def test_a_label_whose_parts_repeat_is_no_list_of_votes():
+    labels = ["News|News", "Sport|Golf", "Sport|Chess", "Art|Film"]
+    assert task_of("a.jsonl", labelled(labels), task="classification").classes == sorted(labels)
