@@ -26,7 +26,7 @@ def may_be_joined_votes(parts: Lists) -> bool:
     One label may have parts too, as News|News and Sport|Golf have. Those differ by their place in the cell.
     """
     firsts, lasts = ({own[at] for own in parts if own} for at in (0, -1))
-    return _repeats_labels(parts) and len(firsts & lasts) > len(firsts | lasts) / 2
+    return _repeats_labels(parts) and len(firsts & lasts) >= len(firsts | lasts) / 2
 
 
 def may_be_votes(lists: Lists, column: str) -> bool:

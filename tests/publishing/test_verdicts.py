@@ -187,5 +187,5 @@ def test_under_a_sampled_softmax_the_curve_is_as_smooth_as_under_the_whole_one(c
         losses = list(logged(f"run-{candidates}", "mlm_loss").values())
         return statistics.fmean(abs(a - b) for a, b in itertools.pairwise(losses)), statistics.fmean(losses)
 
-    (whole, true_loss), (sampled, loss) = roughness(0), roughness(20)
+    (whole, true_loss), (sampled, loss) = roughness(0), roughness(50)
     assert sampled < 2 * whole and loss == pytest.approx(true_loss, abs=0.03)
