@@ -125,12 +125,10 @@ class PairTask(AuxiliaryObjective):
         task, accuracy = self.recipe.pair_task.upper(), metrics.get("eval_pair_accuracy")
         unknown = f"It is not known whether it has learned {task}"
         if (lead := Interval.from_metrics(metrics, "eval_pair_lead")) is None:
-            return f"{unknown}: " + (
-                f"its accuracy of {accuracy:.1%} has no interval."
-                if accuracy
-                else "no held-out pair was scored."
-            )
-        bounds = lead._replace(low=lead.low + CHANCE, high=lead.high + CHANCE).bounds(".1%")
+            if accuracy is None:
+                return f"{unknown}: no held-out pair was scored."
+            return f"{unknown}: its accuracy of {accuracy:.1%} has no interval."
+        bounds = lead._replace(low=max(0, lead.low + CHANCE), high=min(1, lead.high + CHANCE)).bounds(".1%")
         figures = f"its accuracy is {accuracy:.1%} ({bounds})"
         if reason := lead.doubt("pairs"):
             return f"{unknown}: {figures}, against {CHANCE:.0%} by chance, and {reason}."

@@ -108,31 +108,28 @@ class RunRecord:
         if failure:
             return "poor", f"The model {failure}: {figures}."
         lead = Interval.from_metrics(latest, "eval_unigram_lead")
-        if doubt := _doubt(lead):
-            return "unknown", f"It is not known whether the model has learned: it has {figures}, but {doubt}."
+        if lead is None or _doubt(lead):
+            return (
+                "unknown",
+                f"It is not known whether the model has learned: it has {figures}, but {_doubt(lead)}.",
+            )
         if self.recipe.get("model_name_or_path"):
             return self._verdict_on_adapting(loss, figures)
-        assert lead is not None
         return "good", f"The model has learned: {figures}. Its lead has a {lead.bounds('.2f')}."
 
     def _verdict_on_adapting(self, after: float, figures: str) -> tuple[str, str]:
         """Its strongest trivial rival is the model that it started as."""
         unknown = "It is not known whether the model has improved"
-        initial = {
-            key.removeprefix("initial_"): x for key, x in self.latest.items() if key.startswith("initial_")
-        }
+        initial = next((entry for entry in self.history if entry["step"] == 0), {})
         if (before := self.objective.loss_to_judge(initial)) is None:
-            return (
-                "unknown",
-                f"{unknown}, since it has no score from before the first step. It has {figures}.",
-            )
+            reason = "since it has no score from before the first step"
+            return "unknown", f"{unknown}, {reason}. It has {figures}."
         change = f"its held-out loss {self.objective.judged_at} went from {before:.2f} to {after:.2f}"
         if after >= before:
             return "poor", f"The model has not improved: {change}."
         gain = Interval.from_metrics(self.latest, "eval_start_lead")
-        if doubt := _doubt(gain):
-            return "unknown", f"{unknown}: {change}, but {doubt}."
-        assert gain is not None
+        if gain is None or _doubt(gain):
+            return "unknown", f"{unknown}: {change}, but {_doubt(gain)}."
         return "good", f"The model has adapted: {change}. That fall has a {gain.bounds('.2f')}."
 
 

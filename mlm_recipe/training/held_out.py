@@ -1,5 +1,7 @@
 """Runs a model over held-out batches, during training or after it."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,14 +50,14 @@ class HeldOutScorer:
     @torch.no_grad()
     def group_totals(self, data: FixedBatches, groups: int, most: int | None = None) -> list[Totals]:
         """Returns the totals of equal runs of the first sequences. With few sequences, some are empty."""
-        objective, found = self.model.objective, []
-        token_counter, size = TokenCounter(objective.tokenizer), min(len(data), most or len(data))
-        for group in range(groups):
-            sums, positions = (
-                MetricSums(),
-                range(-(-size * group // groups), -(-size * (group + 1) // groups)),
-            )
-            for mine, batch in self._batches(data, positions):
+        objective = self.model.objective
+        token_counter = TokenCounter(objective.tokenizer)
+        size = min(len(data), most or len(data))
+        edges = [math.ceil(size * group / groups) for group in range(groups + 1)]
+        found = []
+        for start, end in itertools.pairwise(edges):
+            sums = MetricSums()
+            for mine, batch in self._batches(data, range(start, end)):
                 with self.autocast():
                     own = self.model(**batch)["sums"] | token_counter(batch)
                 if self.unigram_losses is not None:

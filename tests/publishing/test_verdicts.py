@@ -26,8 +26,8 @@ LEARNED = {"eval_loss": 4.0, "eval_mlm_loss": 4.0, "eval_mlm_masked_loss": 4.5, 
 LEARNED |= Interval(2.5, 2.4, 2.6, 9000).as_metrics("eval_unigram_lead")
 
 
-def verdict(results, **recipe):
-    return RunRecord("run", recipe, [], LEARNED | results, {}).verdict()
+def verdict(results, history=(), **recipe):
+    return RunRecord("run", recipe, list(history), LEARNED | results, {}).verdict()
 
 
 @pytest.mark.parametrize(
@@ -49,8 +49,11 @@ def test_a_lower_loss_than_the_unigram_baseline_needs_an_interval(lead, grade, w
     [(5.0, (0.5, 0.4, 0.6), "good"), (4.51, (0.01, -0.01, 0.03), "unknown"), (4.4, (-0.1, -0.2, 0), "poor")],
 )
 def test_an_adapted_model_must_clearly_beat_its_start(before, gain, grade):
-    results = {"initial_eval_mlm_masked_loss": before} | Interval(*gain, 9000).as_metrics("eval_start_lead")
-    assert verdict(results, model_name_or_path="origin")[0] == grade
+    results = Interval(*gain, 9000).as_metrics("eval_start_lead")
+    assert (
+        verdict(results, [{"step": 0, "eval_mlm_masked_loss": before}], model_name_or_path="origin")[0]
+        == grade
+    )
     assert verdict({}, model_name_or_path="origin")[0] == "unknown"
 
 
