@@ -76,6 +76,7 @@ MODULES |= dict.fromkeys(("prepare", "preview", "tokenizer"), "corpora")
 MODULES |= dict.fromkeys(("finetune", "predict"), "tasks") | dict.fromkeys(
     ("report", "export", "push"), "publications"
 )
+BOOLEAN_FLAG: dict[str, Any] = {"metavar": "BOOL", "nargs": "?", "const": "true"}  # alone, it means true
 RECIPE_HELP = f"A YAML file, or one of: {', '.join(bundled_recipes())}. A flag beats the file."
 POSITIONAL_HELP = {
     "recipe": RECIPE_HELP,
@@ -119,14 +120,7 @@ def build_parser() -> Parser:
             own.add_argument(word, nargs=number, metavar=word.upper(), help=POSITIONAL_HELP[word])
         own.add_argument("--json", dest="as_json", action="store_true", help="Print only JSON.")
         if command.keys is KEY_TYPES:
-            own.add_argument(
-                f"--{TRUST_FLAG}",
-                nargs="?",
-                const="true",
-                default=argparse.SUPPRESS,
-                metavar="BOOL",
-                help=TRUST_HELP,
-            )
+            own.add_argument(f"--{TRUST_FLAG}", default=argparse.SUPPRESS, help=TRUST_HELP, **BOOLEAN_FLAG)
         fields = _own_fields(command)
         _add_flags(own, {key: field.type for key, field in fields.items()}, fields)
         _add_flags(own, {key: KEY_TYPES[key] for key in command.keys if key not in fields}, OPTIONS)
@@ -141,7 +135,7 @@ def _add_flags(command: argparse.ArgumentParser, types: dict[str, Any], fields: 
         origin = typing.get_origin(kind) or kind
         settings: dict[str, Any] = {"metavar": {int: "N", float: "X", dict: "MAP"}.get(origin, "NAME")}
         if origin is bool:
-            settings = {"metavar": "BOOL", "nargs": "?", "const": "true"}
+            settings = BOOLEAN_FLAG
         if origin is list:
             metavar = "PATH" if key.endswith("files") else "TEXT"
             settings = {"metavar": metavar, "nargs": "+", "action": "extend"}

@@ -40,7 +40,7 @@ Texts = tuple[str, ...]  # one, or a pair
 def texts_to_check(name: str, options: ExportOptions, record: dict[str, Any], tokenizer: Any) -> list[Texts]:
     """Returns a sample of different texts: from the user's files, or else the model's held-out ones."""
     folder, columns = user_path(name), record.get("text_columns", [])
-    corpus = _own_corpus(folder, tokenizer)
+    corpus = _own_corpus(folder, tokenizer) if options.int8 or not options.files else None
     if options.files:
         reading = PredictOptions(
             **{key: x for key, x in vars(options).items() if hasattr(PredictOptions, key)}

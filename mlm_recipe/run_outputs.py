@@ -11,7 +11,7 @@ from mlm_recipe import migrate
 from mlm_recipe.files import read_json, user_path
 from mlm_recipe.storage.drafts import atomic_folder, writing
 from mlm_recipe.storage.ledger import Ledger
-from mlm_recipe.storage.outputs import files_in
+from mlm_recipe.storage.outputs import KEPT_FOLDER, files_in
 
 TASK_FILE = "task_results.json"  # of a task model
 METRICS_FILE, RESULTS_FILE, FINDINGS_FILE = "metrics.jsonl", "all_results.json", "findings.json"
@@ -21,7 +21,7 @@ GRAPH_FILES = {
     "int8": "onnx/model_quantized.onnx",
 }  # as transformers.js names them
 GENERATOR_FOLDER = "generator"
-NOT_KEPT = re.compile(r"\..*|checkpoint-\d+|finished-\d+|kept-\d+|wandb|tensorboard")
+NOT_KEPT = re.compile(rf"\..*|checkpoint-\d+|finished-\d+|{KEPT_FOLDER.pattern}|wandb|tensorboard")
 
 
 def task_record(model: str | Path) -> dict[str, Any]:

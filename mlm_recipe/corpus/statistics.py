@@ -109,13 +109,15 @@ def measure(train: TokenStore, held_out: TokenStore, unknown_id: int | None) -> 
     } | _repetition(train, held_out)
 
 
-def _sentences(store: TokenStore, most_tokens: int | None = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Hashes and sizes."""
+def _sentences(
+    store: TokenStore, most_tokens: int | None = None, shortest: int = SHORTEST_SENTENCE
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields, block by block, the hashes and sizes of the sentences of at least `shortest` tokens."""
 
     def of(span: TokenSpan) -> tuple[np.ndarray, np.ndarray]:
         starts = run_starts(span.opens_sentence)
         sizes = np.diff(starts, append=len(span.ids))
-        return run_hashes(span.ids, starts)[sizes >= SHORTEST_SENTENCE], sizes[sizes >= SHORTEST_SENTENCE]
+        return run_hashes(span.ids, starts)[sizes >= shortest], sizes[sizes >= shortest]
 
     return _in_threads(of, store.spans(BLOCK, most_tokens))
 
@@ -149,8 +151,8 @@ def trained_shares(train: TokenStore, texts: TokenStore) -> np.ndarray:
         return np.zeros(texts.documents)
     asked, sizes = run_hashes(texts.ids, starts), np.diff(texts.sentence_starts)
     is_seen = np.zeros(len(asked), dtype=bool)
-    for span in train.spans(BLOCK):
-        is_seen |= is_among(asked, np.sort(run_hashes(span.ids, run_starts(span.opens_sentence))))
+    for hashes, _ in _sentences(train, shortest=0):
+        is_seen |= is_among(asked, np.sort(hashes))
     owners = np.searchsorted(texts.document_starts, starts, side="right") - 1
     return np.bincount(owners, sizes * is_seen, texts.documents) / np.maximum(
         1, np.diff(texts.document_starts)

@@ -26,8 +26,8 @@ def beside_teacher(folder: Path, corpus: Corpus, recipe: Recipe) -> dict[str, An
         [*map(corpus.tokenizer.decode, corpus.passages(side, most, PASSAGE_TOKENS))]
         for side, most in (("train", TIMED_TEXTS), ("held_out", ANSWERED_TEXTS))
     )
-    held_out = _affordable(list(dict.fromkeys(held_out)))  # a copy is no further evidence
-    timed, results, logits = timed[:: 1 + sum(map(len, timed)) // TIMED_CHARACTERS], dict[str, Any](), []
+    held_out = _even_sample(list(dict.fromkeys(held_out)), ANSWERED_CHARACTERS)  # a copy adds no evidence
+    timed, results, logits = _even_sample(timed, TIMED_CHARACTERS), dict[str, Any](), []
     for prefix, name in (("", str(folder)), ("teacher_", str(recipe.teacher))):
         embedder = Embedder.load(name, recipe.prompts)
         results[f"{prefix}texts_per_second"] = _texts_per_second(embedder, timed)
@@ -43,9 +43,9 @@ def beside_teacher(folder: Path, corpus: Corpus, recipe: Recipe) -> dict[str, An
     return results
 
 
-def _affordable(texts: list[str]) -> list[str]:
-    """Returns an even sample. Short texts may be more, which a rare class needs."""
-    return texts[:: 1 + sum(map(len, texts)) // ANSWERED_CHARACTERS]
+def _even_sample(texts: list[str], characters: int) -> list[str]:
+    """Returns at most about so many characters. Short texts may then be more, which a rare class needs."""
+    return texts[:: 1 + sum(map(len, texts)) // characters]
 
 
 def _agreement_with_interval(student: torch.Tensor, teacher: torch.Tensor, config: Any) -> dict[str, Any]:

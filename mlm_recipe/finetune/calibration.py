@@ -49,18 +49,19 @@ def calibrated(logits: Tensor, targets: Tensor, kind: str, can_shift: bool = Tru
 
 
 def with_tuned_thresholds(
-    logits_after: Callable[[Tensor], tuple[Tensor, Tensor]], targets: Tensor, folds: Sequence[int]
+    logits_after: Callable[[Tensor], Tensor], targets: Tensor, folds: Sequence[int]
 ) -> Tensor:
     """Returns a linear model's held-out logits for several labels, with thresholds tuned as a task model's.
 
     `logits_after` fits the model to the flagged training examples. It returns the logits of all training
-    examples, and of the held-out ones. The thresholds are tuned on one fold that a first fit has not seen.
+    examples, followed by the held-out ones. The thresholds are tuned on one fold
+    that another fit has not seen.
     """
-    _, held_out = logits_after(torch.ones(len(targets), dtype=torch.bool))
+    held_out = logits_after(torch.ones(len(targets), dtype=torch.bool))[len(targets) :]
     if len(set(folds)) < 2:
         return held_out
     is_apart = torch.tensor(folds) == min(folds)
-    trained, _ = logits_after(~is_apart)
+    trained = logits_after(~is_apart)[: len(targets)]
     return calibrated(trained[is_apart], targets[is_apart], "multi_label")(held_out)
 
 

@@ -38,9 +38,14 @@ def _words(text: str) -> list[str]:
     return TERM.findall(PASSED_ON.sub(" ", plain)) or TERM.findall(plain) or [text]
 
 
+def _run_together(texts: Sequence[str]) -> str:
+    """Returns an example's words with nothing between them, which is all that its copies share."""
+    return "".join(word for text in texts for word in _words(text))
+
+
 def copy_hash(texts: Sequence[str]) -> int:
     """Returns a number that is equal for copies: texts that differ only in case, spacing or punctuation."""
-    return text_hash(ascii("".join(word for text in texts for word in _words(text))))
+    return text_hash(ascii(_run_together(texts)))
 
 
 def _with_additions(texts: Texts, labels: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
@@ -84,9 +89,7 @@ def _alike(texts: Texts, labels: Sequence[Hashable]) -> Iterator[tuple[int, int,
     firsts: dict[Hashable, int] = {}
     holders = defaultdict[Hashable, list[int]](list)
     for at, own in enumerate(sets):
-        if (
-            first := firsts.setdefault("".join(word for text in texts[at] for word in _words(text)), at)
-        ) != at:
+        if (first := firsts.setdefault(_run_together(texts[at]), at)) != at:
             yield at, first, 1.0
             continue
         # Only texts that share one of a few terms are compared: the rarest, and some drawn by their hashes.

@@ -52,8 +52,7 @@ def class_names(seen: Counter[str], options: FinetuneOptions, column: str) -> di
     are_codes = all(len(each[0]) <= 3 and each[0].casefold() not in ("yes", "no") for each in clashes)
     for first, second, *_ in clashes:
         if options.label_case == "auto" and are_codes and seen[second] > max(1, seen[first] / 5):
-            readings = {"--label_case keep": "two classes", "--label_case ignore": "one"}
-            raise ambiguous(f"'{column}' has both '{first}' and '{second}'", readings)
+            raise _one_class_or_two(column, first, second)
     if clashes:
         log.info(f"Taken for one class: {'; '.join(', '.join(each) for each in clashes[:5])}.")
     classes = {name: whole[each[0]] for each in spellings.values() for name in each}
@@ -74,10 +73,14 @@ def _truth_values(classes: list[str], options: FinetuneOptions, column: str) -> 
     firsts = {FLAGS[name.casefold()]: name for name in reversed(flags)}
     merged = {name: first for name in flags if (first := firsts[FLAGS[name.casefold()]]) != name}
     if merged and options.label_case == "auto":
-        readings = {"--label_case keep": "two classes", "--label_case ignore": "one"}
         second, first = next(iter(merged.items()))
-        raise ambiguous(f"'{column}' has both '{first}' and '{second}'", readings)
+        raise _one_class_or_two(column, first, second)
     return merged
+
+
+def _one_class_or_two(column: str, first: str, second: str) -> RecipeError:
+    readings = {"--label_case keep": "two classes", "--label_case ignore": "one"}
+    return ambiguous(f"'{column}' has both '{first}' and '{second}'", readings)
 
 
 class Labels:

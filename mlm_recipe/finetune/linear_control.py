@@ -34,11 +34,11 @@ def linear_guesses(task: Task) -> list[Any]:
     flags = MultiLabelBinarizer(classes=task.classes, sparse_output=True).fit_transform(sets).tocsc()
     if task.kind != "multi_label":
         return [task.classes[number] for number in _margins(train, flags, held_out).argmax(1)]
+    every = sparse.vstack([train, held_out], format="csr")
 
-    def margins_after(is_used: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        rows, every = is_used.numpy(), sparse.vstack([train, held_out], format="csr")
-        margins = torch.from_numpy(_margins(train[rows], flags[rows], every))
-        return margins[: len(rows)], margins[len(rows) :]
+    def margins_after(is_used: torch.Tensor) -> torch.Tensor:
+        rows = is_used.numpy()
+        return torch.from_numpy(_margins(train[rows], flags[rows], every))
 
     tuned = with_tuned_thresholds(margins_after, torch.from_numpy(flags.toarray()).float(), task.folds)
     return [tuple(itertools.compress(task.classes, own)) for own in (tuned > 0).tolist()]

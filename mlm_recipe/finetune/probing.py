@@ -72,10 +72,9 @@ def probed_with_thresholds(
     train: Tensor, held_out: Tensor, targets: Tensor, folds: Sequence[int], seed: int
 ) -> Tensor:
     """Returns the logits for several labels a text, in which each label's tuned threshold is 0."""
+    every = torch.cat([train, held_out])
 
-    def logits_after(is_used: Tensor) -> tuple[Tensor, Tensor]:
-        every = torch.cat([train, held_out])
-        logits = probed(train[is_used], every, targets[is_used], "multi_label", targets.shape[1], seed)
-        return logits[: len(train)], logits[len(train) :]
+    def logits_after(is_used: Tensor) -> Tensor:
+        return probed(train[is_used], every, targets[is_used], "multi_label", targets.shape[1], seed)
 
     return with_tuned_thresholds(logits_after, targets, folds)

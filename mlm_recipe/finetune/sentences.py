@@ -80,15 +80,18 @@ def by_sentence(rows: Sequence[Row], word_column: str) -> list[list[Row]] | None
             elif pattern == SENTENCE_NAMES[0] and 1 < len({key for _, key in named}) <= 0.7 * len(rows):
                 raise _out_of_order(rows[0].source, name)  # the sentences take turns, row by row
     pairs = list(enumerate(itertools.pairwise(rows), start=1))
-    starts = starts or {
-        at for at, (before, row) in pairs if row.number > before.number + 1 or before.is_blank()
-    }
+    starts = starts or {at for at, (before, row) in pairs if _follows_blank(row, before)}
     if not 0 < len(starts) <= 0.7 * len(rows):
         return None
     starts |= {at for at, (before, row) in pairs if row.source != before.source}
     sentences = [list(rows[start:end]) for start, end in itertools.pairwise(sorted({0, *starts, len(rows)}))]
     _check_order(sentences, naming, word_column)
     return sentences
+
+
+def _follows_blank(row: Row, before: Row) -> bool:
+    """Returns whether a blank row, or a blank line that the reader skipped, comes just before `row`."""
+    return row.number > before.number + 1 or before.is_blank()
 
 
 def _check_order(sentences: list[list[Row]], naming: list[str], word_column: str) -> None:
@@ -112,8 +115,7 @@ def _check_order(sentences: list[list[Row]], naming: list[str], word_column: str
         names |= {column: name for column in naming if (name := written(first.record.get(column)))}
         key = (first.source, *names.values())
         # Joined files number their sentences anew. A blank row, or a place that comes twice, shows that.
-        follows_blank = first.number > before.number + 1 or before.is_blank()
-        if naming and key in seen and not follows_blank and seen[key].isdisjoint(places):
+        if naming and key in seen and not _follows_blank(first, before) and seen[key].isdisjoint(places):
             raise _out_of_order(first.place(), ", ".join(naming))
         seen[key], before = set(places), sentence[-1]
 

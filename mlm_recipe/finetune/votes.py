@@ -35,9 +35,11 @@ def may_be_votes(lists: Lists, column: str) -> bool:
     Lists such as [0, 1, 1] repeat themselves also where each place is a flag for one class. Those are told
     from votes in that annotators mostly agree.
     """
+    if is_named(column, VOTES_NAME):
+        return True
     filled = [own for own in lists if own]
     are_flags = len(set(map(len, filled))) == 1 and all(x.casefold() in FLAGS for own in filled for x in own)
-    if is_named(column, VOTES_NAME) or not are_flags:
-        return is_named(column, VOTES_NAME) or _repeats_labels(lists)
+    if not are_flags:
+        return _repeats_labels(lists)
     flags = np.array([[FLAGS[vote.casefold()] for vote in own] for own in filled], float)
     return bool(flags.std(0).all() and np.corrcoef(flags.T).min() > AGREEMENT)

@@ -13,7 +13,7 @@ from mlm_recipe.files import read_json
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.pooling import stored_pooling_files
 from mlm_recipe.models.portability import RESTATED
-from mlm_recipe.publishing.card import for_repository, hub_name, render_card
+from mlm_recipe.publishing.card import CARD_FILE, for_repository, hub_name, render_card
 from mlm_recipe.publishing.record import stored_recipe
 from mlm_recipe.run_folder import FILE_KEYS, FOLDER_KEYS
 from mlm_recipe.run_outputs import (
@@ -85,9 +85,9 @@ def files_to_upload(folder: Path, repo_id: str) -> dict[str, Path | bytes]:
     files |= stored_pooling_files(str(folder))
     for name in (*graphs, RESULTS_FILE, TASK_FILE, EXPORT_FILE):
         files |= {name: folder / name} if (folder / name).is_file() else {}
-    has_card = (folder / "README.md").is_file()
-    card = (folder / "README.md").read_text("utf-8-sig") if has_card else render_card(folder, None)
-    return files | {"README.md": for_repository(card, repo_id).encode()}
+    has_card = (folder / CARD_FILE).is_file()
+    card = (folder / CARD_FILE).read_text("utf-8-sig") if has_card else render_card(folder, None)
+    return files | {CARD_FILE: for_repository(card, repo_id).encode()}
 
 
 def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
