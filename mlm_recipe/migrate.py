@@ -20,7 +20,7 @@ Keys = dict[str, Any]
 RECIPE_VERSION, RUN_VERSION, CHECKPOINT_VERSION, CORPUS_VERSION, TASK_VERSION = 4, 2, 2, 1, 2
 FINDINGS_VERSION, COMPARISON_VERSION, LEDGER_VERSION = 1, 1, 1
 # In a prepared corpus's name: how text is held out and sentences are found; and how a tokenizer is trained.
-PREPARING_VERSION, TOKENIZER_VERSION = 2, 3
+PREPARING_VERSION, TOKENIZER_VERSION = 2, 4
 
 # What a recipe up to version 3 meant by leaving a key out. With these, a run's own recipe still repeats it.
 THIRD_DEFAULTS: Keys = {"min_token_contexts": 0, "skip_non_text": False, "validation_split_percentage": 5.0}
@@ -190,6 +190,11 @@ def earlier_tokenizer_settings(kind: str | None, size: int | None, lowercase: bo
     """Each way in which a fingerprint may have had them. Version 2 could leave lower case unsaid."""
     unsaid = [(kind, size, None, 2)] if lowercase else []
     return [(kind, size, lowercase), (kind, size, lowercase, 2), *unsaid]
+
+
+def third_tokenizer_settings(kind: str | None, size: int | None, lowercase: bool | None) -> Any:
+    """Under these, the default tokenizer was byte-level, and every other kind was what it is today."""
+    return kind, size, lowercase, 3
 
 
 def is_still_trained_so(kind: str | None, lowercase: bool | None) -> bool:

@@ -20,6 +20,10 @@ GRAPH_FILES = {
     "fp32": "onnx/model.onnx",
     "int8": "onnx/model_quantized.onnx",
 }  # as transformers.js names them
+WEIGHT_FILES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
 GENERATOR_FOLDER = "generator"
 NOT_KEPT = re.compile(rf"\..*|checkpoint-\d+|finished-\d+|{KEPT_FOLDER.pattern}|wandb|tensorboard")
 

@@ -87,3 +87,12 @@ def weights(run):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_alike(ours, theirs):
+    if isinstance(ours, dict | list):
+        assert len(ours) == len(theirs)
+        for key in ours if isinstance(ours, dict) else range(len(ours)):
+            assert_alike(ours[key], theirs[key])
+    else:
+        assert ours == (pytest.approx(theirs, abs=1e-4) if isinstance(ours, float) else theirs)

@@ -51,7 +51,7 @@ def export(model: Any, **keys: Any) -> dict[str, Any]:
     """Saves a model as ONNX, if it agrees with the original. Returns what `mlm-recipe export --json` prints.
 
     Args:
-        model: An encoder, a classifier or a tagger: a folder, a Hub name, or what `train` returned.
+        model: An encoder, with or without a head: a folder, a Hub name, or what `train` returned.
         **keys: The command's flags, such as `output_dir`, `int8` and `files`.
     """
     name = model_name(model)
@@ -65,7 +65,7 @@ def export(model: Any, **keys: Any) -> dict[str, Any]:
         from mlm_recipe.publishing.onnx_graph import check_installed
         from mlm_recipe.training.process_settings import borrowed_torch
 
-        check_installed("onnx", "onnxruntime")
+        check_installed("onnx", "onnxruntime", "onnxscript")
         with borrowed_torch(), new_output_folder(folder) as draft:
             return export_onnx(name, options, draft) | {"output_dir": str(folder)}
 

@@ -24,6 +24,9 @@ def export(model: str, options: ExportOptions, as_json: bool) -> Iterator[str]:
     ]
     yield from aligned([["", "MB", "ms for one text", [*results["models"].values()][-1]["measure"]], *rows])
     yield f"\nChecked on {results['texts']:,} texts. The model is in {results['output_dir']}"
+    yield f"Its outputs are {', '.join(results['outputs'])}."
+    if results["note"]:
+        yield results["note"]
 
 
 def push(model: str, repo_id: str, options: PushOptions, as_json: bool) -> Iterator[str]:

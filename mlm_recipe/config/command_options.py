@@ -103,6 +103,11 @@ class ExportOptions:
     output_dir: str | None = option(None, "A new folder.")
     format: Literal["onnx"] = option("onnx", "What to write.")
     int8: bool = option(False, "Quantise the weights, to a quarter of their size.")
+    keep_head: bool | None = option(
+        None,
+        "Export the model's head, and not its vectors. If unset, a task's head is kept, and a masked LM's "
+        "is left out.",
+    )
     files: list[str] | None = option(None, "Your texts, to check it on. They are read as predict reads them.")
     text_column: str | None = option(None, "The text, or the list of words.")
     text_pair_column: str | None = option(None, "The second text of a pair.")

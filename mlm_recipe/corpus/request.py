@@ -34,7 +34,7 @@ from mlm_recipe.corpus.samples import training_sample
 from mlm_recipe.corpus.splits import CorpusSplit, read_and_split
 from mlm_recipe.corpus.tokenization import pruning
 from mlm_recipe.corpus.tokenization.new_words import given_words, mine_words, with_words
-from mlm_recipe.corpus.tokenization.sizes import chosen_settings, grown_size
+from mlm_recipe.corpus.tokenization.sizes import chosen_settings, grown_size, usual_kind
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer, tokenizer_fingerprint
 from mlm_recipe.corpus.tokenization.trainer import own_casing, train_tokenizer
 from mlm_recipe.corpus.workers import ALONE, Processes
@@ -125,7 +125,12 @@ class CorpusRequest:
     @cached_property
     def _fingerprints(self) -> list[dict[str, str]]:
         """Today's, and those that the same request used to have."""
-        forms = self.training, *migrate.earlier_tokenizer_settings(*self.training[:3])
+        asked = self.training[:3]
+        forms = (
+            self.training,
+            migrate.third_tokenizer_settings(*asked),
+            *migrate.earlier_tokenizer_settings(*asked),
+        )
         return [self._fingerprint(training) for training in forms]
 
     def _fingerprint(self, training: tuple[Any, ...]) -> dict[str, str]:
@@ -156,13 +161,13 @@ class CorpusRequest:
     @cached_property
     def folder(self) -> Path:
         """Where it is built, unless one that serves is there already."""
-        return self.cache / self._name(self.recipe.skip_non_text)
+        return self.cache / self._name(self.training, self.recipe.skip_non_text)
 
-    def _name(self, skips_non_text: bool) -> str:
+    def _name(self, training: tuple[Any, ...], skips_non_text: bool) -> str:
         # A larger budget goes on with a run's tokenizer, so the size that this one chose is no part of a run.
         grown = 0 if self.recipe.vocab_size else grown_size(self.recipe, self.text_bytes or math.inf)
         reading = {"non-text": "skipped"} if skips_non_text else {}
-        return migrate.corpus_name(self._fingerprint((*self.training, grown)) | reading)
+        return migrate.corpus_name(self._fingerprint((*training, grown)) | reading)
 
     @property
     def _lock_file(self) -> Path:
@@ -301,11 +306,15 @@ class CorpusRequest:
 
     def _open(self, warn: bool = False) -> Corpus | None:
         """The cached corpus, unless it is absent or damaged."""
-        recipe, (_, first, *second) = self.recipe, self._fingerprints
+        recipe, (_, _, first, *second) = self.recipe, self._fingerprints
         names = [self._begun_with, self.folder.name] if self._begun_with else [self.folder.name]
         is_same = migrate.is_still_trained_so(recipe.tokenizer_type, recipe.lowercase)
         is_same &= not (recipe.lowercase and own_casing(recipe.language))
-        uncleaned = [] if self._begun_with else [self._name(skips_non_text=False)]
+        uncleaned = [] if self._begun_with else [self._name(self.training, skips_non_text=False)]
+        # A version 3 recipe turns skip_non_text off. It gets the tokenizer that it had, to repeat its run.
+        if not self._begun_with and (usual_kind(recipe) != "lossless" or not recipe.skip_non_text):
+            third = migrate.third_tokenizer_settings(*self.training[:3])
+            uncleaned.append(self._name(third, skips_non_text=False))
         if not self._begun_with and (is_same or self.tokenizer_name):
             uncleaned += [migrate.first_corpus_name(first), *map(migrate.corpus_name, second)]
         streamed = [train for train, _ in self.whole]

@@ -1,13 +1,15 @@
 """nDCG@10 of a model's vectors, of BM25 and of both: for `evaluate`, and for a run that trains vectors."""
 
 import operator
+import tempfile
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import regex
-from torch.nn.functional import normalize
+import torch
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.prepared import Corpus
@@ -16,11 +18,13 @@ from mlm_recipe.evidence import FEWEST_EXAMPLES, Interval, jackknife_interval
 from mlm_recipe.messages import count, log
 from mlm_recipe.models.embedder import Embedder
 from mlm_recipe.models.model import PretrainingModel
+from mlm_recipe.models.saving import export
 from mlm_recipe.planning.hardware import Hardware
 from mlm_recipe.training import devices
 
 DISCOUNTS = 1 / np.log2(np.arange(10) + 2)
 SCORE = "eval_search_ndcg"
+QUERIES_AT_ONCE = 64
 K1, B = 1.2, 0.75
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 WORD = regex.compile(rf"[^\W{UNSPACED}]{{2,}}")
@@ -45,9 +49,13 @@ def _bm25(collection: Collection) -> Iterator[np.ndarray]:
         yield index.get_scores_from_ids(index.get_tokens_ids(_terms(query)))
 
 
-def _cosines(embedder: Embedder, collection: Collection) -> Iterator[np.ndarray]:
-    documents = normalize(embedder.embed(collection.documents, "document")).numpy()
-    return (documents @ query for query in normalize(embedder.embed(collection.queries, "query")).numpy())
+def _similarities(embedder: Embedder, collection: Collection) -> Iterator[np.ndarray]:
+    """For each query, the scores of all documents, by the model's own measure, such as the dot product."""
+    documents = embedder.embed(collection.documents, "document")
+    for queries in embedder.embed(collection.queries, "query").split(QUERIES_AT_ONCE):
+        with torch.autocast("cpu", enabled=False):
+            scores = embedder.model.similarity(queries, documents)
+        yield from scores.numpy()
 
 
 def ndcg(scores: np.ndarray, gains: dict[int, float]) -> float:
@@ -66,8 +74,8 @@ def _query_scores(embedder: Embedder, collection: Collection, with_bm25: bool) -
     """Returns each query's nDCG@10, under the name of each ranking's metric."""
     found: dict[str, list[float]] = {}
     words = _bm25(collection) if with_bm25 else None
-    for cosines, gains in zip(_cosines(embedder, collection), collection.relevant, strict=True):
-        rankings: dict[str, Any] = {"ndcg": cosines}
+    for similarities, gains in zip(_similarities(embedder, collection), collection.relevant, strict=True):
+        rankings: dict[str, Any] = {"ndcg": similarities}
         if words is not None:
             rankings["bm25_ndcg"] = next(words)
             rankings["both_ndcg"] = sum(map(_standard, rankings.values()))
@@ -92,7 +100,7 @@ def model_search_scores(name: str, collection: Collection, recipe: Recipe) -> di
     device = devices.current_device(devices.device_type(recipe))
     embedder = Embedder.load(name, recipe.prompts, device)
     if not recipe.has_open_length:
-        embedder.longest = min(embedder.longest, recipe.max_seq_length)
+        embedder.limit_length(recipe.max_seq_length)
     log.info(
         f"Embedding {count(len(collection.documents), 'document')}, to {embedder.longest:,} tokens each."
     )
@@ -134,13 +142,18 @@ def judge_search(
         with devices.autocast(embedder.encoder.device, hardware.precision):
             return _query_scores(embedder, collection, has_bm25)
 
+    def scored_as_saved() -> dict[str, np.ndarray]:
+        """The library loads only from a folder."""
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            export(model, tokenizer, Path(folder))
+            return scored(Embedder.load(folder, device=device))
+
     if not collection.queries:
         if not is_guarded:
             return {}
         _move_towards(encoder, reference.encoder, 1.0)
         return {"trained_weight_share": 0.0}
-    trained = Embedder(encoder, tokenizer, model.pooling_files)
-    before, after = scored(reference), scored(trained)
+    before, after = scored(reference), scored_as_saved()
     found = {f"{word}_{SCORE}": float(before[SCORE].mean())}
     if not is_guarded:
         share = _paired_interval(lambda own, theirs: own / max(theirs, 1e-9), after, before, collection)
@@ -153,7 +166,7 @@ def judge_search(
         return _summary(after, collection) | found | {"trained_weight_share": 1.0}
     # Half of the way keeps more of what the model knew, and may gain more steadily.
     _move_towards(encoder, reference.encoder, 0.5)
-    gain = _paired_interval(operator.sub, halfway := scored(trained), before, collection)
+    gain = _paired_interval(operator.sub, halfway := scored_as_saved(), before, collection)
     if gain and gain.outcome() == "better":
         found |= gain.as_metrics("eval_search_gain")
         return _summary(halfway, collection) | found | {"trained_weight_share": 0.5}

@@ -32,7 +32,7 @@ def beside_teacher(folder: Path, corpus: Corpus, recipe: Recipe) -> dict[str, An
         embedder = Embedder.load(name, recipe.prompts)
         results[f"{prefix}texts_per_second"] = _texts_per_second(embedder, timed)
         if held_out and recipe.main_objective.files.classifies:
-            logits.append(_logits(name, embedder, held_out))
+            logits.append(_logits(name, embedder.tokenizer, embedder.longest, held_out))
     results["teacher_parameters"] = embedder.encoder.num_parameters()
     if logits:
         _, agreement = answer_errors(
@@ -77,10 +77,9 @@ def _texts_per_second(embedder: Embedder, texts: Sequence[str]) -> float:
 
 
 @torch.no_grad()
-def _logits(name: str, embedder: Embedder, texts: Sequence[str]) -> torch.Tensor:
+def _logits(name: str, tokenizer: Any, longest: int, texts: Sequence[str]) -> torch.Tensor:
     model, _ = load_stock(AutoModelForSequenceClassification, name, stored_config(name))
-    ids, pad = embedder.tokenize(sorted(texts, key=len)), embedder.tokenizer.pad
-    batches = ({"input_ids": ids[at : at + BATCH_SIZE]} for at in range(0, len(ids), BATCH_SIZE))
-    return torch.cat(
-        [model(**pad(each, padding_side="right", return_tensors="pt")).logits for each in batches]
-    )
+    ordered = sorted(texts, key=len)
+    settings = {"truncation": True, "max_length": longest, "padding": True, "padding_side": "right"}
+    batches = (ordered[at : at + BATCH_SIZE] for at in range(0, len(ordered), BATCH_SIZE))
+    return torch.cat([model(**tokenizer(each, **settings, return_tensors="pt")).logits for each in batches])

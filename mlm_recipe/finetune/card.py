@@ -45,6 +45,7 @@ def render_task_card(folder: Path, encoder: str, results: dict[str, Any], option
         notes=list(task_notes(results)),
         overlap=overlap(results["max_seq_length"]),
         has_offsets="tokenizer.json" in results["files"],
+        tags_pieces=results.get("tags_pieces"),
         is_bio=is_bio(read_json(folder / "config.json")["label2id"]),
     )
 

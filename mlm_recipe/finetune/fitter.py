@@ -1,9 +1,10 @@
 """Fits an encoder to a labelled task: wholly, as a stock task model, or with a linear probe."""
 
 import itertools
+import random
 import statistics
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,11 +18,18 @@ from transformers import AutoModel, set_seed
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.config.task_options import FinetuneOptions
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
-from mlm_recipe.corpus.tokenization.vocabulary import id_count
+from mlm_recipe.corpus.tokenization.vocabulary import id_count, readable_tokens
 from mlm_recipe.finetune import probing
 from mlm_recipe.finetune.calibration import Calibration, calibrated
 from mlm_recipe.finetune.characters import add_characters, add_embeddings
 from mlm_recipe.finetune.linear_heads import losses
+from mlm_recipe.finetune.piece_tags import (
+    ignore_line_breaks,
+    needs_piece_tags,
+    piece_classes,
+    tagged_pieces,
+    typed_gaps,
+)
 from mlm_recipe.finetune.rows import bounded
 from mlm_recipe.finetune.steps import TOKENS_FOR_AN_EXAMPLE, Encoded, run_steps, steps_of, telling_spans
 from mlm_recipe.finetune.tags import cut_as_plain_text, is_bio
@@ -43,6 +51,7 @@ from mlm_recipe.models.pretrained import load_stock, missing_heads, stored_confi
 from mlm_recipe.training import devices
 
 BATCH_SIZE, LONG_TEXT, OPTIMIZER_SHARE = 32, 128, 1.2
+TYPED_SHARE = 0.5
 ATTENTION_DROPOUTS = ("attention_probs_dropout_prob", "attention_dropout")
 BASE_LEARNING_RATE, BASE_WIDTH, HEAD_FACTOR, SHOWN_TOKENS = 4e-5, 768, 3, 30
 
@@ -73,6 +82,15 @@ class TaskFitter:
         self.known_ids = id_count(self.tokenizer)
         self.characters = add_characters(self.tokenizer, [x for each in task.train for x in each.texts], name)
         self.cutter = WindowCutter(self.tokenizer, self.config, self.length, task.kind == "tagging")
+        self.tags_pieces = False
+        if task.kind == "tagging":
+            ignore_line_breaks(self.tokenizer)
+            words = [word for each in task.train for word in each.texts]
+            self.tags_pieces = options.mode != "probe" and needs_piece_tags(
+                self.tokenizer, self.config, words
+            )
+        if self.tags_pieces:
+            self.classes = piece_classes(self.classes)
         self.numbers = {name: number for number, name in enumerate(self.classes)}
         if task.kind == "regression":
             values = [example.labels[0] for example in task.train]
@@ -83,13 +101,13 @@ class TaskFitter:
         """Logs one example as the model will see it, and returns how the texts are read."""
         first = next((each for each in self.task.train if len(set(each.labels)) > 1), self.task.train[0])
         window = next(self.cutter(first.texts))
-        tokens = self.tokenizer.convert_ids_to_tokens(window.ids)
+        tokens = readable_tokens(self.tokenizer, window.ids)
         for at, tag in zip(window.words or (), first.labels, strict=False):
             tokens[at] += f"/{tag}"
         if len(tokens) > 2 * SHOWN_TOKENS:
             tokens[SHOWN_TOKENS:-SHOWN_TOKENS] = ["..."]
         label = "" if window.words else f" -> {first.labels[0]!r}"
-        log.info(f"The model will see: {' '.join(map(str.strip, tokens))}{label}")
+        log.info(f"The model will see: {' '.join(filter(None, map(str.strip, tokens)))}{label}")
         if long := sum(len(each.windows) > 1 for each in self._encoded):
             log.info(
                 f"{long:,} of the training texts are over {self.length:,} tokens, and are read in windows."
@@ -145,7 +163,7 @@ class TaskFitter:
         return self._fit_of(
             [calibration(own) for own in logits],
             model,
-            {"method": "full", "temperature": 1 / calibration.scale},
+            {"method": "full", "temperature": 1 / calibration.scale, "tags_pieces": self.tags_pieces},
         )
 
     def _held_out_logits(self, model: Any, examples: Sequence[Example] = ()) -> list[Tensor]:
@@ -181,6 +199,7 @@ class TaskFitter:
     @cached_property
     def _encoded(self) -> list[Encoded]:
         found, has_bio = [], self.task.kind == "tagging" and is_bio(self.classes)
+        rng = random.Random(0)
         for number, (texts, labels) in enumerate(self.task.train):
             # `predict` cuts plain text into smaller words than a file of tags has, so half are seen that way.
             if (
@@ -189,13 +208,24 @@ class TaskFitter:
                 and self.numbers.keys() >= set((cut := cut_as_plain_text(texts, labels))[1])
             ):
                 texts, labels = cut
-            windows, targets = list(self.cutter(texts)), self._targets(labels)
             if self.task.kind == "tagging":
-                parts = targets.split([len(window.words or ()) for window in windows])
-                found += [Encoded([window], own) for window, own in zip(windows, parts, strict=True)]
+                found += self._tagged_windows(texts, labels, rng)
             else:
-                found.append(Encoded(windows, targets))
+                found.append(Encoded(list(self.cutter(texts)), self._targets(labels)))
         return found
+
+    def _tagged_windows(
+        self, words: Sequence[str], tags: Sequence[str], rng: random.Random
+    ) -> Iterator[Encoded]:
+        end = 0
+        for window in self.cutter(words):
+            own = slice(end, end := end + len(window.words or ()))
+            own_tags = tags[own]
+            if self.tags_pieces and own_tags:
+                # `predict` puts a space before every word, and a pipeline gets the text as it was typed.
+                gaps = typed_gaps(words[own], rng) if rng.random() < TYPED_SHARE else ["", *" " * len(words)]
+                window, own_tags = tagged_pieces(self.cutter, words[own], own_tags, gaps)
+            yield Encoded([window], self._targets(own_tags))
 
     def _autocast(self) -> Any:
         return torch.autocast(self.device, torch.bfloat16, enabled=self.is_mixed)

@@ -72,10 +72,15 @@ def is_bio(classes: Iterable[str]) -> bool:
     return all(tag == OUTSIDE or tag.startswith(("B-", "I-")) for tag in classes)
 
 
+def inside_tag(tag: str) -> str:
+    """Returns the tag of a word's later parts. Only a B- tag differs there, as it would open a new entity."""
+    return f"I-{tag[2:]}" if tag.startswith("B-") else tag
+
+
 def cut_as_plain_text(words: Sequence[str], tags: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Of BIO tags. U.S. is one word in a file of tags, and four in a text that is to be tagged."""
     parts = [
-        (part, f"I-{tag[2:]}" if at and tag != OUTSIDE else tag)
+        (part, inside_tag(tag) if at else tag)
         for word, tag in zip(words, tags, strict=True)
         for at, part in enumerate(WORD.findall(word) or [word])
     ]

@@ -1,171 +1,148 @@
-"""An encoder with its own pooling, modules, length limit and prompts, as `sentence-transformers` runs it."""
+"""A model's vectors. `sentence-transformers` loads and runs it, so they are the ones that its users get.
 
-import io
-import json
+A `role` is "query", "document" or None. It picks the model's prompt, length limit and route for a text.
+"""
+
+import copy
+import functools
+import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
-from safetensors.torch import load
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from mlm_recipe.corpus.tokenization.encoder import in_batches
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
-from mlm_recipe.messages import RecipeError, summary
+from mlm_recipe.files import user_path
+from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import backbone_of
-from mlm_recipe.models.pooling import (
-    PROMPT_NAMES,
-    SETTINGS_FILES,
-    listed_modules,
-    prompt_for,
-    routes_of,
-    stored_pooling_files,
-)
-from mlm_recipe.models.pretrained import load_stock, missing_heads, stored_config
+from mlm_recipe.models.pooling import has_pooling
+from mlm_recipe.models.pretrained import load_stock, loading, missing_heads, stored_config
 
-OLD_MODES = {
-    "cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean",
-    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens", "weightedmean_tokens": "weightedmean",
-    "lasttoken": "lasttoken",
-}  # fmt: skip
+ROLES = ("query", "document")
 LONGEST_TOKEN = 64  # characters, on average over a text
-BATCH_TOKENS = 2048  # of a CPU, whose cache they fit; an accelerator takes 16 times as many
-
-
-def pool(hidden: Tensor, mask: Tensor, mode: str) -> Tensor:
-    """(texts, positions, width) becomes (texts, width)."""
-    if mode == "max":
-        return hidden.masked_fill(mask[..., None] == 0, torch.finfo(hidden.dtype).min).amax(1)
-    places = torch.arange(1, mask.shape[1] + 1, device=mask.device)
-    weights = mask * places if mode == "weightedmean" else mask
-    if mode in ("cls", "lasttoken"):
-        weights = mask * (mask.cumsum(1) == (1 if mode == "cls" else mask.sum(1, keepdim=True)))
-    total = weights.sum(1, keepdim=True).clamp(min=1)
-    return (hidden * weights[..., None]).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
-
-
-class Normalize(nn.Module):
-    def forward(self, vectors: Tensor) -> Tensor:
-        return nn.functional.normalize(vectors, dim=-1)
+PROBE, PROBE_ROUNDING = "A few words, to see what becomes of them.", 1e-2
 
 
 class Pooler(nn.Module):
-    """All that follows the encoder. A `role` is "query", "document" or None, and picks a prompt and a route.
+    """Runs the library's modules that follow the encoder, on states that were computed elsewhere."""
 
-    With no files it takes the mean. Its weights are frozen, so its files stay true.
-    """
-
-    def __init__(self, files: Mapping[str, bytes]) -> None:
+    def __init__(self, modules: list[nn.Module], dimensions: int | None) -> None:
         super().__init__()
-        self.files, self.modes, self.pools_prompt = files, ["mean"], True
-        self.settings = {key: value for name in SETTINGS_FILES for key, value in self._json(name).items()}
-        roles = (None, *PROMPT_NAMES)
-        self.routes = nn.ModuleDict({str(role): self._route(listed_modules(files), role) for role in roles})
-        self.is_routed = any(routes_of(files, folder) for folder, _ in listed_modules(files))
-        self.requires_grad_(False)
-
-    def _json(self, name: str) -> Any:
-        return json.loads(self.files.get(name, "{}"))
-
-    def _route(self, modules: list[tuple[str, str]], role: str | None) -> nn.Sequential:
-        layers = nn.Sequential()
-        for folder, kind in modules:
-            config = self._json(f"{folder}/config.json")
-            if kind == "Pooling":
-                old = [mode for name, mode in OLD_MODES.items() if config.get(f"pooling_mode_{name}")]
-                modes = config.get("pooling_mode") or old or "mean"
-                self.modes = [modes] if isinstance(modes, str) else modes
-                self.pools_prompt = config.get("include_prompt", True)
-            elif kind == "Dense" and not config.get("use_residual"):
-                layers += self._dense(folder, config)
-            elif kind == "Normalize":
-                layers.append(Normalize())
-            elif routes := routes_of(self.files, folder):
-                layers += self._route(routes.get(role) or routes[None], role)
-            elif kind != "Dropout" and (kind != "Transformer" or folder):
-                raise ValueError(f"its module {folder} ({kind}) runs only in sentence-transformers")
-        return layers
-
-    def _dense(self, folder: str, config: dict[str, Any]) -> nn.Sequential:
-        if stored := self.files.get(f"{folder}/model.safetensors"):
-            weights = load(stored)
-        else:
-            weights = torch.load(io.BytesIO(self.files[f"{folder}/pytorch_model.bin"]), "cpu")
-        linear = nn.utils.skip_init(nn.Linear, config["in_features"], config["out_features"], config["bias"])
-        linear.load_state_dict({name.removeprefix("linear."): value for name, value in weights.items()})
-        return nn.Sequential(linear, getattr(nn, config["activation_function"].rpartition(".")[2])())
-
-    def prompt(self, role: str | None) -> str:
-        return prompt_for(self.files, role)
+        self.steps, self.dimensions = nn.Sequential(*modules), dimensions
 
     def forward(self, hidden: Tensor, mask: Tensor, role: str | None = None) -> Tensor:
-        """`mask` is 1 where a position is pooled."""
+        """`hidden` is (texts, positions, width), and `mask` is true where a position is pooled."""
+        features = {"token_embeddings": hidden.float(), "attention_mask": mask.long(), "task": role}
         with torch.autocast(hidden.device.type, enabled=False):
-            vectors = torch.cat([pool(hidden.float(), mask, mode) for mode in self.modes], 1)
-            return self.routes[str(role)](vectors)
+            return self.steps(features)["sentence_embedding"][:, : self.dimensions]
 
 
 class Embedder:
-    """`encoder` is a stock base model, and `files` are from `stored_pooling_files`."""
+    """Wraps a `SentenceTransformer` whose first module is its one encoder."""
 
-    def __init__(self, encoder: Any, tokenizer: Any, files: Mapping[str, bytes]) -> None:
-        self.encoder, self.tokenizer = encoder, tokenizer
-        try:
-            self.pooler = Pooler(files).to(encoder.device)
-        except (ValueError, KeyError, AttributeError, TypeError, RuntimeError) as error:
-            raise RecipeError(
-                f"Cannot make the vectors of '{encoder.name_or_path}': {summary(error)}. Choose a model with "
-                "one encoder, and only Pooling, Dense, Normalize and Router modules."
-            ) from None
-        limit = self.pooler.settings.get("max_seq_length") or tokenizer.model_max_length
-        self.longest = int(min(limit, backbone_of(encoder.config.model_type).most_positions(encoder.config)))
+    def __init__(self, model: Any) -> None:
+        self.model = model.eval().requires_grad_(False)
+        self.encoder, self.tokenizer = model.transformers_model, model.tokenizer
+        self.limit_length(backbone_of(self.encoder.config.model_type).most_positions(self.encoder.config))
 
     @classmethod
     def load(cls, name: str, prompts: Mapping[str, str] | None = None, device: Any = "cpu") -> Self:
         """`prompts`, by role, replace the model's own."""
-        files = stored_pooling_files(name, prompts)
-        encoder, missing = load_stock(AutoModel, name, stored_config(name))
-        missing_heads(name, encoder, missing)
-        return cls(encoder.to(device).eval(), load_tokenizer(name, "clm"), files)
+        if not importlib.util.find_spec("sentence_transformers"):  # as in a container made for pretraining
+            raise RecipeError("Vectors need sentence-transformers. Run: pip install sentence-transformers")
+        from sentence_transformers import SentenceTransformer  # which takes seconds
 
-    def tokenize(self, texts: Sequence[str], role: str | None = None) -> list[list[int]]:
-        """Returns the ids of each text, up to the model's limit."""
-        # A tokenizer reads all that it is given before it truncates, at hundreds of bytes a character.
-        prompted = [self.pooler.prompt(role) + text[: LONGEST_TOKEN * self.longest] for text in texts]
-        if self.pooler.settings.get("do_lower_case"):
-            prompted = [text.lower() for text in prompted]
-        encoded = (self.tokenizer(x, truncation=True, max_length=self.longest) for x in in_batches(prompted))
-        return [ids for batch in encoded for ids in batch["input_ids"]]
+        missing_heads(name, *load_stock(AutoModel, name, stored_config(name)))  # the library would only warn
+        with loading(name):
+            model = SentenceTransformer(
+                str(user_path(name)),
+                device=str(device),
+                prompts=dict(prompts or {}),
+                local_files_only=user_path(name).is_dir(),  # or it would send the folder's name to the Hub
+                model_kwargs={"dtype": torch.float32},
+            )
+        if not has_pooling(name):  # a plain encoder, whose tokenizer's files may need mending
+            model[0].processor = load_tokenizer(name, "clm")
+        return cls(model)
 
-    def unpooled(self, role: str | None) -> int:
-        """How many first positions are left out of the pooling, as a prompt's may be."""
-        if self.pooler.pools_prompt or not self.pooler.prompt(role):
-            return 0
-        [ids] = self.tokenize([""], role)
-        return len(ids) - (ids[-1] in self.tokenizer.all_special_ids)
+    @property
+    def longest(self) -> int:
+        """The most tokens that it reads of a text with no role."""
+        return int(self.model.max_seq_length)
 
-    def vectors(self, ids: Sequence[list[int]], role: str | None = None) -> Tensor:
-        """Of tokenised texts, in one batch."""
-        batch = self.tokenizer.pad({"input_ids": ids}, padding_side="right", return_tensors="pt")
-        mask = batch.to(self.encoder.device)["attention_mask"]
-        hidden = self.encoder(**batch)[0]
-        is_pooled = torch.arange(mask.shape[1], device=mask.device) >= self.unpooled(role)
-        return self.pooler(hidden, mask * is_pooled, role)
+    @property
+    def role_lengths(self) -> dict[str, int]:
+        """The limits that the model states for a role of its own."""
+        lengths = {role: getattr(self.model[0], f"{role}_length", None) for role in ROLES}
+        return {role: length for role, length in lengths.items() if length}
 
-    @torch.no_grad()
+    def limit_length(self, most: float) -> None:
+        self.model.max_seq_length = int(min(self.longest, most))
+        for role, length in self.role_lengths.items():
+            setattr(self.model[0], f"{role}_length", int(min(length, most)))
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether queries and documents pass through different modules."""
+        from sentence_transformers.sentence_transformer.modules import Router
+
+        return any(isinstance(module, Router) for module in self.model)
+
+    def prompt(self, role: str | None) -> str:
+        return str(self.model.prompts.get(role or self.model.default_prompt_name, ""))
+
     def embed(self, texts: Sequence[str], role: str | None = None) -> Tensor:
-        """On the CPU and in the texts' order. They have unit length only if the model normalises them."""
-        ids = self.tokenize(texts, role)
-        order = sorted(range(len(ids)), key=lambda number: -len(ids[number]))
-        tokens, parts, done = BATCH_TOKENS * (1 if self.encoder.device.type == "cpu" else 16), [], 0
-        while done < len(ids):
-            batch = order[done : done + max(1, tokens // max(1, len(ids[order[done]])))]
-            parts.append(self.vectors([ids[number] for number in batch], role).cpu())
-            done += len(batch)
-        if not (vectors := torch.cat(parts)).isfinite().all():
+        """Returns the texts' vectors, on the CPU. They have unit length only if the model normalises them."""
+        encode = getattr(self.model, f"encode_{role}" if role else "encode")
+        # A tokenizer reads all that it is given before it truncates, at hundreds of bytes a character.
+        characters = LONGEST_TOKEN * self.role_lengths.get(str(role), self.longest)
+        vectors = torch.from_numpy(encode([text[:characters] for text in texts], show_progress_bar=False))
+        if not vectors.isfinite().all():
             raise RecipeError(
                 f"The vectors of '{self.encoder.name_or_path}' are not finite. Use another checkpoint or, if "
                 "it ran in fp16, --precision fp32."
             )
-        return vectors[torch.tensor(order).argsort()]
+        return vectors.float()
+
+    def unpooled_ids(self, role: str | None) -> list[int]:
+        """Returns the tokens at a text's start that are left out of the pooling, as a prompt's may be."""
+        if all(getattr(module, "include_prompt", True) for module in self.model):
+            return []
+        features = self.model.preprocess([""], prompt=self.prompt(role))
+        return list(features["input_ids"][0, : features.get("prompt_length", 0)].tolist())
+
+    def pooler_on(self, device: Any) -> Pooler:
+        return Pooler(copy.deepcopy(list(self.model)[1:]), self.model.truncate_dim).to(device)
+
+    @torch.no_grad()
+    def check_pooler(self) -> None:
+        """Refuses a model whose `Pooler` would not give the library's vectors."""
+        pooler = self.pooler_on(self.encoder.device)
+        for role in (None, *ROLES):
+            features = self.model.preprocess([PROBE], prompt=self.prompt(role), task=role)
+            hidden = self.encoder(features["input_ids"].to(self.encoder.device))[0]
+            is_pooled = torch.arange(hidden.shape[1], device=hidden.device) >= len(self.unpooled_ids(role))
+            ours, theirs = pooler(hidden, is_pooled[None], role).cpu(), self.embed([PROBE], role)
+            if ours.shape != theirs.shape or (ours - theirs).norm() > PROBE_ROUNDING * theirs.norm():
+                raise RecipeError(
+                    f"The vectors of '{self.encoder.name_or_path}' need more than its last layer, so only "
+                    "sentence-transformers can compute them. Choose a model that pools its last layer."
+                )
+
+
+def embedder_outline(name: str, prompts: Mapping[str, str]) -> Embedder:
+    """Returns a checked embedder whose encoder has no weights, for its prompts, limits and pooling."""
+    config = user_path(name, "config.json")
+    version = config.is_file() and (config.absolute(), config.stat().st_mtime_ns)
+    return _outline(name, tuple(prompts.items()), version)
+
+
+@functools.lru_cache(1)  # planning asks dozens of times
+def _outline(name: str, prompts: tuple[tuple[str, str], ...], _version: Any) -> Embedder:
+    with torch.device("cpu"), torch.random.fork_rng([]):  # whatever the caller is in the middle of building
+        embedder = Embedder.load(name, dict(prompts))
+        embedder.check_pooler()
+    embedder.encoder.to("meta")
+    return embedder

@@ -27,8 +27,11 @@ def _tokenizer_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _model_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 4's ModernBERT skips `rope_parameters` and `layer_types` without a word."""
     config = dict(stored)
+    if any(each.endswith("Classification") for each in config.get("architectures") or ()):
+        # text-embeddings-inference assumes one label without this. Two labels with no names go unlisted.
+        config["num_labels"] = len(config.get("id2label", ())) or config.get("num_labels", 2)
+    # Version 4's ModernBERT skips `rope_parameters` and `layer_types` without a word.
     if config.get("model_type") != "modernbert" or not {"rope_parameters", "layer_types"} <= config.keys():
         return config
     rope = config["rope_parameters"]

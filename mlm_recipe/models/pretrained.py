@@ -1,7 +1,7 @@
 """Starts from a trained model, and keeps every part of it, trained or not."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,14 @@ from mlm_recipe.models.configs import SIZE_FIELDS, language_class
 from mlm_recipe.models.model import PretrainingModel
 from mlm_recipe.models.pooling import has_pooling, stored_pooling_files
 from mlm_recipe.models.resize import extends, longer_config, reshaped, with_vocabulary
-from mlm_recipe.run_outputs import TASK_FILE, task_record
+from mlm_recipe.run_outputs import TASK_FILE, WEIGHT_FILES, task_record
 
 PAIR_HEADS = ("seq_relationship", "sop_classifier")
+JAVASCRIPT_SETTINGS = "transformers.js_config"
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
     """The library's own report on the weights is replaced by ours."""
     if name.startswith((".", "/", "~")) and not user_path(name).is_dir():
         raise RecipeError(f"The model folder '{name}' does not exist. Check the path.")
@@ -43,7 +44,7 @@ def _loading(name: str) -> Iterator[None]:
 
 def stored_config(name: str, model_type: str | None = None) -> Any:
     """`model_type` serves where an old config.json has none."""
-    with _loading(name):
+    with loading(name):
         fields, _ = PreTrainedConfig.get_config_dict(place := str(user_path(name)))
         is_untyped = bool(fields) and "model_type" not in fields
         if is_untyped and not model_type:
@@ -70,14 +71,26 @@ def published_task_record(model: str) -> dict[str, Any]:
         return {}
 
 
+def has_weights(name: str) -> bool:
+    """Whether a folder or a Hub repository holds weights for PyTorch."""
+    for file in WEIGHT_FILES:
+        with suppress(OSError):
+            if cached_file(str(user_path(name)), file):
+                return True
+    return False
+
+
 def load_stock(kind: Any, name: str, config: Any, **settings: Any) -> tuple[Any, set[str]]:
     """The model in full precision, and the weights that its files lack."""
-    if hasattr(config, "onnx_graph"):
+    if hasattr(config, "onnx_graph") and not has_weights(name):
         raise RecipeError(f"'{name}' is an ONNX export, which only predict and push take. Name its original.")
-    with _loading(name):
+    with loading(name):
         model, report = kind.from_pretrained(
             str(user_path(name)), config=config, dtype=torch.float32, output_loading_info=True, **settings
         )
+    # An export may lie beside the weights. What is saved from them has no graph.
+    for key in ("onnx_graph", JAVASCRIPT_SETTINGS):
+        vars(model.config).pop(key, None)
     for weight_name, parameter in model.named_parameters():
         parameter.data = parameter.data.clone()  # mapped from a file, its alignment could change the rounding
         # Any score of such a model would be noise. A sum is not finite if any of its terms is not.
@@ -105,7 +118,7 @@ def pretrained_configs(recipe: Recipe, name: str) -> list[Any]:
             )
         if key in SIZE_FIELDS and value != getattr(config, own):
             raise RecipeError(f"'{name}' has {key} {getattr(config, own)}, so model_config cannot change it.")
-        with _loading(name):
+        with loading(name):
             setattr(config, own, value)
     main, *auxiliaries = objectives = recipe.objectives
     is_plain = (

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mlm_recipe.corpus.tokenization.casing import reads_in_lower_case
 from mlm_recipe.messages import log
 from mlm_recipe.models.backbones import has_segment_embeddings, longest_sequence, shape_of
 from mlm_recipe.models.model import PretrainingModel
@@ -101,7 +102,9 @@ def export(model: PretrainingModel, tokenizer: Any, folder: Path) -> None:
         finish_stock_folder(place, network.config, tokenizer)
     # A pair task trains the first position to stand for the text.
     width, longest = shape_of(model.config).width, longest_sequence(model.config, tokenizer)
-    files = model.pooling_files or new_pooling_files(width, longest, takes_first=model.recipe.forms_pairs)
+    files = model.pooling_files or new_pooling_files(
+        width, longest, takes_first=model.recipe.forms_pairs, lowers_case=reads_in_lower_case(tokenizer)
+    )
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)

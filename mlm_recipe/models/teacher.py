@@ -18,18 +18,10 @@ from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import backbone_of, is_causal
-from mlm_recipe.models.embedder import PROMPT_NAMES, Embedder, Pooler
+from mlm_recipe.models.embedder import ROLES, Embedder, embedder_outline
 from mlm_recipe.models.kernels.pointwise import has_fast_bf16
 from mlm_recipe.models.network import Network
-from mlm_recipe.models.pooling import (
-    SETTINGS_FILES,
-    is_embedding_model,
-    listed_modules,
-    new_pooling_files,
-    prompt_for,
-    routes_of,
-    stored_pooling_files,
-)
+from mlm_recipe.models.pooling import SETTINGS_FILES, is_embedding_model, new_pooling_files
 from mlm_recipe.models.pretrained import load_stock, missing_heads, published_task_record, stored_config
 
 CALL_TOKENS = {"cpu": 512, "other": 8192}
@@ -45,7 +37,7 @@ class TeacherFiles:
     name: str
     config: Any
     tokenizer: Any
-    pooling: dict[str, bytes]
+    given_prompts: dict[str, str]
 
     @classmethod
     def of(cls, recipe: Recipe) -> "TeacherFiles":
@@ -65,17 +57,15 @@ class TeacherFiles:
         """Whether it was made for its vectors."""
         return is_embedding_model(self.name) and not self.classifies
 
-    @functools.cached_property
+    @property
     def embedder(self) -> Embedder:
         """Its encoder has no weights."""
-        encoder = torch.nn.Module()
-        vars(encoder).update(config=self.config, device=torch.device("cpu"), name_or_path=self.name)
-        return Embedder(encoder, self.tokenizer, self.pooling)
+        return embedder_outline(self.name, self.given_prompts)
 
     @property
     def prompts(self) -> list[str]:
         """Of a query and of a document. A last space belongs to the text's first token."""
-        return [prompt_for(self.pooling, role).rstrip() for role in PROMPT_NAMES]
+        return [self.embedder.prompt(role).rstrip() for role in ROLES]
 
     def student_length(self, config: Any, trained: int) -> int:
         """The longest text for a student. Rotary attention reads beyond the length that it was trained on."""
@@ -85,8 +75,7 @@ class TeacherFiles:
 
     def student_pooling(self, width: int, longest: int) -> dict[str, bytes]:
         """The mean, at unit length since only its direction is taught, under the teacher's prompts."""
-        settings = self.embedder.pooler.settings
-        prompts = {key: settings[key] for key in ("prompts", "default_prompt_name") if key in settings}
+        prompts = {key: getattr(self.embedder.model, key) for key in ("prompts", "default_prompt_name")}
         files = new_pooling_files(width, longest, takes_first=False, normalises=True)
         return files | {SETTINGS_FILES[1]: json.dumps(prompts, indent=2).encode()}
 
@@ -98,8 +87,8 @@ class TeacherFiles:
             "is a decoder": is_causal(self.config),
             "labels words": self._has_head("ForTokenClassification", "ForQuestionAnswering"),
             "labels pairs of texts": reads_pairs,
-            "sends queries and documents by separate routes, which one small encoder cannot follow": any(
-                routes_of(self.pooling, folder) for folder, _ in listed_modules(self.pooling)
+            "sends queries and documents by separate routes, which one small encoder cannot follow": (
+                self.embedder.is_routed
             ),
             "has no tokenizer.json, so its vocabulary cannot be cut": not self.tokenizer.is_fast,
         }
@@ -112,8 +101,7 @@ class TeacherFiles:
 
 @functools.lru_cache(1)  # planning asks dozens of times, and each would ask the Hub
 def _read_files(name: str, prompts: tuple[tuple[str, str], ...], _version: Any) -> TeacherFiles:
-    config, pooling = stored_config(name), stored_pooling_files(name, dict(prompts))
-    return TeacherFiles(name, config, load_tokenizer(name, "distill"), pooling)
+    return TeacherFiles(name, stored_config(name), load_tokenizer(name, "distill"), dict(prompts))
 
 
 def is_regression(config: Any) -> bool:
@@ -162,7 +150,8 @@ class Teacher:
             for weight in stock.parameters():  # but no buffer, since rotary frequencies need their digits
                 weight.data = weight.data.bfloat16()
         self.stock = stock.to(device).eval().requires_grad_(False)
-        self.files, self.device, self.pooler = files, device, Pooler(files.pooling).to(device)
+        self.files, self.device = files, device
+        self.pooler = files.embedder.pooler_on(device)
         packs = not files.classifies and not backbone_of(files.config.model_type).is_general
         self.network = Network(stock, has_few_targets=False) if packs else None
         self.by_layer: list[Tensor] = []
@@ -173,11 +162,7 @@ class Teacher:
         own, theirs = files.tokenizer.get_vocab(), tokenizer.get_vocab()
         self.own_ids = torch.tensor([own[token] for token in sorted(theirs, key=theirs.get)])
         self.repeats, self.cache, self.cached_bytes = bool(recipe.teacher_passes), dict[bytes, Lesson](), 0
-        self.unpooled = [
-            torch.tensor(ids[: files.embedder.unpooled(role)], dtype=torch.long)
-            for role in PROMPT_NAMES
-            for ids in files.embedder.tokenize([""], role)
-        ]
+        self.unpooled = [torch.tensor(files.embedder.unpooled_ids(role), dtype=torch.long) for role in ROLES]
 
     def __deepcopy__(self, _: Any) -> Self:
         """A copy of the student shares it."""

@@ -9,7 +9,7 @@ from torch.nn.functional import embedding_bag, normalize
 
 from mlm_recipe.collation.masking import Batch
 from mlm_recipe.corpus.prepared import Corpus
-from mlm_recipe.models.embedder import Embedder
+from mlm_recipe.models.embedder import ROLES, Embedder
 from mlm_recipe.models.network import Network
 
 PASSAGES, PASSAGE_TOKENS, MOST_TOPICS = 20_000, 256, 384
@@ -50,8 +50,9 @@ class TopicTeacher:
         passages = corpus.passages("train", PASSAGES, PASSAGE_TOKENS)
         aligned = [each[:ALIGNED_TOKENS] for each in passages[:: -(-len(passages) // ALIGNED_PASSAGES)]]
         first = normalize(embedder.embed([*map(corpus.tokenizer.decode, aligned)], "document"))
-        self.pooler, self.unpooled = embedder.pooler, embedder.unpooled
-        self.network = Network(embedder.encoder.requires_grad_(False), has_few_targets=False).eval()
+        self.pooler = embedder.pooler_on(embedder.encoder.device)
+        self.unpooled = {role: len(embedder.unpooled_ids(role)) for role in ROLES}
+        self.network = Network(embedder.encoder, has_few_targets=False).eval()
         with torch.autocast("cpu", enabled=False):
             table = topic_table(
                 passages, embedder.encoder.config.vocab_size, min(MOST_TOPICS, first.shape[1])
@@ -71,7 +72,7 @@ class TopicTeacher:
                 own = network.stock(input_ids=batch["input_ids"].flatten()[at], attention_mask=mask.long())[0]
             else:
                 own = hidden.index_select(0, at.flatten()).unflatten(0, at.shape)
-            is_pooled = torch.arange(at.shape[1], device=at.device) >= self.unpooled(role)
+            is_pooled = torch.arange(at.shape[1], device=at.device) >= self.unpooled[role]
             found.append(self.pooler(own, mask & is_pooled, role))
         return normalize(torch.cat(found))
 

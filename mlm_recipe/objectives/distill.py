@@ -151,7 +151,7 @@ class Distill(MainObjective):
             pooler.requires_grad_(False)  # nothing trains it, but the stock class expects it
         with torch.device("cpu"):
             width = self.files.config.hidden_size
-            vector = self.files.embedder.pooler(torch.ones(1, 1, width), torch.ones(1, 1))
+            vector = self.files.embedder.pooler_on("cpu")(torch.ones(1, 1, width), torch.ones(1, 1))
         model.distill_head = DistillHead(model.config.hidden_size, width, vector.shape[1])
 
     def initialise(self, model: Any, texts: Sequence[tuple[np.ndarray, float]]) -> None:

@@ -82,11 +82,11 @@ class Vectors(MainObjective):
         return 4 / 3 * encoder_flops(configs[0], length, 1.0)  # the teacher has only a forward pass
 
     def set_up_batches(self) -> None:
-        from mlm_recipe.models.pooling import prompt_for, stored_pooling_files
+        from mlm_recipe.models.embedder import embedder_outline
 
-        files = stored_pooling_files(str(self.recipe.model_name_or_path), self.recipe.prompts)
+        embedder = embedder_outline(str(self.recipe.model_name_or_path), self.recipe.prompts)
         template = Template.of(self.tokenizer, pair=False)
-        prompts = [prompt_for(files, role).rstrip() for role in ("document", "query")]
+        prompts = [embedder.prompt(role).rstrip() for role in ("document", "query")]
         self.openings = [template.start + self.tokenizer.encode(x, add_special_tokens=False) for x in prompts]
         self.end = template.end
 

@@ -10,7 +10,8 @@ from huggingface_hub.utils import validate_repo_id
 from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
 from mlm_recipe.messages import RecipeError, log, summary
-from mlm_recipe.publishing.upload import files_to_upload
+from mlm_recipe.publishing.upload import beside_weights, files_to_upload
+from mlm_recipe.run_outputs import EXPORT_FILE, WEIGHT_FILES
 
 WAITS, LONGEST_WAIT = (1, 3, 8), 120  # seconds before each new try
 LOG_IN = "Log in with 'hf auth login', using a token that may write"
@@ -120,7 +121,13 @@ def push_model(folder: Path, repo_id: str, is_public: bool) -> str:
         api.create_commit(repo_id, additions, commit_message="Upload with mlm-recipe")
 
     try:
-        _create(api, repo_id, is_public)
+        present = _create(api, repo_id, is_public)
+        if EXPORT_FILE in files and present & {*WEIGHT_FILES}:
+            files = beside_weights(files)
+            log.info(
+                f"{repo_id} holds a model's weights, so the export goes into its folder onnx/ and replaces "
+                "none of that model's files. For transformers.js, push it to a repository of its own."
+            )
         _with_retries(commit)
     except RecipeError:
         raise
@@ -132,13 +139,15 @@ def push_model(folder: Path, repo_id: str, is_public: bool) -> str:
     return f"{api.endpoint}/{repo_id}"
 
 
-def _create(api: Any, repo_id: str, is_public: bool) -> None:
+def _create(api: Any, repo_id: str, is_public: bool) -> set[str]:
+    """Creates the repository unless it exists. Returns the files that it holds."""
     try:
         _with_retries(api.create_repo, repo_id, private=not is_public)
     except Exception as error:
         if _status(error) not in (403, 409):  # it exists, or a token may write to it but create nothing
             raise
-        is_private = _with_retries(api.model_info, repo_id).private
+        existing = _with_retries(api.model_info, repo_id)
+        is_private = existing.private
         if is_private is False and not is_public:
             raise RecipeError(
                 f"{repo_id} exists and anyone can see it. To upload there, add --public, or set "
@@ -146,3 +155,5 @@ def _create(api: Any, repo_id: str, is_public: bool) -> None:
             ) from None
         if is_private and is_public:
             log.warning(f"{repo_id} exists and stays private. Its settings on the Hub can change that.")
+        return {file.rfilename for file in existing.siblings or ()}
+    return set()

@@ -17,6 +17,7 @@ MOST_CHANGED, MOST_SHIFT, MOST_NOISE = 0.03, 0.05, 0.1
 MOST_DOUBT = 0.1  # how far the interval of the changed share may reach beyond its limit
 MOST_RETAGGED, FEWEST_TAGS = 0.1, 20  # int8 changes a twentieth of a sound BERT-base's entity tags
 TIMED_CALLS, TIMED_SECONDS = 100, 1.0
+SPAN_OUTPUTS = ("start_logits", "end_logits")
 Outputs = Mapping[str, Tensor]  # each with a line for each text, word or token
 
 
@@ -33,16 +34,17 @@ def check_exact(original: Outputs, exported: Outputs) -> None:
             )
 
 
-def agreement(kind: str | None, original: Outputs, exported: Outputs) -> tuple[dict[str, Any], str | None]:
+def agreement(kind: str, original: Outputs, exported: Outputs) -> tuple[dict[str, Any], str | None]:
     """The measure that a user goes by, and what is wrong, if int8 may not cost that much."""
     names = [name for name in original if name != "last_hidden_state"]
-    old, new = (torch.cat([each[name] for name in names], 1).double() for each in (original, exported))
-    if kind in (None, "regression"):
+    axis = 0 if names[0] in SPAN_OUTPUTS else 1  # an answer's start and its end are two choices
+    old, new = (torch.cat([each[name] for name in names], axis).double() for each in (original, exported))
+    if kind in ("vectors", "regression"):
         # Against the differences between texts, since many encoders' vectors all point one way.
         spread = (old - old.mean(0)).square().sum()
         noise = float((new - old).square().sum() / (spread if spread > 1e-9 else old.square().sum()))
         trouble = None if noise <= MOST_NOISE else f"its error is {noise:.0%} of the variance between texts"
-        if kind:
+        if kind == "regression":
             return {"measure": "R²", "agreement": 1 - noise}, trouble
         return {
             "measure": "mean cosine",

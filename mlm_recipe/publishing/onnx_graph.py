@@ -3,7 +3,8 @@
 import importlib.util
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,10 +15,10 @@ from transformers.utils import cached_file
 
 from mlm_recipe.files import user_path
 from mlm_recipe.messages import RecipeError, summary
-from mlm_recipe.models.embedder import PROMPT_NAMES, Embedder
+from mlm_recipe.models.embedder import ROLES, Embedder
 from mlm_recipe.run_outputs import GRAPH_FILES
 
-OPSET, MOST_BYTES = 17, 2**31
+OPSET, MOST_BYTES = 18, 2**31
 FOR_EACH_POSITION = {0: "batch_size", 1: "sequence_length"}
 
 
@@ -31,77 +32,77 @@ class Network(nn.Module):
 
     def __init__(self, model: Any, embedder: Embedder | None) -> None:
         super().__init__()
-        self.model, self.pooler = model, embedder and embedder.pooler
+        self.model, self.pooler = model, embedder and embedder.pooler_on("cpu")
         self.unpooled: dict[str | None, int] = {}
         if embedder:
-            is_asymmetric = embedder.pooler.is_routed or any(map(embedder.unpooled, PROMPT_NAMES))
-            self.unpooled = {
-                role: embedder.unpooled(role) for role in (None, *[*PROMPT_NAMES] * is_asymmetric)
-            }
+            is_asymmetric = embedder.is_routed or any(map(embedder.unpooled_ids, ROLES))
+            roles = (None, *ROLES) if is_asymmetric else (None,)
+            self.unpooled = {role: len(embedder.unpooled_ids(role)) for role in roles}
         self.eval().requires_grad_(False)
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> dict[str, Tensor]:
         segments = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        first = self.model(input_ids=input_ids, attention_mask=attention_mask, **segments)[0]
+        output = self.model(input_ids=input_ids, attention_mask=attention_mask, **segments)
         if not self.pooler:
-            return {"logits": first}
-        places = attention_mask.cumsum(1)
+            return {name: values for name, values in output.items() if name.endswith("logits")}
+        first, places = output[0], attention_mask.cumsum(1)
         return {"last_hidden_state": first} | {
             f"{role or 'sentence'}_embedding": self.pooler(first, attention_mask * (places > skipped), role)
             for role, skipped in self.unpooled.items()
         }
 
 
+@contextmanager
+def _quiet_libraries() -> Iterator[None]:
+    """Hides advice on what may go wrong, since the result is checked."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    logging.root.addHandler(quiet := logging.NullHandler())  # or advice would set up the caller's logging
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.root.removeHandler(quiet)
+        logging.disable(before)
+
+
 def write_graph(network: Network, example: Mapping[str, Tensor], path: Path) -> None:
-    """By tracing, as Optimum does. The newer exporter takes 25 times as long, and stores local paths."""
+    """`example` needs several texts of several tokens, as the exporter takes a size of one for fixed."""
+    import onnx_ir
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
     if sum(weight.nbytes for weight in network.parameters()) >= MOST_BYTES:
         raise RecipeError("The model is over the 2 GB that one ONNX file holds. Export it with Optimum.")
     network.model.set_attn_implementation("eager")
-    outputs = network(**example)
-    axes = {name: FOR_EACH_POSITION if x.ndim == 3 else {0: "batch_size"} for name, x in outputs.items()}
     try:
-        with warnings.catch_warnings(action="ignore"):  # of what a trace may get wrong, which is checked
-            torch.onnx.export(
+        with _quiet_libraries():
+            program: Any = torch.onnx.export(
                 network,
                 tuple(example.values()),
-                path,
                 input_names=list(example),
-                output_names=list(outputs),
-                dynamic_axes=dict.fromkeys(example, FOR_EACH_POSITION) | axes,
+                output_names=list(network(**example)),
+                dynamic_shapes=[FOR_EACH_POSITION] * len(example),
                 opset_version=OPSET,
-                dynamo=False,
+                dynamo=True,
+                verbose=False,
             )
-    except OSError:
-        raise
     except Exception as error:
         raise RecipeError(
             f"torch cannot state this {network.model.config.model_type} in ONNX: {summary(error)}. Serve it "
             "with transformers."
         ) from None
+    ClearMetadataAndDocStringPass()(program.model)  # each node names the local files that it came from
+    onnx_ir.save(program.model, path)
 
 
 def quantise(source: Path, path: Path) -> None:
     """With a scale for each channel, and in 7 bits, since products of 8 overflow on CPUs without VNNI."""
-    import onnx
     from onnxruntime.quantization import quantize_dynamic
 
-    # Layers that share weights, as ALBERT's do, reach them through copies, which the quantiser would skip.
-    model = onnx.load(source)
-    weights = {weight.name for weight in model.graph.initializer}
-    copies = {
-        x.output[0]: x.input[0] for x in model.graph.node if x.op_type == "Identity" and x.input[0] in weights
-    }
-    for node in [*model.graph.node]:
-        node.input[:] = [copies.get(name, name) for name in node.input]
-        if node.output[0] in copies:
-            model.graph.node.remove(node)
-    logging.root.addHandler(quiet := logging.NullHandler())  # or its advice would set up the caller's logging
-    try:
-        quantize_dynamic(model, path, per_channel=True, reduce_range=True)
-    finally:
-        logging.root.removeHandler(quiet)
+    with _quiet_libraries():
+        quantize_dynamic(source, path, per_channel=True, reduce_range=True)
 
 
 class OnnxModel:

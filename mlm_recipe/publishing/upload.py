@@ -15,6 +15,7 @@ from mlm_recipe.models.pooling import stored_pooling_files
 from mlm_recipe.models.portability import RESTATED
 from mlm_recipe.publishing.card import CARD_FILE, for_repository, hub_name, render_card
 from mlm_recipe.publishing.record import stored_recipe
+from mlm_recipe.publishing.served_tokenizer import PIPELINE_TOKENIZER_FILE
 from mlm_recipe.run_folder import FILE_KEYS, FOLDER_KEYS
 from mlm_recipe.run_outputs import (
     EXPORT_FILE,
@@ -27,7 +28,7 @@ from mlm_recipe.run_outputs import (
 
 TOKENIZER_FILE = re.compile(
     r"(tokenizer|vocab|added_tokens|special_tokens_map|generation_config)\.json|(vocab|merges)\.txt|bpe\.codes"
-    r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?)\.model"
+    rf"|{re.escape(PIPELINE_TOKENIZER_FILE)}|(tokenizer|spiece|spm|sentencepiece(\.bpe)?)\.model"
 )
 INDEX_FILE = "model.safetensors.index.json"
 PRIVATE_KEYS = (
@@ -88,6 +89,11 @@ def files_to_upload(folder: Path, repo_id: str) -> dict[str, Path | bytes]:
     has_card = (folder / CARD_FILE).is_file()
     card = (folder / CARD_FILE).read_text("utf-8-sig") if has_card else render_card(folder, None)
     return files | {CARD_FILE: for_repository(card, repo_id).encode()}
+
+
+def beside_weights(files: dict[str, Path | bytes]) -> dict[str, Path | bytes]:
+    """Moves all of an export's files into `onnx/`, so that they replace none of the model's own."""
+    return {f"onnx/{name.removeprefix('onnx/')}": content for name, content in files.items()}
 
 
 def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:

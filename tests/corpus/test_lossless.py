@@ -1,21 +1,54 @@
-"""The default tokenizer gives back what it was given."""
+"""The default tokenizer loses nothing but the spaces between words, and follows BERT's conventions."""
 
+import json
+import re
 import unicodedata
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 import mlm_recipe
+from mlm_recipe.corpus.tokenization.casing import reads_in_lower_case
 from mlm_recipe.corpus.tokenization.encoder import DocumentEncoder
 from mlm_recipe.corpus.tokenization.new_words import pieces_of, with_words
 from mlm_recipe.corpus.tokenization.trainer import train_tokenizer
+from mlm_recipe.corpus.tokenization.unprefixed import without_prefix
 from mlm_recipe.finetune.windows import WindowCutter
+from tests.helpers import ROOT
 
 AWKWARD = st.sampled_from(
-    [" ", "  ", "\t", "\n", "The", "the", "Ġ", "▁", "##", "<0x41>", "中", "😀", "e\u0301", "'s"]
+    [
+        " ",
+        "  ",
+        "\t",
+        "\n",
+        "The",
+        "the",
+        "Ġ",
+        "▁",
+        "##",
+        "<0x41>",
+        "中",
+        "😀",
+        "e\u0301",
+        "'s",
+        "\xa0",
+        "\u200b",
+        "\u2007",
+        "\r\n",
+        "\n    ",
+        "ж",
+        "people",
+        "Unbelievably",
+        "-",
+        "3",
+        ".",
+    ]
 )
 TEXTS = st.lists(st.one_of(AWKWARD, st.text(max_size=4)), max_size=8).map("".join)
 
@@ -28,7 +61,17 @@ def saved(speeches, tmp_path_factory):
     for kind, own in texts.items():
         train_tokenizer(own, kind, 3000, False).save_pretrained(folder := tmp_path_factory.mktemp(kind))
         found[kind] = AutoTokenizer.from_pretrained(folder)
-    return found
+    # The default of earlier releases, which their models keep.
+    return found | {"stored": AutoTokenizer.from_pretrained(ROOT / "tests/fixtures/third-release/run")}
+
+
+@pytest.fixture(scope="module")
+def restated(saved):
+    return Tokenizer.from_str(without_prefix(saved["lossless"].backend_tokenizer).to_str())
+
+
+def without_spaces(text):
+    return re.sub("[^\\S\n\x1c-\x1f]|[\0\u200b\ufeff]", "", text)
 
 
 def round_trip(tokenizer, text):
@@ -43,7 +86,61 @@ def round_trip(tokenizer, text):
 @example("語" * 300 + "a" * 300)
 def test_any_text_comes_back(saved, kind, text):
     back = round_trip(saved[kind], text)
-    assert unicodedata.normalize("NFC", back) == unicodedata.normalize("NFC", text)
+    kept = without_spaces if kind == "lossless" else str
+    assert kept(unicodedata.normalize("NFC", back)) == kept(unicodedata.normalize("NFC", text))
+
+
+@settings(max_examples=400)
+@given(TEXTS)
+def test_the_form_for_javascript_gives_the_same_ids_and_text(saved, restated, text):
+    original = saved["lossless"].backend_tokenizer
+    ids = original.encode(text).ids
+    assert restated.encode(text).ids == ids and saved["lossless"].unk_token_id not in ids
+    assert restated.decode(ids) == original.decode(ids)
+    assert original.encode(original.decode(ids)).ids == ids
+
+
+def test_spaces_between_words_change_nothing_and_lines_keep_their_indentation(saved):
+    tokenizer, text = saved["lossless"], "It's Anne-Marie (born 1,000 or 3.5 days ago), 東京 🦜 in Zürich."
+    assert round_trip(tokenizer, text) == text
+    for space in ("  ", "\xa0", "\t", "\u2009", " \u200b"):
+        assert tokenizer(f" {text} ".replace(" ", space)).input_ids == tokenizer(text).input_ids
+    code = "if x:\n    y\n\n\t\tж z\nend"
+    assert round_trip(tokenizer, code) == round_trip(tokenizer, code.replace("\n", " \r\n")) == code
+
+
+def test_an_unknown_letter_stays_inside_its_word(saved):
+    assert saved["lossless"].tokenize("aжb жb") == [
+        *("a", "<0xD0>", "<0xB6>", "##b"),
+        *("\u200b", "<0xD0>", "<0xB6>", "##b"),
+    ]
+
+
+def test_a_word_is_cut_alike_with_a_capital(saved, speeches):
+    words = set(re.findall("[a-z]{9,}", speeches[-30].read_text("utf-8")))
+    cuts = [[saved["lossless"].tokenize(x) for x in (word, word.capitalize())] for word in sorted(words)]
+    assert np.mean([lower[1:] == upper[1:] for lower, upper in cuts]) > 0.8
+
+
+@pytest.mark.parametrize("kind", ["lossless", "bpe", "unigram", "wordpiece", "character"])
+def test_no_pattern_has_what_javascript_cannot_read(saved, trained_tokenizers, kind):
+    described = json.loads((saved | trained_tokenizers)[kind].backend_tokenizer.to_str())
+    steps = json.dumps([described[part] for part in ("normalizer", "pre_tokenizer", "decoder")])
+    assert not re.search(r"\\x\{|\\A|&&|\\p\{\w{3}", steps)
+
+
+@pytest.mark.parametrize(
+    ("words", "is_lowered"),
+    [
+        ("the people of the country met in London", True),
+        ("sınır kapısı açık ılık bir gün kırmızı", False),
+        ("CCO CCN(CC)CC COc1ccccc1 NCCO ClCCl", False),
+    ],
+)
+def test_vectors_are_of_lower_case_only_where_case_is_mere_spelling(words, is_lowered):
+    texts = [words] * 20
+    assert reads_in_lower_case(train_tokenizer(texts, "lossless", 600, False, min_contexts=0)) == is_lowered
+    assert not reads_in_lower_case(train_tokenizer(texts, "wordpiece", 600, False, min_contexts=0))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +149,7 @@ def test_any_text_comes_back(saved, kind, text):
 def test_texts_whose_case_is_their_meaning_come_back_under_default_keys(lines):
     Path("text.txt").write_text("\n".join(lines * 40), "utf-8")
     tokenizer = AutoTokenizer.from_pretrained(mlm_recipe.train_tokenizer(train_files="text.txt")["folder"])
-    assert [round_trip(tokenizer, line) for line in lines] == lines
+    assert [without_spaces(round_trip(tokenizer, x)) for x in lines] == list(map(without_spaces, lines))
 
 
 def test_a_word_is_the_same_wherever_it_stands(saved):
@@ -60,16 +157,17 @@ def test_a_word_is_the_same_wherever_it_stands(saved):
     first, second, mask, last = tokenizer.encode("people people [MASK] people", add_special_tokens=False)
     assert first == second == last and mask == tokenizer.mask_token_id
     assert tokenizer(["people"] * 2, is_split_into_words=True).input_ids[1:-1] == [first] * 2
-    assert tokenizer.tokenize("People") == ["ĠPeople"] and pieces_of("people", tokenizer) == [first]
+    assert tokenizer.tokenize("People") == ["People"] and pieces_of("people", tokenizer) == [first]
     offsets = tokenizer("people (people) people", return_offsets_mapping=True).offset_mapping
-    assert (offsets[1], offsets[-2]) == ((0, 6), (16, 22))
+    assert offsets[1] == (0, 6) and offsets[-4:-1] == [(8, 14), (14, 15), (16, 22)]
 
 
 @given(st.lists(st.sampled_from(["We", "the", "(", "people", "2", "😀", "é", "中"]), min_size=1, max_size=9))
-def test_a_corpus_and_a_tagger_get_the_stock_tokens(saved, words):
+@pytest.mark.parametrize("kind", ["lossless", "stored"])
+def test_a_corpus_and_a_tagger_get_the_stock_tokens(saved, kind, words):
     from transformers import BertConfig
 
-    tokenizer, text = saved["lossless"], " ".join(words)
+    tokenizer, text = saved[kind], " ".join(words)
     stock = tokenizer(text).input_ids
     assert DocumentEncoder(tokenizer).encode([text]).ids.tolist() == stock[1:-1]
     assert [x.ids for x in WindowCutter(tokenizer, BertConfig(), 128, True)(words)] == [stock]
@@ -90,7 +188,7 @@ def test_lower_case_follows_the_language(language, text, lower):
     assert round_trip(AutoTokenizer.from_pretrained(made["folder"]), text) == lower
 
 
-@pytest.mark.parametrize("kind", ["lossless", "bpe", "unigram", "wordpiece"])
+@pytest.mark.parametrize("kind", ["lossless", "stored", "bpe", "unigram", "wordpiece"])
 def test_added_words_decode_with_their_spaces(saved, trained_tokenizers, kind):
     old, words = (saved | trained_tokenizers)[kind], ["zygote", "QZX-19", "Xqz Hill"]
     with_words(old, words).save_pretrained("extended")

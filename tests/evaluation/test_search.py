@@ -129,6 +129,7 @@ def test_only_the_start_of_a_long_document_is_tokenised(model):
     from mlm_recipe.models.embedder import Embedder
 
     embedder, text = Embedder.load(str(model)), "w1 w2 w3 " * 100_000
-    expected = embedder.tokenizer([text], truncation=True, max_length=embedder.longest)["input_ids"]
-    embedder.tokenizer = spy = Mock(wraps=embedder.tokenizer)
-    assert embedder.tokenize([text]) == expected and len(spy.call_args.args[0][0]) < len(text) / 20
+    expected = embedder.model.encode([text])
+    embedder.model.preprocess = spy = Mock(wraps=embedder.model.preprocess)
+    np.testing.assert_array_equal(embedder.embed([text]), expected)
+    assert len(spy.call_args.args[0][0]) < len(text) / 20

@@ -82,7 +82,7 @@ def test_a_span_is_aligned_with_the_same_vector_in_any_case():
     hidden = torch.randn(*batch["input_ids"].shape, model.config.hidden_size)
 
     def loss(word):
-        batch["input_ids"][:, 1] = tokenizer.get_vocab()[f"Ġ{word}"]
+        batch["input_ids"][:, 1] = tokenizer.get_vocab()[word]
         return model.objectives[-1].sums(model, batch, hidden)["contrast_loss_sum"]
 
     assert loss("bread") == loss("Bread") == loss("BREAD") != loss("falls")

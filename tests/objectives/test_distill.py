@@ -100,10 +100,11 @@ def test_the_teacher_reads_packed_crops_as_it_would_each_alone(kind, tmp_path):
             )
             role = "query" if alone.tokenizer.decode(own[1:3]) == PROMPTS["query"].strip() else "document"
             roles.add(role)
-            assert alone.tokenizer.decode(own[1:]).startswith(alone.pooler.prompt(role).strip())
+            assert alone.tokenizer.decode(own[1:]).startswith(alone.prompt(role).strip())
             layers = alone.encoder(torch.tensor([own]), output_hidden_states=True).hidden_states[1:]
             states.append(sum(torch.layer_norm(each[0], [32]) for each in layers))  # the middle and the last
-            vectors.append(alone.vectors([own], role)[0])
+            text = alone.tokenizer.decode(own[1:-1]).removeprefix(alone.prompt(role).strip())
+            vectors.append(alone.embed([text], role)[0])
     assert len(vectors) > 6 and (len(roles) == 2 or "prompts" not in kind)
     torch.testing.assert_close(lesson.states, torch.cat(states), atol=1e-4, rtol=0)
     torch.testing.assert_close(lesson.vectors, torch.stack(vectors), atol=1e-4, rtol=0)

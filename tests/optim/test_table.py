@@ -15,7 +15,7 @@ TEXT = "Walking walking walking talking talking Talking bread bread Bread, 1984 
 @pytest.fixture(scope="module")
 def spelt():
     tokenizer = train_tokenizer([TEXT], "lossless", 400, False, min_contexts=0)
-    return Traits(tokenizer, len(tokenizer)), lambda word: tokenizer.get_vocab()[f"Ġ{word}"], len(tokenizer)
+    return Traits(tokenizer, len(tokenizer)), lambda word: tokenizer.get_vocab()[word], len(tokenizer)
 
 
 def moved(grads, traits, taken=1, **group):

@@ -102,4 +102,7 @@ class Handler(BaseHTTPRequestHandler):
                 content = blobs[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
                 hub.files.setdefault(repo, {})[file["path"]] = content
             return 200, {"commitUrl": f"{hub.url}/{repo}/commit/{'0' * 40}", "commitOid": "0" * 40}
-        return (200, {"id": repo, "private": hub.private[repo]}) if repo in hub.private else (404, {})
+        if repo not in hub.private:
+            return 404, {}
+        files = [{"rfilename": name} for name in hub.files.get(repo, ())]
+        return 200, {"id": repo, "private": hub.private[repo], "siblings": files}

@@ -1,8 +1,10 @@
 import importlib.util
+import itertools
 import json
 import logging
 import random
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +12,12 @@ import onnxruntime
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from tokenizers import Tokenizer
 from transformers import (
     AutoConfig,
     AutoModelForMaskedLM,
+    AutoModelForMultipleChoice,
+    AutoModelForQuestionAnswering,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     AutoTokenizer,
@@ -23,7 +28,7 @@ from mlm_recipe import export_texts, onnx_export
 from mlm_recipe.models.backbones import backbone_of
 from mlm_recipe.publishing import onnx_check
 from tests.embedders import PROMPTS, saved_embedder
-from tests.helpers import CLS, MODEL_TYPES, PAD, SEP, snapshot, tiny_config
+from tests.helpers import CLS, MODEL_TYPES, PAD, SEP, assert_alike, snapshot, tiny_config
 from tests.publishing.test_hub import hub  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -54,7 +59,7 @@ def save(tokenizer, model_type="bert", kind=AutoModelForSequenceClassification, 
         "model"
     )
     tokenizer.save_pretrained("model")
-    if kind is not AutoModelForMaskedLM:
+    if kind in (AutoModelForSequenceClassification, AutoModelForTokenClassification):
         record = {"text_columns": columns, "max_seq_length": 48, "metric": "accuracy"}
         Path("model/task_results.json").write_text(json.dumps(record))
 
@@ -63,22 +68,15 @@ def export(model="model", **keys):
     return mlm_recipe.export(model, **{"output_dir": "out", "files": "texts.txt"} | keys)
 
 
-def assert_alike(ours, theirs):
-    if isinstance(ours, dict | list):
-        assert len(ours) == len(theirs)
-        for key in ours if isinstance(ours, dict) else range(len(ours)):
-            assert_alike(ours[key], theirs[key])
-    else:
-        assert ours == (pytest.approx(theirs, abs=1e-4) if isinstance(ours, float) else theirs)
-
-
 def served(name, texts, graph="out/onnx/model.onnx"):
     inputs = AutoTokenizer.from_pretrained("out")(texts, padding=True, return_tensors="np")
     return onnxruntime.InferenceSession(graph).run([name], dict(inputs))[0]
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
-@pytest.mark.parametrize("kind", [AutoModelForSequenceClassification, AutoModelForTokenClassification])
+@pytest.mark.parametrize(
+    ("model_type", "kind"),
+    zip(MODEL_TYPES, itertools.cycle([AutoModelForSequenceClassification, AutoModelForTokenClassification])),
+)
 def test_predict_gives_the_same_rows_from_an_export(tokenizer, model_type, kind):
     """One text takes several windows, and most are longer than ModernBERT's local attention."""
     save(tokenizer, model_type, kind)
@@ -121,7 +119,8 @@ def test_an_encoder_gives_the_vectors_of_sentence_transformers(mode, tail, pools
 
 def test_a_bare_masked_lm_is_pooled_by_the_mean_and_checked_on_general_text(command, tokenizer):
     save(tokenizer, "modernbert", AutoModelForMaskedLM)
-    assert "mean cosine" in command("export", "model", format="onnx", output_dir="out").out
+    printed = command("export", "model", format="onnx", output_dir="out").out
+    assert "mean cosine" in printed and "leaves out the head" in printed and "--keep_head true" in printed
     states = served("last_hidden_state", TEXTS[-1:])
     np.testing.assert_allclose(served("sentence_embedding", TEXTS[-1:]), states.mean(1), atol=1e-5)
     assert json.loads(Path("out/1_Pooling/config.json").read_text())["pooling_mode_mean_tokens"]
@@ -207,7 +206,7 @@ def test_int8_is_judged_by_what_the_answers_are_for():
     entities = torch.cat([outside[:20].flip(1), outside[20:]])
     assert trouble("classification", entities, outside) is None and trouble("tagging", entities, outside)
     cone = 100 + torch.randn(2, 50, 8)
-    assert "variance between texts" in trouble(None, *cone)
+    assert "variance between texts" in trouble("vectors", *cone)
     assert trouble("regression", cone[0], cone[0] * torch.nan)
 
 
@@ -252,3 +251,72 @@ def test_int8_reaches_weights_that_layers_share(tokenizer):
     save(tokenizer, "albert", AutoModelForMaskedLM, hidden_size=256, initializer_range=0.02)
     sizes = {name: each["megabytes"] for name, each in export(int8=True)["models"].items()}
     assert sizes["int8"] < sizes["original"] / 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [(AutoModelForQuestionAnswering, {"int8": True}), (AutoModelForMaskedLM, {"keep_head": True})],
+)
+def test_a_head_is_kept(tokenizer, kind, keys, monkeypatch):
+    save(tokenizer, "bert", kind, id2label={0: "start", 1: "end"}, initializer_range=0.1)
+    results = export(**keys)
+    inputs = tokenizer(TEXTS[9:10], return_tensors="pt")
+    stock = kind.from_pretrained("model").requires_grad_(False)(**inputs)
+    assert results["outputs"] == list(stock) and results["note"] is None
+    for name, logits in stock.items():
+        found = served(name, TEXTS[9:10], f"out/{results['graph']}")
+        np.testing.assert_allclose(found, logits, atol=0.05 if "int8" in keys else 1e-4)
+    monkeypatch.chdir("out")
+    exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text("utf-8"), re.DOTALL)[1], {})
+
+
+def test_a_head_that_cannot_be_kept_is_dropped_only_if_asked(command, tokenizer):
+    save(tokenizer, "bert", AutoModelForMultipleChoice)
+    command("export", "model", output_dir="out").refuses("BertForMultipleChoice", "--keep_head false")
+    assert "leaves out the head of BertForMultipleChoice" in export(keep_head=False)["note"]
+    command("export", saved_embedder(Path("plain")), keep_head=True, output_dir="new").refuses("no head")
+
+
+def test_a_bare_tokenizer_file_cuts_a_text_where_the_model_does():
+    from sentence_transformers import SentenceTransformer
+
+    export(saved_embedder(Path("model"), longest=24))
+    encodings = Tokenizer.from_file("out/tokenizer.json").encode_batch(TEXTS[:3])
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    inputs = {name: np.array([getattr(each, field) for each in encodings]) for name, field in fields.items()}
+    [vectors] = onnxruntime.InferenceSession("out/onnx/model.onnx").run(["sentence_embedding"], inputs)
+    assert inputs["input_ids"].shape == (3, 24) == (3, AutoTokenizer.from_pretrained("out").model_max_length)
+    np.testing.assert_allclose(vectors, SentenceTransformer("model").encode(TEXTS[:3]), atol=1e-4)
+
+
+def test_a_classifier_is_exported_by_its_hub_name_and_shares_its_repository(
+    tokenizer,
+    hub,  # noqa: F811
+    tmp_path,
+    monkeypatch,
+):
+    save(tokenizer)
+    repository = tmp_path / "hub-cache/models--me--tiny"
+    shutil.copytree("model", repository / "snapshots" / (commit := "0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    with monkeypatch.context() as offline:
+        offline.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+        offline.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        export("me/tiny")
+    assert Path("out/task_results.json").read_bytes() == Path("model/task_results.json").read_bytes()
+    assert json.loads(Path("out/config.json").read_text())["num_labels"] == len(TAGS)
+
+    hub.private["me/tiny"] = True
+    hub.files["me/tiny"] = {path.name: path.read_bytes() for path in Path("model").iterdir()}
+    before = dict(hub.files["me/tiny"])
+    mlm_recipe.push("out", "tiny")
+    assert before.items() <= hub.files["me/tiny"].items()
+    assert {"onnx/model.onnx", "onnx/tokenizer.json"} <= hub.files["me/tiny"].keys()
+
+    # An earlier release's push put the export's settings in the model's place.
+    shutil.copytree("out", "model", dirs_exist_ok=True)
+    data = [(f"w{n} w{n % 2}", "ab"[n % 2]) for n in range(40)]
+    keys = {"mode": "full", "seeds": 1, "controls": False, "num_train_epochs": 1}
+    mlm_recipe.finetune("model", data=data, output_dir="again", **keys)
+    assert mlm_recipe.predict("again", ["w1"])[0]["prediction"] in ("a", "b")

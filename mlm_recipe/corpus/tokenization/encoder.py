@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from mlm_recipe.corpus.boundaries.sentences import sentence_starts
 from mlm_recipe.corpus.store import TokenStore
-from mlm_recipe.corpus.tokenization.vocabulary import LEADING_SPACES, special_ids
+from mlm_recipe.corpus.tokenization.vocabulary import special_ids
 
 LONGEST_SEGMENT = 250_000  # characters; a tokenizer needs hundreds of bytes for each
 BATCH_CHARACTERS, CHARACTERS_PER_TEXT = 1_000_000, 50  # encoded at once; and what any text costs
@@ -22,7 +22,7 @@ MOST_WORDS, MOST_TOKENS = 400_000, 3_000_000  # remembered at once
 # Tokenizers treat a run of white space as a whole, so only a lone space is a safe place to cut.
 SPACE_IN_A_RUN = re.compile(r" (?:(?!\S)|(?<=\s ))")
 LAST_LONE_SPACE = re.compile(r"(?s).*\S(?= \S)")
-PHRASE_WITH_A_SPACE = r"\\x{20}"  # as `phrase_pattern` puts it in a tokenizer's settings
+PHRASE_WITH_A_SPACE = r"\\x{20}"  # as `with_words` may put it in a tokenizer's settings
 PROBE = "It's 12 o'clock ,  she said:\t\"a b\" of the\n\n in é 中 文 ก ็ \u0301x \u00a0 y \u200b z . "
 Word = str | tuple[str]  # in a tuple, one that no space precedes
 
@@ -80,8 +80,9 @@ class DocumentEncoder:
     def __init__(self, tokenizer: Any) -> None:
         self.backend, self.reserved = tokenizer, set(special_ids(tokenizer)) - {tokenizer.unk_token_id}
         if tokenizer.is_fast:  # a copy, so that these settings are never saved with the user's tokenizer
-            # A text that starts with a space goes on from another here, so its first word needs no second.
-            settings = tokenizer.backend_tokenizer.to_str().replace(f"(?!{LEADING_SPACES}", "(?!")
+            # Some stored models' tokenizers give a text's first word a space, even if it has some. A text
+            # that starts with a space goes on from another here, so its first word needs no second.
+            settings = tokenizer.backend_tokenizer.to_str().replace("(?![ ]*", "(?!")
             self.backend = Tokenizer.from_str(settings)
             self.backend.no_truncation()
             self.backend.no_padding()

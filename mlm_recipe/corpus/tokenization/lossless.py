@@ -1,123 +1,134 @@
-"""The default tokenizer, which decodes to the text that it was given: its case, spacing and every character.
+"""The default tokenizer. It follows BERT's conventions, and loses no character but the spaces between words.
 
-Pieces are learned with case ignored, and each then gets a token for the forms in which it is likely to come.
-The longest match wins, so `Running` is cut as `running` is. What no piece covers is spelt in bytes.
+Stock tools count on those conventions: each sign is a word of its own, a token that opens a word is spelt as
+the text is, and any other piece starts with `##`. Unlike BERT's, it keeps line breaks and indentation, and it
+spells a character that it never met in bytes.
+
+The patterns hold literal characters and no escapes such as `\\x{200b}`, so that JavaScript reads them too.
 """
 
-import itertools
 import re
+import string
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from mlm_recipe.corpus.tokenization.vocabulary import LEADING_SPACES, WORD_START, byte_level, folded
+from mlm_recipe.corpus.tokenization.pieces import learn_pieces
+from mlm_recipe.corpus.tokenization.vocabulary import BYTE_TOKENS, HAN, INNER, WORD_MARKER
 
-LONGEST = 64  # a longer word, such as a genome, is cut: trainers are quadratic in it
 # Marks and joiners stay in their word, as Hindi, Thai and Persian need.
-LETTERS = r"\p{L}\p{M}\x{200c}\x{200d}"
-RUN = f"{{1,{LONGEST}}}"
-WORDS = rf" ?[{LETTERS}]{RUN}| ?\p{{N}}{RUN}| ?[^\s\p{{N}}{LETTERS}]{RUN}|\s{RUN}(?!\S)|\s{RUN}"
-BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
-DAMPING = 0.75  # the power of a word's count. Below 1 it favours pieces that many words share
-TWIN_SHARE = 0.3  # of a piece's count, with which its likely forms are credited even if they never occur
-PIECES_SHARE = 0.7  # of the vocabulary, which is learned. Their other forms fill the rest
-AT_ONCE = 20_000
+LETTERS = "\\p{L}\\p{M}\u200c\u200d"
+SPACES = f"\\s\\x00\x85\ufeff{WORD_MARKER}"  # regex engines disagree on the last ones
+WORD_CHARACTER = f"(?![{HAN}])[\\p{{N}}{LETTERS}]"  # as in BERT, each Chinese character is a word
+WORD_START = f"(?:(?<![\\p{{N}}{LETTERS}])|(?<=[{HAN}])|(?!{WORD_CHARACTER}))"
+LINE_BREAK = (
+    r"\n(?:[ \t]+(?![ \t]|[^\S\n]*\n))?"  # with the next line's indentation, unless that line is blank
+)
+WORDS = rf"{LINE_BREAK}|(?:{WORD_CHARACTER})+|[^{SPACES}]"
+ALWAYS_KNOWN = [WORD_MARKER, "\n", f"{INNER}\n", f"{INNER} ", f"{INNER}\t"]
+# A small text lacks some characters that any user will type. A vocabulary of at least each size gets these.
+COMMON_CHARACTERS = {
+    1024: string.ascii_letters + string.digits + string.punctuation,
+    4096: "‘’“”«»–—…" + "".join(filter(str.isalpha, map(chr, range(0xC0, 0x100)))),
+}
 
-
-def with_forms(pieces: int, cased_share: float) -> int:
-    """The tokens that so many pieces take, in a text with that share of letters that have a case."""
-    return round((len(BYTES) + pieces / (1 - (1 - PIECES_SHARE) * cased_share)) / 64) * 64
+CHINESE = f"{HAN}\u3001-\u30ff\uff01-\uff60"  # with kana, and the signs that are as wide
+# Decoding puts a space before every word. These are the places where people would not have typed one.
+UNTYPED_SPACE = "|".join(
+    (
+        r" (?=\n)|(?<=[\n \t]) (?=[^ \t])",  # around a line break and its indentation
+        r" (?=[.,;:!?%)\]}”»…])|(?<=[(\[{“«]) ",
+        r"(?<=[\p{L}\p{N}]) (?=[-/] [\p{L}\p{N}])|(?<=[\p{L}\p{N}] [-/]) (?=[\p{L}\p{N}])",  # Anne-Marie
+        r" (?=['’] (?:[sdmt]|ll|re|ve)(?!\p{L}))|(?<=['’]) (?=(?:[sdmt]|ll|re|ve)(?!\p{L}))",  # it's
+        r"(?<=[0-9] [.:]) (?=[0-9])|(?<=[0-9] ,) (?=[0-9]{3}(?![0-9]))",  # 3.5 and 1,000
+        f"(?<=[{HAN}]) (?=[{CHINESE}])|(?<=[{CHINESE}]) (?=[{HAN}])",
+    )
+)
 
 
 def lossless_backend(texts: Sequence[str], vocab_size: int, normalizer: Any, specials: list[str]) -> Any:
-    words = _word_counts(texts, normalizer)
-    room = vocab_size - len(specials) - len(BYTES)
-    credit = _form_credit(words, _learned_pieces(words, room))
-    ranked = (byte_level(form) for form in sorted(credit, key=lambda form: (-credit[form], form)))
-    tokens = [*specials, *BYTES, *[token for token in ranked if len(token) > 1][: max(0, room)]]
-    model = models.WordPiece(
+    """Returns a trained tokenizer. It has over `vocab_size` tokens only if the bytes alone need more."""
+    reserved = [*specials, *BYTE_TOKENS, *ALWAYS_KNOWN]
+    for fewest, characters in COMMON_CHARACTERS.items():
+        reserved += [token for x in characters for token in _tokens_of(x) if vocab_size >= fewest]
+    tokens, merges = learn_pieces(_word_counts(texts, normalizer), reserved, vocab_size, _tokens_of)
+    model = models.BPE(
         {token: index for index, token in enumerate(tokens)},
+        merges,
         unk_token="[UNK]",
-        continuing_subword_prefix="",
-        max_input_chars_per_word=4 * LONGEST + 1,  # in bytes, so that it never gives up
+        continuing_subword_prefix=INNER,
+        byte_fallback=True,
+        ignore_merges=True,  # a word that has a token needs no merges that lead to it
     )
+    known = _character_class({token.removeprefix(INNER) for token in tokens})
+    unknown = f"[^{known}{SPACES}]"
+    # The tagging pipeline takes a byte for the inside of a word, since it is spelt longer than its text. So
+    # a word that starts with bytes gets a marker first, or it would join the word before it.
+    before_unknown_word = f"(?={unknown}){WORD_START}"
     backend = Tokenizer(model)
-    # A text's first word gets the space that it would have anywhere else, and decoding takes that off.
-    not_a_word = normalizers.Replace(Regex(rf"\A (?!{LEADING_SPACES}{WORD_START})"), "")
-    backend.normalizer = normalizers.Sequence([*normalizer, normalizers.Prepend(" "), not_a_word])
-    backend.pre_tokenizer = byte_splitter(WORDS)
-    backend.post_processor = processors.ByteLevel(trim_offsets=True)  # so that an entity starts at its letter
-    first_space = decoders.Replace(Regex(rf"\A (?={LEADING_SPACES}{WORD_START})"), "")
-    backend.decoder = decoders.Sequence([decoders.ByteLevel(), first_space])
+    backend.normalizer = normalizers.Sequence(
+        [*normalizer, normalizers.Replace(Regex(before_unknown_word), WORD_MARKER)]
+    )
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            # transformers.js ignores a BPE model's prefix, and would give wrong ids with no error. It refuses
+            # this step, which changes nothing. An export has a form of the tokenizer that it reads right.
+            pre_tokenizers.CharDelimiterSplit("\0"),
+            only_matches(f"{WORD_MARKER}(?={unknown})|{WORDS}"),
+            # Inside a word, the model would spell the prefix in bytes along with the character.
+            split_at(f"{unknown}[{known}]*"),
+        ]
+    )
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.WordPiece(INNER, cleanup=False),
+            decoders.Replace(" <0x", "<0x"),  # bytes open no word, as their marker does that
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Replace(WORD_MARKER, ""),
+            decoders.Replace(Regex(UNTYPED_SPACE), ""),
+        ]
+    )
     return backend
-
-
-def phrase_pattern(phrases: Sequence[str]) -> str:
-    """To go before `WORDS`, so that it leaves each of them whole."""
-    spelt = ("".join(f"\\x{{{ord(x):x}}}" for x in each) for each in sorted(phrases, key=len, reverse=True))
-    return rf" ?(?:{'|'.join(spelt)})(?![\p{{N}}{LETTERS}])|" if phrases else ""
 
 
 def split_at(pattern: str) -> Any:
     return pre_tokenizers.Split(Regex(pattern), "isolated")
 
 
-def byte_splitter(pattern: str) -> Any:
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return pre_tokenizers.Sequence([split_at(pattern), as_bytes])
+def only_matches(pattern: str) -> Any:
+    """Returns a step that makes a word of each match, and drops what lies between them."""
+    return pre_tokenizers.Split(Regex(pattern), "removed", invert=True)
+
+
+_WORD_CHARACTERS = only_matches(WORD_CHARACTER)
+
+
+def _tokens_of(character: str) -> list[str]:
+    """A letter needs two tokens, or it would be unknown inside words or at their start.
+
+    The tokenizer's own engine says what a letter is, since Python's may know another version of Unicode.
+    """
+    return [character, INNER + character] if _WORD_CHARACTERS.pre_tokenize_str(character) else [character]
+
+
+def _character_class(tokens: Iterable[str]) -> str:
+    """Returns the tokens of one character, as they would stand between a pattern's square brackets."""
+    characters = "".join(sorted(token for token in tokens if len(token) == 1))
+    return re.sub(r"[-\[\]\\^]", r"\\\g<0>", characters)
 
 
 def _word_counts(texts: Sequence[str], normalizer: Any) -> Counter[str]:
     """Text repeats itself between spaces, so each distinct stretch is split once."""
     stretches: Counter[str] = Counter()
     for text in texts:
-        stretches.update(re.findall(r"\s*\S+", f" {text}"))
-    words, splitter = Counter[str](), split_at(WORDS)
+        stretches.update(re.findall(rf"{LINE_BREAK}|\S+", text))
+    words, splitter = Counter[str](), only_matches(WORDS)
     for stretch, times in stretches.items():
         text = normalizer.normalize_str(stretch)
-        is_word = len(text) <= LONGEST and text[0] == " " and text[1:].isalpha()
+        is_word = text.isascii() and text.isalnum()
         for word in [text] if is_word else (word for word, _ in splitter.pre_tokenize_str(text)):
             words[word] += times
     return words
-
-
-def _learned_pieces(words: Counter[str], room: int) -> Any:
-    """A tokenizer for folded words, by byte-pair encoding's choice of pieces."""
-    totals: Counter[str] = Counter()
-    for word, times in words.items():
-        totals[folded(word)] += times
-    has_case = sum(times for word, times in words.items() if word.isupper() or word.islower())
-    size = round(max(0, room) * (1 - (1 - PIECES_SHARE) * has_case / max(1, words.total())))
-    learner = Tokenizer(models.BPE())
-    learner.pre_tokenizer = pre_tokenizers.CharDelimiterSplit("\0")
-    repeated = (f"{word}\0" * round(times**DAMPING) for word, times in totals.items())
-    learner.train_from_iterator(repeated, trainers.BpeTrainer(vocab_size=size, show_progress=False))
-    pieces = learner.get_vocab()
-    return Tokenizer(models.WordPiece({"": len(pieces)} | pieces, unk_token="", continuing_subword_prefix=""))
-
-
-def _form_credit(words: Counter[str], cutter: Any) -> dict[str, float]:
-    """For each form of each piece, how often it is expected."""
-    forms, remaining = Counter[str](), iter(words)
-    while some := list(itertools.islice(remaining, AT_ONCE)):
-        for word, cut in zip(some, cutter.encode_batch([folded(word) for word in some]), strict=True):
-            for start, end in cut.offsets:
-                forms[word[start:end]] += words[word]
-    credit: dict[str, float] = dict(forms)
-    for form, times in forms.items():
-        for twin in _twins(form):
-            credit[twin] = credit.get(twin, 0) + TWIN_SHARE * times
-        for character in form:  # a common letter has a token even if it never stands alone
-            credit[character] = credit.get(character, 0) + TWIN_SHARE * times
-    return credit
-
-
-def _twins(form: str) -> Iterator[str]:
-    """Any word may open a sentence or be typed in lower case, and a sign may be set apart or not."""
-    bare = form.removeprefix(" ")
-    if not bare[:1].isalnum():
-        yield from {bare, f" {bare}"} - {form} if bare.strip() else ()
-    elif form != bare:
-        yield from {folded(form), f" {bare.capitalize()}"} - {form}

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.readers.decoding import read_lines, tidy
 from mlm_recipe.corpus.tokenization.contexts import earned_words
-from mlm_recipe.corpus.tokenization.lossless import phrase_pattern
+from mlm_recipe.corpus.tokenization.lossless import LETTERS
 from mlm_recipe.corpus.tokenization.trainer import DOTLESS_I
 from mlm_recipe.corpus.tokenization.vocabulary import UNSPACED, after_other_text, id_count
 from mlm_recipe.files import user_path
@@ -101,10 +101,11 @@ def _with_pieces(tokenizer: Any, described: Any, words: list[str]) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     model, backend, others = described["model"], tokenizer.backend_tokenizer, list[str]()
-    if model["type"] == "WordPiece":  # ours, whose splitter can be told of words such as COVID-19
+    # Some stored models have byte-level WordPiece, whose splitter can be told of words such as COVID-19.
+    if model["type"] == "WordPiece":
         pattern = described["pre_tokenizer"]["pretokenizers"][0]["pattern"]
         phrases = [word for word in words if len(_split(backend, tokenizer, word)) > 1]
-        pattern["Regex"] = phrase_pattern(phrases) + pattern["Regex"]
+        pattern["Regex"] = _phrase_pattern(phrases) + pattern["Regex"]
         backend = Tokenizer.from_str(json.dumps(described))
     # Added tokens are numbered on from the vocabulary, so they join it to keep their ids.
     tokens = tokenizer.convert_ids_to_tokens(range(id_count(tokenizer)))
@@ -130,6 +131,12 @@ def _with_pieces(tokenizer: Any, described: Any, words: list[str]) -> Any:
     extended = PreTrainedTokenizerFast(tokenizer_object=backend, **tokenizer.special_tokens_map, **settings)
     extended.add_tokens([AddedToken(x if UNSPACED.search(x) else f" {x}", normalized=False) for x in others])
     return extended
+
+
+def _phrase_pattern(phrases: Sequence[str]) -> str:
+    """To go before a splitter's pattern, so that it leaves each of them whole."""
+    spelt = ("".join(f"\\x{{{ord(x):x}}}" for x in each) for each in sorted(phrases, key=len, reverse=True))
+    return rf" ?(?:{'|'.join(spelt)})(?![\p{{N}}{LETTERS}])|" if phrases else ""
 
 
 def _split(backend: Any, tokenizer: Any, word: str) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.shards import sample_cost
-from mlm_recipe.corpus.tokenization.lossless import with_forms
+from mlm_recipe.corpus.tokenization.pieces import with_forms
 from mlm_recipe.messages import log
 
 # A corpus of so many characters suits so many pieces. A smaller one has fewer, by the first power.

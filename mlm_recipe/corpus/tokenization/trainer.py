@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenization.contexts import without_unearned_tokens
-from mlm_recipe.corpus.tokenization.lossless import RUN, WORDS, lossless_backend, split_at
+from mlm_recipe.corpus.tokenization.lossless import LETTERS, lossless_backend, split_at
+from mlm_recipe.corpus.tokenization.pieces import LONGEST
 from mlm_recipe.corpus.tokenization.tokenizer import set_template
 from mlm_recipe.corpus.tokenization.vocabulary import BYTE_TOKENS
 from mlm_recipe.machine import interruptible
@@ -19,7 +20,11 @@ from mlm_recipe.messages import RecipeError, log
 
 SPECIAL_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 SPECIALS = list(SPECIAL_TOKENS.values())
-GPT2_WORDS = rf"'(?:[stmd]|re|ve|ll)|{WORDS}"
+RUN = f"{{1,{LONGEST}}}"
+GPT2_WORDS = (
+    rf"'(?:[stmd]|re|ve|ll)| ?[{LETTERS}]{RUN}| ?\p{{N}}{RUN}| ?[^\s\p{{N}}{LETTERS}]{RUN}"
+    rf"|\s{RUN}(?!\S)|\s{RUN}"
+)
 # What lower-casing letter by letter would get wrong in a language: patterns, each with its replacement.
 DOTLESS_I = (("I", "ı"), ("İ", "i"))
 OWN_CASING = {**dict.fromkeys(("tr", "az", "crh", "gag"), DOTLESS_I), "el": ((r"(?<=\p{L})Σ(?!\p{L})", "ς"),)}
@@ -49,7 +54,7 @@ def train_tokenizer(
         raise _too_small(vocab_size, backend.get_vocab_size(), other)
     if min_contexts and kind != "character":
         backend = without_unearned_tokens(backend, texts, min_contexts, SPECIALS)
-    return _wrap(backend, takes_space=kind != "character")
+    return _wrap(backend, takes_space=kind not in ("lossless", "character"))
 
 
 def _too_small(vocab_size: int, needed: int, other: str = "") -> RecipeError:
@@ -136,16 +141,12 @@ def _characters(texts: Sequence[str], normalizer: Any) -> Counter[str]:
 
 
 def _wrap(backend: Any, takes_space: bool) -> Any:
-    # The space before a first word is added as text is normalised. What follows a special token needs none.
-    flags = {"special": True, "normalized": backend.post_processor is not None}
+    flags = {"special": True, "normalized": False}
     roles = {f"{role}_token": AddedToken(token, **flags) for role, token in SPECIAL_TOKENS.items()}
     # A masked word takes its leading space with it, so the mask must take it when typed too.
     roles["mask_token"] = AddedToken("[MASK]", lstrip=takes_space, **flags)
     backend.add_special_tokens(list(roles.values()))
-    trimming = backend.post_processor
     set_template(backend, "[CLS]", "[SEP]")
-    if trimming:
-        backend.post_processor = processors.Sequence([trimming, backend.post_processor])
     from transformers import PreTrainedTokenizerFast  # slow to import, as in load_tokenizer
 
     return PreTrainedTokenizerFast(tokenizer_object=backend, **roles)

@@ -1,5 +1,6 @@
 """What each id of a tokenizer is: special or ordinary, and the text that it stands for."""
 
+import codecs
 import json
 import re
 import unicodedata
@@ -16,18 +17,14 @@ FEW_TOKENS, BYTE_TOKENS = 48, [f"<0x{byte:02X}>" for byte in range(256)]
 HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
 # Thai, Lao, Burmese, Khmer and kana beside it.
 UNSPACED = re.compile(f"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3040-\u30ff{HAN}]+")
-# In the patterns of `tokenizers`: what opens a word in a script with spaces, and what may come before it.
-WORD_START = r"[\p{L}\p{N}&&[^\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]]"
-LEADING_SPACES = "[ ]*"
+# In the default tokenizer: what starts a piece inside a word, and the token that opens a word which is spelt
+# in bytes. That is the zero-width space, which in a text is a space like any other.
+INNER, WORD_MARKER = "##", "\u200b"
 # Byte-level tokens spell each byte as a character: a printable one as itself, and the rest from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _STAND_INS = {byte: 256 + number for number, byte in enumerate(_UNPRINTABLE)}
 _spellings = WeakKeyDictionary[Any, tuple[int, "Spelling"]]()
 _known_ids = WeakKeyDictionary[Any, tuple[int, np.ndarray]]()
-
-
-def byte_level(text: str) -> str:
-    return text.encode().decode("latin-1").translate(_STAND_INS)
 
 
 def folded(text: str) -> str:
@@ -54,6 +51,17 @@ def spare_bytes(tokenizer: Any) -> list[int]:
     return ids if len(set(ids)) == len(BYTE_TOKENS) else []
 
 
+def is_lossless(tokenizer: Any) -> bool:
+    """Whether it is of the default kind, also after words were added or its vocabulary was cut."""
+    return has_inner_prefix(tokenizer) and getattr(tokenizer.backend_tokenizer.model, "byte_fallback", False)
+
+
+def has_inner_prefix(tokenizer: Any) -> bool:
+    """Whether it marks the pieces inside a word, as BERT's does with `##`."""
+    model = tokenizer.backend_tokenizer.model if tokenizer.is_fast else None
+    return bool(getattr(model, "continuing_subword_prefix", None))
+
+
 def has_few_tokens(tokenizer: Any) -> bool:
     """As in DNA and proteins, where all texts share all their tokens."""
     return len(tokenizer) - len(spare_bytes(tokenizer)) < FEW_TOKENS
@@ -62,7 +70,7 @@ def has_few_tokens(tokenizer: Any) -> bool:
 def after_other_text(tokenizer: Any, text: str) -> str:
     """What to encode for the tokens that a text has inside a longer one, where a lone space opens it.
 
-    A tokenizer that gives a text's first word a space would make that two.
+    Some stored models' tokenizers give a text's first word a space, which would make that two.
     """
     normalizer = tokenizer.backend_tokenizer.normalizer if tokenizer.is_fast else None
     is_lone = normalizer is not None and text[:1] == " " and text[1:2].isalnum()
@@ -115,7 +123,7 @@ def _ids(tokenizer: Any) -> np.ndarray:
 
 
 class Spelling:
-    """`pieces[id]` is a token's UTF-8 bytes. Where WordPiece implies a space, one is written."""
+    """`pieces[id]` is a token's UTF-8 bytes. Where a missing `##` implies a space, one is written."""
 
     def __init__(self, tokenizer: Any) -> None:
         description = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
@@ -156,10 +164,12 @@ class Spelling:
         return float(self.starts_with_space[is_long].sum() / max(1, is_long.sum()))
 
     def _plain_bytes(self, token: str) -> bytes:
-        if self.prefix:
-            return (token[len(self.prefix) :] if token.startswith(self.prefix) else f" {token}").encode()
         if re.fullmatch("<0x[0-9A-F]{2}>", token):
             return bytes.fromhex(token[3:5])
+        if token.startswith(WORD_MARKER):
+            return token.replace(WORD_MARKER, " ").encode()
+        if self.prefix:
+            return (token[len(self.prefix) :] if token.startswith(self.prefix) else f" {token}").encode()
         return token.replace("▁", " ").encode()
 
     def word_starts(self, ids: np.ndarray) -> np.ndarray:
@@ -170,6 +180,19 @@ class Spelling:
             opens |= (self._first[ids] != self._last[before]) & ~self._is_bare_space[before]
         opens[..., 0] = True
         return opens
+
+
+def readable_tokens(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+    """Returns tokens to show to a person. Bytes are shown as their character, at the first of them."""
+    shown, spelling = list(tokenizer.convert_ids_to_tokens(list(ids))), Spelling.of(tokenizer)
+    decoder, first = codecs.getincrementaldecoder("utf-8")("replace"), 0
+    for at, index in enumerate(ids):
+        is_bytes = spelling.is_byte_level or shown[at] in (*BYTE_TOKENS, WORD_MARKER)
+        if is_bytes and not spelling.is_special[index]:
+            is_inside_character, _ = decoder.getstate()
+            first, shown[at] = first if is_inside_character else at, ""
+            shown[first] += decoder.decode(spelling.pieces[index]).replace(" ", "▁")
+    return shown
 
 
 def _kind(character: str) -> int:

@@ -1,0 +1,121 @@
+"""Learns the tokens and merges of the default tokenizer.
+
+Pieces are learned with case ignored, and each then gets a token for the forms in which it is likely to come.
+The forms share their merges' ranks, so `Running` is cut as `running` is.
+"""
+
+import itertools
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+from mlm_recipe.corpus.tokenization.vocabulary import BYTE_TOKENS, INNER, folded
+
+LONGEST = 64  # a longer word, such as a genome, is cut: trainers are quadratic in it
+DAMPING = 0.75  # the power of a word's count. Below 1 it favours pieces that many words share
+TWIN_SHARE = 0.3  # of a piece's count, with which its likely forms are credited even if they never occur
+PIECES_SHARE = 0.7  # of the vocabulary, which is learned. Their other forms fill the rest
+AT_ONCE = 20_000
+Merge = tuple[str, str]
+
+
+def with_forms(pieces: int, cased_share: float) -> int:
+    """The tokens that so many pieces take, in a text with that share of letters that have a case."""
+    return round((len(BYTE_TOKENS) + pieces / (1 - (1 - PIECES_SHARE) * cased_share)) / 64) * 64
+
+
+def learn_pieces(
+    words: Counter[str], reserved: Sequence[str], size: int, tokens_of: Callable[[str], list[str]]
+) -> tuple[list[str], list[Merge]]:
+    """Returns up to `size` tokens, with the reserved ones and then the commonest first, and their merges.
+
+    `tokens_of` gives the tokens that a single character needs, which are taken together or not at all.
+    """
+    short: Counter[str] = Counter()
+    for word, times in words.items():
+        for start in range(0, len(word), LONGEST):
+            short[word[start : start + LONGEST]] += times
+    cutter = _caseless_cutter(short, size - len(reserved))
+    merges = MergeTable(cutter)
+    credit = _form_credit(short, cutter, merges)
+    tokens = dict.fromkeys(reserved)
+    for form in sorted(credit, key=lambda form: (-credit[form], form)):
+        text = form.removeprefix(INNER)
+        needed = tokens_of(text) if len(text) == 1 and not text.isspace() else [form]
+        new = [token for token in needed if token not in tokens]
+        if len(tokens) + len(new) <= size:
+            tokens |= dict.fromkeys(new)
+    ranked = sorted(found for token in tokens for found in merges.leading_to(token))
+    return list(tokens), [pair for _, pair in ranked if pair[0] in tokens and pair[1] in tokens]
+
+
+class MergeTable:
+    """The merges of a caseless tokenizer, applied to tokens in any case."""
+
+    def __init__(self, cutter: Any) -> None:
+        self._by_result = defaultdict[str, list[tuple[int, int]]](list)  # the rank, and where the parts meet
+        for rank, (left, right) in enumerate(json.loads(cutter.to_str())["model"]["merges"]):
+            self._by_result[left + right.removeprefix(INNER)].append((rank, len(left)))
+
+    def leading_to(self, token: str) -> list[tuple[int, Merge]]:
+        """Returns each merge that makes the token, with its rank."""
+        found = self._by_result.get(folded(token), ())
+        return [(rank, (token[:joint], INNER + token[joint:])) for rank, joint in found]
+
+    def parts(self, token: str) -> Iterator[str]:
+        """Yields the tokens that merging passes on its way to this one."""
+        for _, pair in self.leading_to(token)[:1]:
+            for part in pair:
+                yield part
+                yield from self.parts(part)
+
+
+def _caseless_cutter(words: Counter[str], room: int) -> Any:
+    """Returns a tokenizer for folded words, with as many pieces as leave room for their other forms."""
+    totals: Counter[str] = Counter()
+    for word, times in words.items():
+        totals[folded(word)] += times
+    has_case = sum(times for word, times in words.items() if word.isupper() or word.islower())
+    size = round(max(0, room) * (1 - (1 - PIECES_SHARE) * has_case / max(1, words.total())))
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.CharDelimiterSplit("\0")
+    # The trainer numbers inner characters in hash order and breaks ties by number, so its result would vary
+    # between runs. Reserving them in sorted order fixes it.
+    inner = sorted({INNER + character for word in totals for character in word[1:]})
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=inner, continuing_subword_prefix=INNER, show_progress=False
+    )
+    repeated = (f"{word}\0" * round(times**DAMPING) for word, times in totals.items())
+    learner.train_from_iterator(repeated, trainer)
+    return Tokenizer(learner.model)
+
+
+def _form_credit(words: Counter[str], cutter: Any, merges: MergeTable) -> dict[str, float]:
+    """For each form of each piece, how often it is expected."""
+    whole, pieces, remaining = Counter[str](), Counter[str](), iter(words)
+    while some := list(itertools.islice(remaining, AT_ONCE)):
+        for word, cut in zip(some, cutter.encode_batch([folded(word) for word in some]), strict=True):
+            for start, end in cut.offsets:
+                form = (INNER if start else "") + word[start:end]
+                (whole if form == word else pieces)[form] += words[word]
+    credit = defaultdict[str, float](float)
+    for forms in (whole, pieces):
+        for form, times in forms.items():
+            for each, share in {**dict.fromkeys(_twins(form), TWIN_SHARE), form: 1}.items():
+                # A whole word is looked up, but a piece is reached only through the merges that lead to it.
+                needed = merges.parts(each) if forms is pieces else each.removeprefix(INNER)
+                for token in {each, *needed}:
+                    credit[token] += share * times
+    for token, times in list(credit.items()):  # a letter that only stands inside words may still open a name
+        if len(capital := token.removeprefix(INNER).upper()) == 1:
+            credit[capital] += TWIN_SHARE * times
+    return credit
+
+
+def _twins(form: str) -> set[str]:
+    """Any word may open a sentence, or be typed in lower case."""
+    twins = {folded(form)} if form.startswith(INNER) else {folded(form), form.capitalize()}
+    return {twin for twin in twins if len(twin) == len(form)}

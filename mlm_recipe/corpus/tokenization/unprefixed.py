@@ -1,0 +1,58 @@
+"""Restates the default tokenizer for transformers.js, which cannot read a BPE model that has a prefix.
+
+The restated tokenizer gives the same ids. It marks the tokens that open a word, as SentencePiece does, in
+place of those inside one. Python's tagging and fill-mask pipelines need the prefix, and so the original.
+"""
+
+import json
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from mlm_recipe.corpus.tokenization.lossless import UNTYPED_SPACE, WORDS, only_matches
+from mlm_recipe.corpus.tokenization.vocabulary import BYTE_TOKENS, INNER, WORD_MARKER
+
+# The step that marks each word would also turn the spaces of an indentation into markers. So they pass it as
+# figure spaces.
+INDENT = "\u2007"
+
+
+def without_prefix(backend: Any) -> Any:
+    """Returns a copy of a default tokenizer's backend, in the form that transformers.js reads."""
+    described = json.loads(backend.to_str())
+    unchanged = {*BYTE_TOKENS, WORD_MARKER, *(added["content"] for added in described["added_tokens"])}
+
+    def respelt(token: str) -> str:
+        if token in unchanged:
+            return token
+        text = token.replace(" ", INDENT)
+        return text.removeprefix(INNER) if text.startswith(INNER) else WORD_MARKER + text
+
+    vocabulary = {respelt(token): index for token, index in described["model"]["vocab"].items()}
+    # A word's marker joins its first character before any other merge, as the original starts from that.
+    merges = [(WORD_MARKER, x) for x in vocabulary if len(x) == 1 and WORD_MARKER + x in vocabulary]
+    merges += [(respelt(left), respelt(right)) for left, right in described["model"]["merges"]]
+
+    restated = Tokenizer.from_str(backend.to_str())
+    restated.model = models.BPE(vocabulary, merges, unk_token="[UNK]", byte_fallback=True, ignore_merges=True)
+    *tidying, _marking = backend.normalizer
+    spacing = [normalizers.Replace(INDENT, "\f"), normalizers.Replace(" ", INDENT)]
+    restated.normalizer = normalizers.Sequence([*tidying, *spacing])
+    *_, at_unknown_characters = backend.pre_tokenizer
+    restated.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            only_matches(WORDS.replace(" ", INDENT)),
+            pre_tokenizers.Metaspace(WORD_MARKER, "always", split=False),
+            at_unknown_characters,
+        ]
+    )
+    restated.decoder = decoders.Sequence(
+        [
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(WORD_MARKER, left=1),
+            decoders.Replace(Regex(f"[{WORD_MARKER}{INDENT}]"), " "),
+            decoders.Replace(Regex(UNTYPED_SPACE), ""),
+        ]
+    )
+    return restated
