@@ -198,7 +198,7 @@ class TaskFitter:
 
     @cached_property
     def _encoded(self) -> list[Encoded]:
-        found, has_bio = [], self.task.kind == "tagging" and is_bio(self.classes)
+        found, has_bio = list[Encoded](), self.task.kind == "tagging" and is_bio(self.classes)
         rng = random.Random(0)
         for number, (texts, labels) in enumerate(self.task.train):
             # `predict` cuts plain text into smaller words than a file of tags has, so half are seen that way.

@@ -50,12 +50,14 @@ UNTYPED_SPACE = "|".join(
 
 def lossless_backend(texts: Sequence[str], vocab_size: int, normalizer: Any, specials: list[str]) -> Any:
     """Returns a trained tokenizer. It has over `vocab_size` tokens only if the bytes alone need more."""
-    reserved = [*specials, *BYTE_TOKENS, *ALWAYS_KNOWN]
+    reserved = [*BYTE_TOKENS, *ALWAYS_KNOWN]
     for fewest, characters in COMMON_CHARACTERS.items():
         reserved += [token for x in characters for token in _tokens_of(x) if vocab_size >= fewest]
-    tokens, merges = learn_pieces(_word_counts(texts, normalizer), reserved, vocab_size, _tokens_of)
+    tokens, merges = learn_pieces(
+        _word_counts(texts, normalizer), reserved, vocab_size - len(specials), _tokens_of
+    )
     model = models.BPE(
-        {token: index for index, token in enumerate(tokens)},
+        {token: index for index, token in enumerate([*specials, *tokens])},
         merges,
         unk_token="[UNK]",
         continuing_subword_prefix=INNER,

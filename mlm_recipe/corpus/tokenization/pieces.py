@@ -30,7 +30,7 @@ def with_forms(pieces: int, cased_share: float) -> int:
 def learn_pieces(
     words: Counter[str], reserved: Sequence[str], size: int, tokens_of: Callable[[str], list[str]]
 ) -> tuple[list[str], list[Merge]]:
-    """Returns up to `size` tokens, with the reserved ones and then the commonest first, and their merges.
+    """Returns up to `size` tokens, among them the reserved ones, and their merges.
 
     `tokens_of` gives the tokens that a single character needs, which are taken together or not at all.
     """
@@ -49,7 +49,9 @@ def learn_pieces(
         if len(tokens) + len(new) <= size:
             tokens |= dict.fromkeys(new)
     ranked = sorted(found for token in tokens for found in merges.leading_to(token))
-    return list(tokens), [pair for _, pair in ranked if pair[0] in tokens and pair[1] in tokens]
+    # The commonest come first, since a word's first form stands for its others in training.
+    ordered = sorted(tokens, key=lambda token: -credit.get(token, 0))
+    return ordered, [pair for _, pair in ranked if pair[0] in tokens and pair[1] in tokens]
 
 
 class MergeTable:
@@ -109,9 +111,11 @@ def _form_credit(words: Counter[str], cutter: Any, merges: MergeTable) -> dict[s
                 needed = merges.parts(each) if forms is pieces else each.removeprefix(INNER)
                 for token in {each, *needed}:
                     credit[token] += share * times
-    for token, times in list(credit.items()):  # a letter that only stands inside words may still open a name
+    for token, expected in list(
+        credit.items()
+    ):  # a letter that only stands inside words may still open a name
         if len(capital := token.removeprefix(INNER).upper()) == 1:
-            credit[capital] += TWIN_SHARE * times
+            credit[capital] += TWIN_SHARE * expected
     return credit
 
 
