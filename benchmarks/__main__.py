@@ -17,6 +17,7 @@ from benchmarks import (
     serving,
     speed,
     step,
+    stock_tools,
     usefulness,
 )
 from benchmarks.data import Data
@@ -46,6 +47,7 @@ PARTS = {
     "long_text": growth.long_text,
     "many_classes": growth.many_classes,
     "int8": serving.int8,
+    "stock_tools": stock_tools.stock_tools,
     "crashes": crashes.crashes,
     "scores": scores.scores,
     "finetuning": scores.finetuning,

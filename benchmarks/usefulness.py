@@ -84,6 +84,12 @@ def _english(bench: Bench) -> list[Path]:
     return [bench.data.train, *filter(Path.exists, [bench.data.path("novels")])]
 
 
+def default_model(bench: Bench) -> Path:
+    """Returns the five-minute run that `tasks` scores. It is trained only once."""
+    _trained(bench, "rung-300", _english(bench), 300)
+    return bench.work / "rung-300"
+
+
 def tasks(bench: Bench) -> Iterator[Row]:
     name = "rung-300"  # which the ladder then finds finished
     row, model = _trained(bench, name, _english(bench), 300), bench.work / name
