@@ -59,3 +59,9 @@ def wait_until_visible(path: Path) -> None:
                 f"This machine cannot see {path}. Put output_dir and cache_dir where all machines can."
             )
         time.sleep(1)
+
+
+def settings_stamp(model: str) -> tuple[tuple[Path, int], ...]:
+    """Returns a key that changes when a model folder's JSON files do, for caching what was read from them."""
+    files = sorted(user_path(model).absolute().glob("*.json"))
+    return tuple((path, path.stat().st_mtime_ns) for path in files)

@@ -24,6 +24,7 @@ PREPARING_VERSION, TOKENIZER_VERSION = 2, 4
 
 # What a recipe up to version 3 meant by leaving a key out. With these, a run's own recipe still repeats it.
 THIRD_DEFAULTS: Keys = {"min_token_contexts": 0, "skip_non_text": False, "validation_split_percentage": 5.0}
+THIRD_DEFAULTS |= {"untie_head": True}
 # What a recipe up to version 2 meant by leaving a key out.
 SECOND_DEFAULTS: Keys = {
     "embedding_updates": "adamw",

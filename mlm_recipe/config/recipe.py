@@ -177,6 +177,11 @@ class Recipe:
     ready_layers: bool = option(
         True, "With that, also give a ModernBERT small matrices, and dropout on its embeddings."
     )
+    untie_head: bool = option(
+        False,
+        "With ready_for_finetuning, give a ModernBERT's masked-LM head its own copy of the embeddings, so "
+        "that those can be scaled down too. This nearly doubles a small model's file.",
+    )
     attn_implementation: Literal["auto", "eager", "sdpa", "flex_attention"] = setting(
         "auto", "How attention is computed."
     )

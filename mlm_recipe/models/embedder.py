@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
-from mlm_recipe.files import user_path
+from mlm_recipe.files import settings_stamp, user_path
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import backbone_of
 from mlm_recipe.models.pooling import has_pooling
@@ -134,13 +134,11 @@ class Embedder:
 
 def embedder_outline(name: str, prompts: Mapping[str, str]) -> Embedder:
     """Returns a checked embedder whose encoder has no weights, for its prompts, limits and pooling."""
-    config = user_path(name, "config.json")
-    version = config.is_file() and (config.absolute(), config.stat().st_mtime_ns)
-    return _outline(name, tuple(prompts.items()), version)
+    return _outline(name, tuple(prompts.items()), settings_stamp(name))
 
 
 @functools.lru_cache(1)  # planning asks dozens of times
-def _outline(name: str, prompts: tuple[tuple[str, str], ...], _version: Any) -> Embedder:
+def _outline(name: str, prompts: tuple[tuple[str, str], ...], _stamp: Any) -> Embedder:
     with torch.device("cpu"), torch.random.fork_rng([]):  # whatever the caller is in the middle of building
         embedder = Embedder.load(name, dict(prompts))
         embedder.check_pooler()

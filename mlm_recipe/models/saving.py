@@ -53,13 +53,16 @@ def _shrink_embeddings(model: PretrainingModel, wanted: float) -> None:
     """Fine-tuning takes steps of a fixed size, which move small embeddings further.
 
     A norm follows the embeddings, so the body does not notice. A tied head's own norm makes up for the rest,
-    unless task models take that norm over, where it would inflate their logits. Such a head is untied.
+    unless task models take that norm over, where it would inflate their logits. Such a model keeps its
+    embeddings as they are, or with `untie_head` gives its head a copy of them.
     """
     stock, body = model.stock, set(model.stock.base_model.modules())
     words, decoder = stock.get_input_embeddings().weight, stock.get_output_embeddings()
     if (factor := _excess(words.std(), wanted)) == 1:
         return
     if model.backbone.tasks_reuse_head and decoder.weight is words:
+        if not model.recipe.untie_head:
+            return
         decoder.weight, stock.config.tie_word_embeddings = nn.Parameter(decoder.weight.clone()), False
         log.info(
             f"The saved model has {stock.num_parameters():,} parameters, since its masked-LM head now has "

@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 
 from mlm_recipe.config.recipe import Recipe
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
-from mlm_recipe.files import user_path
+from mlm_recipe.files import settings_stamp
 from mlm_recipe.messages import RecipeError
 from mlm_recipe.models.backbones import backbone_of, is_causal
 from mlm_recipe.models.embedder import ROLES, Embedder, embedder_outline
@@ -41,9 +41,8 @@ class TeacherFiles:
 
     @classmethod
     def of(cls, recipe: Recipe) -> "TeacherFiles":
-        path = user_path(name := str(recipe.teacher), "config.json")
-        version = path.is_file() and (path.absolute(), path.stat().st_mtime_ns)
-        return _read_files(name, tuple(recipe.prompts.items()), version)
+        name = str(recipe.teacher)
+        return _read_files(name, tuple(recipe.prompts.items()), settings_stamp(name))
 
     def _has_head(self, *tasks: str) -> bool:
         return any(each.endswith(tasks) for each in self.config.architectures or ())
@@ -100,7 +99,7 @@ class TeacherFiles:
 
 
 @functools.lru_cache(1)  # planning asks dozens of times, and each would ask the Hub
-def _read_files(name: str, prompts: tuple[tuple[str, str], ...], _version: Any) -> TeacherFiles:
+def _read_files(name: str, prompts: tuple[tuple[str, str], ...], _stamp: Any) -> TeacherFiles:
     return TeacherFiles(name, stored_config(name), load_tokenizer(name, "distill"), dict(prompts))
 
 

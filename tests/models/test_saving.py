@@ -20,7 +20,7 @@ IDS = torch.randint(5, 100, (3, 20), generator=torch.Generator().manual_seed(0))
 def test_small_embeddings_and_dropout_change_no_logit(tokenizer, model_type, is_tied):
     fields = tiny_config(model_type) | {"tie_word_embeddings": is_tied}
     fields |= {"norm_eps": 1e-8} if model_type == "modernbert" else {}
-    model = build_model(model_type, tokenizer, model_config=fields)
+    model = build_model(model_type, tokenizer, model_config=fields, untie_head=True)
     for vector in (each for each in model.parameters() if each.ndim == 1):
         torch.nn.init.normal_(vector)
     model.save_pretrained("before")
@@ -74,9 +74,15 @@ def test_the_tokenizer_takes_as_much_as_the_model_works_at(command, small_run, m
     assert AutoTokenizer.from_pretrained("run").model_max_length == limit
 
 
-def test_the_results_and_the_log_count_the_parameters_of_the_saved_file(command, small_run):
-    outcome = command("train", "--json", **small_run | {"model_config": TINY | {"initializer_range": 0.3}})
-    saved = sum(each.numel() for each in load_file("run/model.safetensors").values())
-    assert not AutoModelForMaskedLM.from_pretrained("run").config.tie_word_embeddings
-    assert outcome.json["parameters"] == saved and f"saved model has {saved:,} parameters" in outcome.err
+@pytest.mark.parametrize("keys", [{}, {"untie_head": True}])
+def test_the_saved_file_has_one_copy_of_the_embeddings_unless_asked(command, small_run, keys):
+    outcome = command(
+        "train", "--json", **small_run | keys | {"model_config": TINY | {"initializer_range": 0.3}}
+    )
+    weights = load_file("run/model.safetensors").values()
+    saved = sum(each.numel() for each in weights)
+    assert sum(each.ndim == 2 and len(each) == 100 for each in weights) == 1 + len(keys)
+    assert AutoModelForMaskedLM.from_pretrained("run").config.tie_word_embeddings == (not keys)
+    assert outcome.json["parameters"] == saved
+    assert (f"saved model has {saved:,} parameters" in outcome.err) == bool(keys)
     assert f"{outcome.json['trained_parameters']:,} parameters in training" in outcome.err
