@@ -14,6 +14,7 @@ from docs.reference import COMMON_KEYS, keys_page
 from mlm_recipe.cli import COMMANDS
 from mlm_recipe.config.recipe import OPTIONS
 from mlm_recipe.finetune import probing
+from mlm_recipe.models.pooling import new_pooling_files
 from tests.finetune.test_finetune import write_task
 from tests.helpers import ROOT
 from tests.models.test_adapting import save_stock
@@ -99,7 +100,9 @@ def write_stand_ins(speeches, tokenizer):
     Path("FacebookAI").mkdir()
     Path("origin").rename("FacebookAI/roberta-base")
     save_stock("roberta", tokenizer, AutoModel)
-    Path("origin/modules.json").write_text('[{"idx": 0, "name": "0", "path": "", "type": "Transformer"}]')
+    for name, content in new_pooling_files(32, 64, takes_first=False).items():
+        Path("origin", name).parent.mkdir(exist_ok=True)
+        Path("origin", name).write_bytes(content)
     Path("sentence-transformers").mkdir()
     Path("origin").rename("sentence-transformers/all-MiniLM-L6-v2")
 

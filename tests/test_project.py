@@ -58,7 +58,7 @@ def test_only_the_migration_tests_a_stored_version():
 def test_the_lowest_tested_versions_are_the_lowest_declared_ones():
     declared, tested = ((ROOT / name).read_text() for name in ("pyproject.toml", "lowest-versions.txt"))
     for name in ("transformers", "accelerate"):
-        assert f"{name}=={re.search(rf'{name}>=([0-9.]+)', declared)[1]}.0\n" in tested
+        assert f"{name}=={re.search(rf'(?<!-){name}>=([0-9.]+)', declared)[1]}.0\n" in tested
 
 
 def test_few_modules_ask_for_an_objective_by_name():

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from importlib.util import find_spec
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,9 @@ def tasks(setting: Setting) -> Iterator[Row]:
     gap = max(abs(one["score"] - other["score"]) for one, other in zip(here, on_cpu, strict=True))
     yield row("predict", "Largest gap to the CPU's scores", gap, gap < SCORE_GAP)
 
-    if not find_spec("sentence_transformers"):
+    try:
+        import_module("sentence_transformers")
+    except ImportError:
         yield {"Command": "train distill", "Skipped": "it needs sentence-transformers"}
         return
     results = train_on(

@@ -5,7 +5,6 @@ A `role` is "query", "document" or None. It picks the model's prompt, length lim
 
 import copy
 import functools
-import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -15,7 +14,7 @@ from transformers import AutoModel
 
 from mlm_recipe.corpus.tokenization.tokenizer import load_tokenizer
 from mlm_recipe.files import settings_stamp, user_path
-from mlm_recipe.messages import RecipeError
+from mlm_recipe.messages import RecipeError, summary
 from mlm_recipe.models.backbones import backbone_of
 from mlm_recipe.models.pooling import has_pooling
 from mlm_recipe.models.pretrained import load_stock, loading, missing_heads, stored_config
@@ -50,9 +49,12 @@ class Embedder:
     @classmethod
     def load(cls, name: str, prompts: Mapping[str, str] | None = None, device: Any = "cpu") -> Self:
         """`prompts`, by role, replace the model's own."""
-        if not importlib.util.find_spec("sentence_transformers"):  # as in a container made for pretraining
-            raise RecipeError("Vectors need sentence-transformers. Run: pip install sentence-transformers")
-        from sentence_transformers import SentenceTransformer  # which takes seconds
+        try:
+            from sentence_transformers import SentenceTransformer  # which takes seconds
+        except ImportError as error:  # as in a container that was made for pretraining
+            raise RecipeError(
+                f"Vectors need sentence-transformers: {summary(error)}. Install it with pip."
+            ) from None
 
         missing_heads(name, *load_stock(AutoModel, name, stored_config(name)))  # the library would only warn
         with loading(name):

@@ -58,8 +58,12 @@ class TeacherFiles:
 
     @property
     def embedder(self) -> Embedder:
-        """Its encoder has no weights."""
-        return embedder_outline(self.name, self.given_prompts)
+        """Its encoder has no weights. They are fetched to make it, though, so `plan` does not ask for it."""
+        if (embedder := embedder_outline(self.name, self.given_prompts)).is_routed:
+            raise self._unsuitable(
+                "sends queries and documents by separate routes, which one small encoder cannot follow"
+            )
+        return embedder
 
     @property
     def prompts(self) -> list[str]:
@@ -86,16 +90,16 @@ class TeacherFiles:
             "is a decoder": is_causal(self.config),
             "labels words": self._has_head("ForTokenClassification", "ForQuestionAnswering"),
             "labels pairs of texts": reads_pairs,
-            "sends queries and documents by separate routes, which one small encoder cannot follow": (
-                self.embedder.is_routed
-            ),
             "has no tokenizer.json, so its vocabulary cannot be cut": not self.tokenizer.is_fast,
         }
         for trouble in filter(troubles.get, troubles):
-            raise RecipeError(
-                f"The teacher '{self.name}' {trouble}. Choose an embedding model, a masked LM, or a "
-                "classifier of single texts."
-            )
+            raise self._unsuitable(trouble)
+
+    def _unsuitable(self, trouble: str) -> RecipeError:
+        return RecipeError(
+            f"The teacher '{self.name}' {trouble}. Choose an embedding model, a masked LM, or a classifier "
+            "of single texts."
+        )
 
 
 @functools.lru_cache(1)  # planning asks dozens of times, and each would ask the Hub

@@ -138,21 +138,19 @@ class Distill(MainObjective):
         return [AutoModelForSequenceClassification.from_config(configs[0])]
 
     def attach(self, model: Any, other_stocks: list[Any]) -> None:
-        import torch
-
         from mlm_recipe.models.init.student import DistillHead
         from mlm_recipe.models.teacher import is_regression
 
-        self.longest = self.files.student_length(model.config, self.recipe.max_seq_length or 0)
-        model.pooling_files = self.files.student_pooling(model.config.hidden_size, self.longest)
         if self.files.classifies and is_regression(model.config):
             model.stock.classifier.requires_grad_(False)  # it holds the scores' scale, which no step suits
         if (pooler := getattr(model.stock, "pooler", None)) is not None:
             pooler.requires_grad_(False)  # nothing trains it, but the stock class expects it
-        with torch.device("cpu"):
-            width = self.files.config.hidden_size
-            vector = self.files.embedder.pooler_on("cpu")(torch.ones(1, 1, width), torch.ones(1, 1))
-        model.distill_head = DistillHead(model.config.hidden_size, width, vector.shape[1])
+        width = vector_width = self.files.config.hidden_size
+        if model.stock.device.type != "meta":  # a model that is only sized up need not fetch its teacher
+            self.longest = self.files.student_length(model.config, self.recipe.max_seq_length or 0)
+            model.pooling_files = self.files.student_pooling(model.config.hidden_size, self.longest)
+            vector_width = self.files.embedder.model.get_embedding_dimension()
+        model.distill_head = DistillHead(model.config.hidden_size, width, vector_width)
 
     def initialise(self, model: Any, texts: Sequence[tuple[np.ndarray, float]]) -> None:
         import torch

@@ -99,10 +99,14 @@ def write_graph(network: Network, example: Mapping[str, Tensor], path: Path) -> 
 
 def quantise(source: Path, path: Path) -> None:
     """With a scale for each channel, and in 7 bits, since products of 8 overflow on CPUs without VNNI."""
+    import onnx
     from onnxruntime.quantization import quantize_dynamic
+    from onnxscript.optimizer import optimize
 
     with _quiet_libraries():
-        quantize_dynamic(source, path, per_channel=True, reduce_range=True)
+        # A shared weight, as in ALBERT, is transposed as the graph runs. The quantiser would skip it.
+        model = optimize(onnx.load(source), input_size_limit=MOST_BYTES, output_size_limit=MOST_BYTES)
+        quantize_dynamic(model, path, per_channel=True, reduce_range=True)
 
 
 class OnnxModel:

@@ -52,7 +52,7 @@ def test_fill_mask_has_no_auxiliary_objective():
 def test_papers_and_studies_state_all_that_version_1_implied(path):
     assert "recipe_version" not in path.read_text()
     recipe = load_recipe(path)
-    idle = {"ready_layers": False, "whiten_contrast": False}
+    idle = {"ready_layers": False, "whiten_contrast": False, "untie_head": True}
     idle |= {} if recipe.optim == "muon" else {"embedding_updates": "adamw"}
     assert not (recipe.ready_for_finetuning or recipe.contrast_share)
     safe = {"min_token_contexts": 25, "skip_non_text": True}  # which no bundled recipe turns off

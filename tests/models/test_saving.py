@@ -20,7 +20,8 @@ IDS = torch.randint(5, 100, (3, 20), generator=torch.Generator().manual_seed(0))
 def test_small_embeddings_and_dropout_change_no_logit(tokenizer, model_type, is_tied):
     fields = tiny_config(model_type) | {"tie_word_embeddings": is_tied}
     fields |= {"norm_eps": 1e-8} if model_type == "modernbert" else {}
-    model = build_model(model_type, tokenizer, model_config=fields, untie_head=True)
+    model = build_model(model_type, tokenizer, model_config=fields)
+    model.recipe = model.recipe.replace(untie_head=True)
     for vector in (each for each in model.parameters() if each.ndim == 1):
         torch.nn.init.normal_(vector)
     model.save_pretrained("before")

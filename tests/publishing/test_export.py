@@ -75,7 +75,12 @@ def served(name, texts, graph="out/onnx/model.onnx"):
 
 @pytest.mark.parametrize(
     ("model_type", "kind"),
-    zip(MODEL_TYPES, itertools.cycle([AutoModelForSequenceClassification, AutoModelForTokenClassification])),
+    list(
+        zip(
+            MODEL_TYPES,
+            itertools.cycle([AutoModelForSequenceClassification, AutoModelForTokenClassification]),
+        )
+    ),
 )
 def test_predict_gives_the_same_rows_from_an_export(tokenizer, model_type, kind):
     """One text takes several windows, and most are longer than ModernBERT's local attention."""

@@ -38,7 +38,7 @@ def learn_pieces(
     for word, times in words.items():
         for start in range(0, len(word), LONGEST):
             short[word[start : start + LONGEST]] += times
-    cutter = _caseless_cutter(short, size - len(reserved))
+    cutter = _caseless_cutter(short, size - len(BYTE_TOKENS))
     merges = MergeTable(cutter)
     credit = _form_credit(short, cutter, merges)
     tokens = dict.fromkeys(reserved)
