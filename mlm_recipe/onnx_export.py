@@ -49,7 +49,7 @@ def export_onnx(name: str, options: ExportOptions, folder: Path) -> dict[str, An
     """Into an empty folder, which the caller discards if this fails."""
     config, record = stored_config(name), published_task_record(name)
     exported = what_to_export(name, config, record, options.keep_head)
-    texts = texts_to_check(name, options, record, exported.tokenizer)
+    texts = texts_to_check(name, options, record)
     results = _checked_graph(exported, texts, options, folder) | {"note": exported.note}
 
     files = {CARD_FILE: _card(name, exported, results).encode()}

@@ -22,8 +22,8 @@ ABSENT += ["tensorboard"]
 HIDING = f"""
 import importlib.metadata, sys
 sys.modules.update(dict.fromkeys({ABSENT}))
-find = importlib.metadata.distribution
-importlib.metadata.distribution = lambda name: find("no-such-package" if name in {ABSENT} else name)
+find = importlib.metadata.Distribution.from_name
+importlib.metadata.Distribution.from_name = lambda name: find("no-such-package" if name in {ABSENT} else name)
 """
 
 

@@ -129,7 +129,7 @@ def test_a_small_model_learns_far_more_than_the_unigram_baseline(command, speech
     outcome = command(
         "train",
         train_files="speeches.txt",
-        vocab_size=1000,
+        vocab_size=2000,
         model_config=shape,
         max_steps=400,
         max_seq_length=32,

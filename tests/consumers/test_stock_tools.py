@@ -181,6 +181,14 @@ def test_a_server_with_only_the_graph_and_the_tokenizer_gets_the_same_vectors(ma
     ).model.continuing_subword_prefix
 
 
+def test_int8_still_knows_the_training_text_of_a_model_that_lowers_case(command, made, speeches, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(made / "cache"))
+    lines = [x for x in speeches[-1].read_text("utf-8").splitlines() if len(x) > 200][:35]
+    Path("trained.txt").write_text("\n".join(lines), "utf-8")
+    outcome = command("export", made / "encoder", int8=True, files="trained.txt", output_dir="out")
+    outcome.refuses("was not trained on", "among 35 texts")
+
+
 def test_an_exported_tagger_serves_both_a_bare_server_and_a_pipeline(made):
     tokenizer, text = AutoTokenizer.from_pretrained(made / "encoder-tagger"), TYPED[3]
     with torch.no_grad():

@@ -112,8 +112,9 @@ def test_spaces_between_words_change_nothing_and_lines_keep_their_indentation(sa
 def test_an_unknown_letter_stays_inside_its_word(saved):
     assert saved["lossless"].tokenize("aжb жb") == [
         *("a", "<0xD0>", "<0xB6>", "##b"),
-        *("\u200b", "<0xD0>", "<0xB6>", "##b"),
+        *(" ", "<0xD0>", "<0xB6>", "##b"),
     ]
+    assert saved["lossless"]("(жb", return_offsets_mapping=True).offset_mapping[2:-2] == [(1, 2)] * 3
 
 
 def test_a_word_is_cut_alike_with_a_capital(saved, speeches):

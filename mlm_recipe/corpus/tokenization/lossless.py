@@ -13,16 +13,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from mlm_recipe.corpus.tokenization.pieces import learn_pieces
 from mlm_recipe.corpus.tokenization.vocabulary import BYTE_TOKENS, HAN, INNER, WORD_MARKER
 
 # Marks and joiners stay in their word, as Hindi, Thai and Persian need.
 LETTERS = "\\p{L}\\p{M}\u200c\u200d"
-SPACES = f"\\s\\x00\x85\ufeff{WORD_MARKER}"  # regex engines disagree on the last ones
+SPACES = "\\s\\x00\x85\u200b\ufeff"  # regex engines disagree on the last ones
 WORD_CHARACTER = f"(?![{HAN}])[\\p{{N}}{LETTERS}]"  # as in BERT, each Chinese character is a word
-WORD_START = f"(?:(?<![\\p{{N}}{LETTERS}])|(?<=[{HAN}])|(?!{WORD_CHARACTER}))"
 LINE_BREAK = (
     r"\n(?:[ \t]+(?![ \t]|[^\S\n]*\n))?"  # with the next line's indentation, unless that line is blank
 )
@@ -64,32 +63,31 @@ def lossless_backend(texts: Sequence[str], vocab_size: int, normalizer: Any, spe
         byte_fallback=True,
         ignore_merges=True,  # a word that has a token needs no merges that lead to it
     )
-    known = _character_class({token.removeprefix(INNER) for token in tokens})
-    unknown = f"[^{known}{SPACES}]"
-    # The tagging pipeline takes a byte for the inside of a word, since it is spelt longer than its text. So
-    # a word that starts with bytes gets a marker first, or it would join the word before it.
-    before_unknown_word = f"(?={unknown}){WORD_START}"
+    known, unknown = character_classes(tokens)
     backend = Tokenizer(model)
-    backend.normalizer = normalizers.Sequence(
-        [*normalizer, normalizers.Replace(Regex(before_unknown_word), WORD_MARKER)]
-    )
+    backend.normalizer = normalizer
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
             # transformers.js ignores a BPE model's prefix, and would give wrong ids with no error. It refuses
             # this step, which changes nothing. An export has a form of the tokenizer that it reads right.
             pre_tokenizers.CharDelimiterSplit("\0"),
-            only_matches(f"{WORD_MARKER}(?={unknown})|{WORDS}"),
-            # Inside a word, the model would spell the prefix in bytes along with the character.
-            split_at(f"{unknown}[{known}]*"),
+            only_matches(WORDS),
+            # The tagging pipeline takes a byte for the inside of a word, since it is spelt longer than its
+            # text. A word that starts with bytes would join the one before it, so it gets a marker first.
+            # Every word gets one here, and the next step drops those that are not needed.
+            marker_before_each_word(),
+            # An unknown character also starts a new part. Inside one, the model would spell the prefix in
+            # bytes along with it.
+            only_matches(f"{WORD_MARKER}(?={unknown})|[^{WORD_MARKER}]{known}*"),
         ]
     )
     backend.decoder = decoders.Sequence(
         [
+            decoders.Replace(Regex(rf"(?<![\s\S]){WORD_MARKER}(?![\s\S])"), ""),  # as a whole token
             decoders.WordPiece(INNER, cleanup=False),
             decoders.Replace(" <0x", "<0x"),  # bytes open no word, as their marker does that
             decoders.ByteFallback(),
             decoders.Fuse(),
-            decoders.Replace(WORD_MARKER, ""),
             decoders.Replace(Regex(UNTYPED_SPACE), ""),
         ]
     )
@@ -98,6 +96,10 @@ def lossless_backend(texts: Sequence[str], vocab_size: int, normalizer: Any, spe
 
 def split_at(pattern: str) -> Any:
     return pre_tokenizers.Split(Regex(pattern), "isolated")
+
+
+def marker_before_each_word() -> Any:
+    return pre_tokenizers.Metaspace(WORD_MARKER, "always", split=False)
 
 
 def only_matches(pattern: str) -> Any:
@@ -116,10 +118,12 @@ def _tokens_of(character: str) -> list[str]:
     return [character, INNER + character] if _WORD_CHARACTERS.pre_tokenize_str(character) else [character]
 
 
-def _character_class(tokens: Iterable[str]) -> str:
-    """Returns the tokens of one character, as they would stand between a pattern's square brackets."""
-    characters = "".join(sorted(token for token in tokens if len(token) == 1))
-    return re.sub(r"[-\[\]\\^]", r"\\\g<0>", characters)
+def character_classes(tokens: Iterable[str]) -> tuple[str, str]:
+    """Returns a pattern for the characters that have a token, and one for those that are spelt in bytes."""
+    texts = {token.removeprefix(INNER) for token in tokens}
+    characters = "".join(sorted(text for text in texts if len(text) == 1))
+    listed = re.sub(r"[-\[\]\\^]", r"\\\g<0>", characters)
+    return f"[{listed}]", f"[^{listed}{SPACES}]"
 
 
 def _word_counts(texts: Sequence[str], normalizer: Any) -> Counter[str]:

@@ -9,11 +9,17 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from mlm_recipe.corpus.tokenization.lossless import UNTYPED_SPACE, WORDS, only_matches
+from mlm_recipe.corpus.tokenization.lossless import (
+    UNTYPED_SPACE,
+    WORDS,
+    character_classes,
+    marker_before_each_word,
+    only_matches,
+    split_at,
+)
 from mlm_recipe.corpus.tokenization.vocabulary import BYTE_TOKENS, INNER, WORD_MARKER
 
-# The step that marks each word would also turn the spaces of an indentation into markers. So they pass it as
-# figure spaces.
+# With no prefix, a space of an indentation would be spelt as the marker is. So it becomes a figure space.
 INDENT = "\u2007"
 
 
@@ -35,15 +41,14 @@ def without_prefix(backend: Any) -> Any:
 
     restated = Tokenizer.from_str(backend.to_str())
     restated.model = models.BPE(vocabulary, merges, unk_token="[UNK]", byte_fallback=True, ignore_merges=True)
-    *tidying, _marking = backend.normalizer
     spacing = [normalizers.Replace(INDENT, "\f"), normalizers.Replace(" ", INDENT)]
-    restated.normalizer = normalizers.Sequence([*tidying, *spacing])
-    *_, at_unknown_characters = backend.pre_tokenizer
+    restated.normalizer = normalizers.Sequence([*backend.normalizer, *spacing])
+    known, unknown = character_classes(described["model"]["vocab"])
     restated.pre_tokenizer = pre_tokenizers.Sequence(
         [
             only_matches(WORDS.replace(" ", INDENT)),
-            pre_tokenizers.Metaspace(WORD_MARKER, "always", split=False),
-            at_unknown_characters,
+            marker_before_each_word(),
+            split_at(f"{unknown}{known}*"),
         ]
     )
     restated.decoder = decoders.Sequence(
@@ -51,7 +56,7 @@ def without_prefix(backend: Any) -> Any:
             decoders.ByteFallback(),
             decoders.Fuse(),
             decoders.Strip(WORD_MARKER, left=1),
-            decoders.Replace(Regex(f"[{WORD_MARKER}{INDENT}]"), " "),
+            decoders.Replace(INDENT, " "),
             decoders.Replace(Regex(UNTYPED_SPACE), ""),
         ]
     )

@@ -18,8 +18,8 @@ HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
 # Thai, Lao, Burmese, Khmer and kana beside it.
 UNSPACED = re.compile(f"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3040-\u30ff{HAN}]+")
 # In the default tokenizer: what starts a piece inside a word, and the token that opens a word which is spelt
-# in bytes. That is the zero-width space, which in a text is a space like any other.
-INNER, WORD_MARKER = "##", "\u200b"
+# in bytes.
+INNER, WORD_MARKER = "##", " "
 # Byte-level tokens spell each byte as a character: a printable one as itself, and the rest from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _STAND_INS = {byte: 256 + number for number, byte in enumerate(_UNPRINTABLE)}
@@ -166,9 +166,7 @@ class Spelling:
     def _plain_bytes(self, token: str) -> bytes:
         if re.fullmatch("<0x[0-9A-F]{2}>", token):
             return bytes.fromhex(token[3:5])
-        if token.startswith(WORD_MARKER):
-            return token.replace(WORD_MARKER, " ").encode()
-        if self.prefix:
+        if self.prefix and token != WORD_MARKER:
             return (token[len(self.prefix) :] if token.startswith(self.prefix) else f" {token}").encode()
         return token.replace("▁", " ").encode()
 
