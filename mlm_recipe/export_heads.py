@@ -12,12 +12,12 @@ from mlm_recipe.models.backbones import longest_sequence
 from mlm_recipe.models.embedder import Embedder
 from mlm_recipe.models.pooling import is_embedding_model
 from mlm_recipe.models.pretrained import load_stock
+from mlm_recipe.publishing.card import fills_masks
 from mlm_recipe.publishing.onnx_graph import Network
 
 VECTORS, FILL_MASK, ANSWERING = "vectors", "fill_mask", "question_answering"
-MASKED_LM_HEADS = ("ForMaskedLM", "ForPreTraining")
 # Those that pretraining leaves on an encoder. Its vectors are what people serve.
-LANGUAGE_HEADS = (*MASKED_LM_HEADS, "ForCausalLM", "LMHeadModel")
+LANGUAGE_HEADS = ("ForMaskedLM", "ForPreTraining", "ForCausalLM", "LMHeadModel")
 
 
 class Exported(NamedTuple):
@@ -36,19 +36,19 @@ def what_to_export(name: str, config: Any, record: dict[str, Any], keep_head: bo
     has_head = bool(re.search("For[A-Z]", architecture)) or is_language_model
     # Some embedding models name a language head that they lack.
     has_head = has_head and not (is_language_model and is_embedding_model(name))
-    fills_masks = architecture.endswith(MASKED_LM_HEADS) and architecture != "ElectraForPreTraining"
     if keep_head and not has_head:
         raise RecipeError(f"'{name}' has no head to keep. Leave --keep_head out to export its vectors.")
     if not has_head or keep_head is False or (is_language_model and not keep_head):
         note = f"The graph gives the encoder's vectors, and leaves out the head of {architecture}."
-        note += " To export a graph that fills masks, add --keep_head true." * fills_masks
+        if fills_masks(architecture):
+            note += " To export a graph that fills masks, add --keep_head true."
         return _vectors(name, note if has_head else None)
 
     if task := kind_of(config):
         stock_class = task_class(task, config)
     elif architecture.endswith("ForQuestionAnswering"):
         task, stock_class = ANSWERING, AutoModelForQuestionAnswering
-    elif fills_masks:
+    elif fills_masks(architecture):
         task, stock_class = FILL_MASK, AutoModelForMaskedLM
     else:
         raise RecipeError(

@@ -106,6 +106,13 @@ def model_index(title: str, task: str, dataset: str | None, scores: dict[str, fl
     return {"pipeline_tag": task, "datasets": dataset and [dataset], **scored}
 
 
+def fills_masks(architecture: str) -> bool:
+    """Whether a stock class of that name has a masked-LM head."""
+    return (
+        architecture.endswith(("ForMaskedLM", "ForPreTraining")) and architecture != "ElectraForPreTraining"
+    )
+
+
 def render_card(folder: Path, run: RunRecord | None) -> str:
     config = read_json(folder / "config.json")
     recipe, latest = (run.recipe, run.latest) if run else ({}, {})
@@ -113,7 +120,7 @@ def render_card(folder: Path, run: RunRecord | None) -> str:
     model_class, task = "AutoModel", "feature-extraction"
     if architecture.endswith(("LMHeadModel", "ForCausalLM")):
         model_class, task = "AutoModelForCausalLM", "text-generation"
-    elif architecture.endswith(("ForMaskedLM", "ForPreTraining")) and architecture != "ElectraForPreTraining":
+    elif fills_masks(architecture):
         model_class, task = "AutoModelForMaskedLM", "fill-mask"
     elif architecture.endswith("ForSequenceClassification"):
         model_class, task = "AutoModelForSequenceClassification", "text-classification"

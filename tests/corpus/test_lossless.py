@@ -109,6 +109,13 @@ def test_spaces_between_words_change_nothing_and_lines_keep_their_indentation(sa
     assert round_trip(tokenizer, code) == round_trip(tokenizer, code.replace("\n", " \r\n")) == code
 
 
+def test_code_gets_tokens_for_its_indentation_however_deep():
+    code = "".join(f"\n{' ' * depth}x = {depth}" for depth in (4, 8, 4, 100)) * 20
+    tokenizer = train_tokenizer([code], "lossless", 600, False)
+    assert tokenizer.tokenize("x\n    x") == ["x", "\n    ", "x"] and round_trip(tokenizer, code) == code
+    assert without_prefix(tokenizer.backend_tokenizer).encode(code).ids == tokenizer(code).input_ids
+
+
 def test_an_unknown_letter_stays_inside_its_word(saved):
     assert saved["lossless"].tokenize("aжb жb") == [
         *("a", "<0xD0>", "<0xB6>", "##b"),

@@ -22,9 +22,8 @@ from mlm_recipe.corpus.tokenization.vocabulary import BYTE_TOKENS, HAN, INNER, W
 LETTERS = "\\p{L}\\p{M}\u200c\u200d"
 SPACES = "\\s\\x00\x85\u200b\ufeff"  # regex engines disagree on the last ones
 WORD_CHARACTER = f"(?![{HAN}])[\\p{{N}}{LETTERS}]"  # as in BERT, each Chinese character is a word
-LINE_BREAK = (
-    r"\n(?:[ \t]+(?![ \t]|[^\S\n]*\n))?"  # with the next line's indentation, unless that line is blank
-)
+# With the next line's indentation, unless that line is blank.
+LINE_BREAK = r"\n(?:[ \t]+(?![ \t]|[^\S\n]*\n))?"
 WORDS = rf"{LINE_BREAK}|(?:{WORD_CHARACTER})+|[^{SPACES}]"
 ALWAYS_KNOWN = [WORD_MARKER, "\n", f"{INNER}\n", f"{INNER} ", f"{INNER}\t"]
 # A small text lacks some characters that any user will type. A vocabulary of at least each size gets these.

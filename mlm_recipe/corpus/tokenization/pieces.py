@@ -36,7 +36,8 @@ def learn_pieces(
     """
     short: Counter[str] = Counter()
     for word, times in words.items():
-        for start in range(0, len(word), LONGEST):
+        # The rest of a deep indentation is left out, as no word may start with a space.
+        for start in [0] if word.isspace() else range(0, len(word), LONGEST):
             short[word[start : start + LONGEST]] += times
     cutter = _caseless_cutter(short, size - len(BYTE_TOKENS))
     merges = MergeTable(cutter)
@@ -111,9 +112,8 @@ def _form_credit(words: Counter[str], cutter: Any, merges: MergeTable) -> dict[s
                 needed = merges.parts(each) if forms is pieces else each.removeprefix(INNER)
                 for token in {each, *needed}:
                     credit[token] += share * times
-    for token, expected in list(
-        credit.items()
-    ):  # a letter that only stands inside words may still open a name
+    # A letter that only stands inside words may still open a name.
+    for token, expected in list(credit.items()):
         if len(capital := token.removeprefix(INNER).upper()) == 1:
             credit[capital] += TWIN_SHARE * expected
     return credit
